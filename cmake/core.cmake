@@ -5,6 +5,10 @@ set(FASTQ4_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,u
 set(FASTQ4_ISAS "" CACHE STRING "Only these instruction sets and scalar, such as avx2,avxvnni")
 string(REPLACE "," ";" FASTQ4_ISAS "${FASTQ4_ISAS}")
 
+# Unoptimized kernels are of no use, so an unnamed build type gets a release's flags.
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND NOT CMAKE_C_FLAGS MATCHES "-O")
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)

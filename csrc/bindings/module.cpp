@@ -4,11 +4,29 @@
 
 namespace {
 
-// `settings` is (isa, threads, strategy, ...).
+const fq_internals *runtime; // set once, on import
+
+// Text from the environment need not be UTF-8.
+void raise_unless_ok(fastq4_status status) {
+  if (status == FASTQ4_OK)
+    return;
+  PyErr_Format(PyExc_ValueError, "%s", fastq4_last_error());
+  throw py::error_already_set();
+}
+
+int process_threads() {
+  int threads = 0;
+  raise_unless_ok(fastq4_get_threads(&threads));
+  return threads;
+}
+
+// `settings` is (isa, threads or 0 for the process's, strategy, ...).
 fq_context read_settings(const py::tuple &settings) {
   fq_context context{};
-  context.isa = &fq_isas[settings[0].cast<int>()];
+  context.isa = &runtime->isas[settings[0].cast<int>()];
   context.threads = settings[1].cast<int>();
+  if (!context.threads)
+    context.threads = process_threads();
   context.strategy = static_cast<fq_strategy>(settings[2].cast<int>());
   return context;
 }
@@ -44,7 +62,8 @@ py::object compute_steps(const py::tuple &settings, size_t steps, bool timed, Wo
 
 py::object run(int primitive, py::handle fields, const py::tuple &settings, bool timed) {
   fq_step step = read_step(primitive, fields);
-  return compute_steps(settings, 1, timed, [&](fq_context *c) { return fq_run_step(&step, c); });
+  return compute_steps(settings, 1, timed,
+                       [&](fq_context *c) { return runtime->run_step(&step, c); });
 }
 
 // The commonest call, without the Python layer's microseconds: one clean float32 vector. Anything
@@ -68,7 +87,7 @@ py::object plain_matvec(py::handle matrix, py::handle x, const py::tuple &settin
   product.x.floats = static_cast<const float *>(vector.data());
   product.y[0] = y.mutable_data();
   fq_context context = read_settings(settings);
-  compute(context, [&](fq_context *c) { return fq_run_step(&step, c); });
+  compute(context, [&](fq_context *c) { return runtime->run_step(&step, c); });
   return y;
 }
 
@@ -91,7 +110,7 @@ public:
     fq_program program{steps_.data(), int64_t(steps_.size()), bindings_.data(),
                        int64_t(bindings_.size()), arena_bytes_};
     return compute_steps(settings, steps_.size(), timed, [&](fq_context *context) {
-      return fq_run_program(&program, buffers.data(), context);
+      return runtime->run_program(&program, buffers.data(), context);
     });
   }
 
@@ -114,13 +133,13 @@ void encode(py::handle matrix, py::handle x, const py::tuple &settings) {
   fq_matrix w = read_matrix(matrix);
   auto *floats = static_cast<const float *>(address_of(x));
   fq_context context = read_settings(settings);
-  compute(context, [&](fq_context *c) { return fq_encode(&w, floats, c); });
+  compute(context, [&](fq_context *c) { return runtime->encode(&w, floats, c); });
 }
 
 void repack(py::handle source, py::handle target, const py::tuple &settings) {
   fq_matrix from = read_matrix(source), to = read_matrix(target);
   fq_context context = read_settings(settings);
-  compute(context, [&](fq_context *c) { return fq_repack(&from, &to, c); });
+  compute(context, [&](fq_context *c) { return runtime->repack(&from, &to, c); });
 }
 
 int64_t read_memory(const py::array_t<uint8_t, py::array::c_style> &data, int streams,
@@ -128,14 +147,15 @@ int64_t read_memory(const py::array_t<uint8_t, py::array::c_style> &data, int st
   const uint8_t *start = data.data();
   int64_t bytes = data.nbytes(), sum = 0;
   fq_context context = read_settings(settings);
-  compute(context, [&](fq_context *c) { return fq_read_memory(start, bytes, streams, &sum, c); });
+  compute(context,
+          [&](fq_context *c) { return runtime->read_memory(start, bytes, streams, &sum, c); });
   return sum;
 }
 
 py::list formats() {
   py::list all;
   for (int id = 0; id < FQ_FORMAT_COUNT; id++) {
-    const fq_format *f = fq_format_of(static_cast<fq_format_id>(id));
+    const fq_format *f = runtime->format_of(static_cast<fq_format_id>(id));
     all.append(py::make_tuple(f->name, int{f->scaling}, f->block_weights, f->block_bytes));
   }
   return all;
@@ -143,14 +163,20 @@ py::list formats() {
 
 py::list isas() {
   py::list all;
-  for (const fq_isa *isa = fq_isas; isa < fq_isas + fq_isa_count; isa++)
+  for (const fq_isa *isa = runtime->isas; isa < runtime->isas + *runtime->isa_count; isa++)
     all.append(py::make_tuple(isa->name, isa->kernels != nullptr, isa->cpu_has()));
   return all;
 }
 
 } // namespace
 
-PYBIND11_MODULE(_fastq4, module) {
+PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
+  if (std::string(fastq4_version()) != FQ_VERSION)
+    throw py::import_error(std::string("this is fastq4 " FQ_VERSION ", but the process has already "
+                                       "loaded libfastq4 ") +
+                           fastq4_version());
+  runtime = fastq4_internals();
+
   module.attr("VERSION") = FQ_VERSION;
   module.attr("PANEL_ROWS") = int{FQ_PANEL_ROWS};
   module.attr("MAX_THREADS") = int{FQ_MAX_THREADS};
@@ -166,7 +192,10 @@ PYBIND11_MODULE(_fastq4, module) {
 
   module.def("formats", formats);
   module.def("isas", isas);
-  module.def("usable_cpus", fq_usable_cpus);
+  module.def("usable_cpus", runtime->usable_cpus);
+  module.def("forget_defaults", runtime->forget_defaults);
+  module.def("threads", process_threads);
+  module.def("set_threads", [](int threads) { raise_unless_ok(fastq4_set_threads(threads)); });
   module.def("relabel_bfloat16", relabel_bfloat16);
   module.def("encode", encode);
   module.def("repack", repack);

@@ -7,10 +7,7 @@
 #include <vector>
 
 extern "C" {
-#include "runtime/bandwidth.h"
-#include "runtime/cpu_count.h"
-#include "runtime/ops/weights.h"
-#include "runtime/program.h"
+#include "api/internals.h"
 }
 
 namespace py = pybind11;

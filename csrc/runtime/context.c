@@ -31,8 +31,22 @@ __attribute__((constructor)) static void on_load(void) {
   has_memory_key = pthread_key_create(&memory_key, on_thread_exit) == 0;
 }
 
-void *fq_thread_memory(fq_memory_kind kind, int64_t bytes) {
+/* Null if it cannot be made. */
+static thread_memory *own_memory(void) {
+  if (!has_memory_key)
+    return NULL;
   thread_memory *memory = pthread_getspecific(memory_key);
+  if (!memory && (memory = calloc(1, sizeof *memory)) && pthread_setspecific(memory_key, memory)) {
+    free(memory);
+    return NULL;
+  }
+  return memory;
+}
+
+void *fq_thread_memory(fq_memory_kind kind, int64_t bytes) {
+  thread_memory *memory = own_memory();
+  if (!memory)
+    return NULL;
   if (!memory->start[kind] || bytes > memory->bytes[kind]) {
     release(memory, kind);
     bytes = fq_round_up(fq_max(bytes, 1), 4096);
@@ -42,16 +56,12 @@ void *fq_thread_memory(fq_memory_kind kind, int64_t bytes) {
   return memory->start[kind];
 }
 
+void *fq_kept_thread_memory(fq_memory_kind kind) {
+  thread_memory *memory = own_memory();
+  return memory ? memory->start[kind] : NULL;
+}
+
 fq_status fq_begin_call(fq_context *context) {
-  if (!has_memory_key)
-    return FQ_NO_MEMORY;
-  if (!pthread_getspecific(memory_key)) {
-    thread_memory *memory = calloc(1, sizeof *memory);
-    if (!memory || pthread_setspecific(memory_key, memory) != 0) {
-      free(memory);
-      return FQ_NO_MEMORY;
-    }
-  }
   context->scratch = fq_thread_memory(FQ_SCRATCH, FQ_SCRATCH_BYTES);
   return context->scratch ? FQ_OK : FQ_NO_MEMORY;
 }

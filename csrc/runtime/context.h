@@ -36,11 +36,15 @@ typedef enum {
   FQ_SCRATCH,   /* for the caller's share of parallel work */
   FQ_WORKSPACE, /* shared by the tasks of one step */
   FQ_ARENA,     /* a program's intermediate values */
+  FQ_MESSAGE,   /* the C API's last error */
   FQ_MEMORY_KINDS,
 } fq_memory_kind;
 
 /* Aligned to 64, and valid until the next request of its kind; null if there is no memory. */
 void *fq_thread_memory(fq_memory_kind kind, int64_t bytes);
+
+/* What the last request of this kind gave, or null. */
+void *fq_kept_thread_memory(fq_memory_kind kind);
 
 /* These two surround every call. The second frees what is too large to keep. */
 fq_status fq_begin_call(fq_context *context);

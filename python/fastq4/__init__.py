@@ -1,11 +1,12 @@
 """Fast 4-bit quantized kernels for language models, as zero-copy NumPy functions."""
 
-from . import _fastq4
+from . import _fastq4, _threadpoolctl
 from ._attention import KVCache, causal_attention
 from ._compile import compile
 from ._elementwise import add, geglu, multiply, rms_norm, rope, scale
 from ._formats import formats
 from ._layers import Layer, full_layer, multi_layer_ffn, q4_matvec_pair
+from ._paths import get_cmake_dir, get_include
 from ._products import matmul, matmul_transb, q4_matvec, q4_vecmat
 from ._profile import profile
 from ._quantize import Q8, dequantize, quantize, quantize_q8
@@ -14,6 +15,8 @@ from ._tensor import QTensor
 from .files import FileFormatError, load, save
 
 __version__ = _fastq4.VERSION
+
+_threadpoolctl.announce_pool()
 
 __all__ = [
     "Q8",
@@ -30,6 +33,8 @@ __all__ = [
     "formats",
     "full_layer",
     "geglu",
+    "get_cmake_dir",
+    "get_include",
     "info",
     "load",
     "matmul",

@@ -29,7 +29,7 @@ class Settings(NamedTuple):
     """As the native code reads them."""
 
     isa: int
-    threads: int
+    threads: int  # 0 for the process's count, which the C API and threadpoolctl can change too
     strategy: int
     backend: str
 
@@ -51,6 +51,7 @@ class ThreadState(threading.local):
 
 state = ThreadState()
 _configured: dict[str, Any] = {}  # replaced, never changed, so that threads notice
+_configuring = threading.Lock()
 
 
 def _isa_code(function: str, name: str, isa: object) -> int:
@@ -78,24 +79,18 @@ def _parse(function: str, key: str, value: Any, name: str | None = None) -> Any:
 @functools.cache
 def _default(key: str) -> Any:
     variable = f"FASTQ4_{key.upper()}"
-    text = os.environ.get(variable, "").strip().lower() if key != "strategy" else ""
-    if text and key == "threads":
-        if not text.isdecimal():
-            raise ValueError(f"fastq4: {variable} must be a positive integer, not {text!r}")
-        return _parse("fastq4", key, int(text), variable)
+    text = os.environ.get(variable, "").strip().lower() if key in ("isa", "backend") else ""
     if text:
         return _parse("fastq4", key, text, variable)
-    if key == "threads":
-        return min(_fastq4.usable_cpus(""), _fastq4.MAX_THREADS)
     fastest = max(_USABLE_ISAS.values())
-    return {"isa": fastest, "strategy": _STRATEGIES["auto"], "backend": "cpu"}[key]
+    return {"isa": fastest, "threads": 0, "strategy": _STRATEGIES["auto"], "backend": "cpu"}[key]
 
 
 def _forget_defaults() -> None:
     """A forked worker is often given an affinity mask or an environment of its own."""
-    global _configured
+    global _configured, _configuring
     _default.cache_clear()
-    _configured = dict(_configured)
+    _configured, _configuring = dict(_configured), threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget_defaults)
@@ -145,8 +140,12 @@ def configure(
         for key, value in given.items()
         if value is not _UNCHANGED
     }
-    _default.cache_clear()
-    _configured = {k: value for k, value in (_configured | changes).items() if value is not None}
+    with _configuring:
+        _default.cache_clear()
+        _fastq4.forget_defaults()
+        if "threads" in changes:
+            _fastq4.set_threads(changes.pop("threads") or 0)
+        _configured = {k: new for k, new in (_configured | changes).items() if new is not None}
 
 
 @contextlib.contextmanager
@@ -192,7 +191,7 @@ def info() -> dict[str, Any]:
         "version": _fastq4.VERSION,
         "isa": _ISAS[settings.isa][0],
         "isas": list(_USABLE_ISAS),
-        "threads": settings.threads,
+        "threads": settings.threads or _fastq4.threads(),
         "backend": settings.backend,
         "backends": _describe_backends(),
     }

@@ -95,11 +95,8 @@ class Runner:
         """Returns (status, the value at fault), and copies back the arrays that changed."""
         steps, bindings, arena_bytes = program.dump()
         sizes = len(steps), len(bindings), arena_bytes, len(arrays)
-        message = [
-            struct.pack("7q", encodes, settings.threads, settings.strategy, *sizes),
-            steps,
-            bindings,
-        ]
+        threads = settings.threads or _fastq4.threads()
+        message = [struct.pack("7q", encodes, threads, settings.strategy, *sizes), steps, bindings]
         sent = []
         for array in arrays:
             low, high = bounds(array)

@@ -1,0 +1,39 @@
+# The shared library fastq4::fastq4, its header, and what find_package(fastq4) reads.
+
+if(SKBUILD)
+  set(CMAKE_INSTALL_LIBDIR lib)
+  set(namelink NAMELINK_SKIP) # a wheel would hold the link as a second copy
+endif()
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+# Hidden visibility alone still exports the C++ library's templates.
+function(fastq4_export_only target pattern)
+  if(APPLE)
+    target_link_options(${target} PRIVATE "LINKER:-exported_symbol,_${pattern}")
+  else()
+    set(script ${CMAKE_CURRENT_BINARY_DIR}/${target}.exports)
+    file(GENERATE OUTPUT ${script} CONTENT "{ global: ${pattern}; local: *; };\n")
+    target_link_options(${target} PRIVATE "LINKER:--version-script=${script}")
+  endif()
+endfunction()
+
+add_library(fastq4 SHARED csrc/api/errors.c csrc/api/library.c csrc/api/operations.c
+                          csrc/api/settings.c csrc/api/tensor.c)
+add_library(fastq4::fastq4 ALIAS fastq4)
+set_target_properties(fastq4 PROPERTIES SOVERSION 1) # nothing is ever removed, so it stays
+target_compile_definitions(fastq4 PRIVATE FQ_VERSION="${fastq4_release}")
+target_include_directories(fastq4 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>
+                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(fastq4 PRIVATE fastq4_core)
+fastq4_export_only(fastq4 "fastq4_*")
+if(NOT APPLE) # sleeping workers run this code, so dlclose must leave it in place
+  target_link_options(fastq4 PRIVATE "LINKER:-z,nodelete")
+endif()
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/fastq4)
+install(TARGETS fastq4 EXPORT fastq4 LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} ${namelink})
+install(FILES csrc/include/fastq4.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(EXPORT fastq4 NAMESPACE fastq4:: FILE fastq4Config.cmake DESTINATION ${package_folder})
+write_basic_package_version_file(fastq4ConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/fastq4ConfigVersion.cmake DESTINATION ${package_folder})

@@ -1,0 +1,31 @@
+# The Python package's extension modules.
+
+enable_language(CXX)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+function(fastq4_install_module target)
+  fastq4_export_only(${target} PyInit_${target})
+  install(TARGETS ${target} LIBRARY DESTINATION .)
+endfunction()
+
+pybind11_add_module(_fastq4 NO_EXTRAS csrc/bindings/dlpack.cpp csrc/bindings/module.cpp
+                    csrc/bindings/steps.cpp)
+target_compile_definitions(_fastq4 PRIVATE FQ_VERSION="${fastq4_release}")
+target_link_libraries(_fastq4 PRIVATE fastq4)
+fastq4_install_module(_fastq4)
+
+if(APPLE)
+  set_target_properties(_fastq4 PROPERTIES INSTALL_RPATH "@loader_path/lib")
+  enable_language(OBJCXX)
+  include(cmake/metal.cmake)
+  fastq4_add_metal_module()
+  # Without CoreGraphics, a program with no window has no default device.
+  target_link_libraries(_metal PRIVATE "-framework Metal" "-framework Foundation"
+                                       "-framework CoreGraphics")
+  fastq4_install_module(_metal)
+else()
+  set_target_properties(_fastq4 PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+  # An RPATH outranks LD_LIBRARY_PATH, where another release of the library may lie.
+  target_link_options(_fastq4 PRIVATE "LINKER:--disable-new-dtags")
+endif()

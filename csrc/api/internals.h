@@ -1,0 +1,22 @@
+/* The runtime, for the Python package's own extension. It reaches it through the shared library
+ * so that a process has one pool and one copy of the kernels. Not part of the API. */
+#pragma once
+
+#include "fastq4.h"
+#include "runtime/program.h"
+
+typedef struct {
+  const fq_isa *isas;
+  const int *isa_count;
+  const fq_format *(*format_of)(fq_format_id);
+  int (*usable_cpus)(const char *root);
+  void (*forget_defaults)(void);
+  fq_status (*run_step)(const fq_step *, fq_context *);
+  fq_status (*run_program)(const fq_program *, void *const *buffers, fq_context *);
+  fq_status (*encode)(const fq_matrix *, const float *, fq_context *);
+  fq_status (*repack)(const fq_matrix *from, const fq_matrix *to, fq_context *);
+  fq_status (*read_memory)(const uint8_t *, int64_t bytes, int streams, int64_t *sum, fq_context *);
+} fq_internals;
+
+/* The table changes between releases, so check fastq4_version first. */
+FASTQ4_API const fq_internals *fastq4_internals(void);

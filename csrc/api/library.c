@@ -1,0 +1,26 @@
+/* What the shared library says about itself. */
+#include "api/internals.h"
+#include "api/settings.h"
+#include "runtime/bandwidth.h"
+#include "runtime/cpu_count.h"
+#include "runtime/ops/weights.h"
+
+int fastq4_api_version(void) { return FASTQ4_API_VERSION; }
+
+const char *fastq4_version(void) { return FQ_VERSION; }
+
+const fq_internals *fastq4_internals(void) {
+  static const fq_internals internals = {
+      .isas = fq_isas,
+      .isa_count = &fq_isa_count,
+      .format_of = fq_format_of,
+      .usable_cpus = fq_usable_cpus,
+      .forget_defaults = fq_forget_defaults,
+      .run_step = fq_run_step,
+      .run_program = fq_run_program,
+      .encode = fq_encode,
+      .repack = fq_repack,
+      .read_memory = fq_read_memory,
+  };
+  return &internals;
+}

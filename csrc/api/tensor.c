@@ -1,0 +1,239 @@
+/* The C API's formats and tensors. */
+#define _GNU_SOURCE
+#include "api/tensor.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "runtime/ops/weights.h"
+
+enum { TRAILER_BYTES = 32, DEFAULT_GROUP_SIZE = 64, CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+
+static const char *const scale_formats[] = {[FQ_F32] = "f32", [FQ_F16] = "f16", [FQ_BF16] = "bf16"};
+
+/* f64 is only for the Python package's plain arrays. */
+_Static_assert(FQ_FORMAT_f64 == FQ_FORMAT_COUNT - 1, "the public formats come first");
+
+const char *fastq4_format_name(int index) {
+  return index >= 0 && index < FQ_FORMAT_f64 ? fq_format_of((fq_format_id)index)->name : NULL;
+}
+
+static fastq4_status find_format(const char *function, const char *name, fq_format_id *id) {
+  FQ_REQUIRE(name, "format is null");
+  int index = 0;
+  while (fastq4_format_name(index) && !fq_is_name(name, fastq4_format_name(index)))
+    index++;
+  FQ_REQUIRE(fastq4_format_name(index), "unknown format '%.40s'", name);
+  *id = (fq_format_id)index;
+  return FASTQ4_OK;
+}
+
+fastq4_status fastq4_format_block(const char *format, int *weights, int *bytes) {
+  const char *function = __func__;
+  fq_format_id id;
+  FQ_REQUIRE(weights && bytes, "%s is null", weights ? "bytes" : "weights");
+  FQ_TRY(find_format(function, format, &id));
+  *weights = fq_format_of(id)->block_weights;
+  *bytes = fq_format_of(id)->block_bytes;
+  return FASTQ4_OK;
+}
+
+static fq_scaling scaling_of(const fastq4_tensor *w) {
+  return fq_format_of(w->matrix.format)->scaling;
+}
+
+/* Sets the sizes that follow from the shape and layout. */
+static void measure(fastq4_tensor *w) {
+  const fq_matrix *m = &w->matrix;
+  int64_t rows = m->packed ? fq_round_up(m->rows, FQ_PANEL_ROWS) : m->rows;
+  int64_t trailer = scaling_of(w) == FQ_TENSOR_SCALE ? TRAILER_BYTES : 0;
+  w->data_bytes = (size_t)(rows * m->row_bytes + trailer);
+  w->scale_bytes = (size_t)(rows * (fq_row_size(m) - m->row_bytes) / 2);
+}
+
+/* Completes a tensor that has only its format and scale type, except for where its bytes are. */
+static fastq4_status shape(const char *function, fastq4_tensor *w, int64_t rows, int64_t cols,
+                           int group_size) {
+  fq_matrix *m = &w->matrix;
+  const fq_format *format = fq_format_of(m->format);
+  if (format->scaling == FQ_GROUP_SCALES)
+    FQ_REQUIRE(group_size == 32 || group_size == 64 || group_size == 128,
+               "group_size must be 32, 64 or 128, not %d", group_size);
+  else
+    FQ_REQUIRE(group_size == 0, "group_size is for the affine formats, not %s", format->name);
+  FQ_REQUIRE(rows >= 1 && cols >= 1 && rows <= FQ_MOST_ELEMENTS / cols,
+             "a matrix cannot have %" PRId64 " rows of %" PRId64 " columns", rows, cols);
+  int multiple = group_size ? group_size : format->block_weights;
+  FQ_REQUIRE(cols % multiple == 0, "%s needs a multiple of %d columns, but there are %" PRId64,
+             format->name, multiple, cols);
+  m->rows = rows;
+  m->cols = cols;
+  m->row_bytes = cols / format->block_weights * format->block_bytes;
+  m->group_size = format->scaling == FQ_UNSCALED ? 0 : multiple;
+  measure(w);
+  return FASTQ4_OK;
+}
+
+static void point_at(fastq4_tensor *w, const uint8_t *data, const void *scales,
+                     const void *biases) {
+  w->matrix.data = data;
+  w->matrix.scales = w->scale_bytes ? scales : NULL;
+  w->matrix.biases = w->scale_bytes ? biases : NULL;
+  if (scaling_of(w) == FQ_TENSOR_SCALE)
+    w->matrix.scales = data + w->data_bytes - TRAILER_BYTES;
+}
+
+/* Gives `w` zeroed memory of its own, on huge pages if it is large. */
+static fq_status allocate(fastq4_tensor *w) {
+  size_t data_bytes = (size_t)fq_round_up((int64_t)w->data_bytes, CACHE_LINE);
+  size_t bytes = data_bytes + 2 * w->scale_bytes;
+  size_t alignment = bytes >= 2 * HUGE_PAGE ? HUGE_PAGE : CACHE_LINE;
+  if (posix_memalign(&w->owned, alignment, bytes) != 0) {
+    w->owned = NULL;
+    return FQ_NO_MEMORY;
+  }
+#ifdef MADV_HUGEPAGE
+  if (alignment == HUGE_PAGE)
+    madvise(w->owned, bytes, MADV_HUGEPAGE);
+#endif
+  uint8_t *data = memset(w->owned, 0, bytes);
+  point_at(w, data, data + data_bytes, data + data_bytes + w->scale_bytes);
+  return FQ_OK;
+}
+
+/* Moves `w` to the heap if all went well, and otherwise frees what it owns. */
+static fastq4_status hand_over(const char *function, fq_status status, const fq_context *context,
+                               const fastq4_tensor *w, fastq4_tensor **tensor) {
+  if (status == FQ_OK && !(*tensor = malloc(sizeof *w)))
+    status = FQ_NO_MEMORY;
+  if (status == FQ_OK)
+    **tensor = *w;
+  else
+    free(w->owned);
+  return fq_report(function, status, context);
+}
+
+static fastq4_status read_scale_format(const char *function, const char *name, fq_type *type) {
+  FQ_REQUIRE(name, "scale_format is null");
+  for (*type = FQ_F32; *type < FQ_BF16 && !fq_is_name(name, scale_formats[*type]);)
+    ++*type;
+  FQ_REQUIRE(fq_is_name(name, scale_formats[*type]),
+             "scale_format must be f32, f16 or bf16, not '%.40s'", name);
+  return FASTQ4_OK;
+}
+
+fastq4_status fastq4_view(const fastq4_storage *storage, fastq4_tensor **tensor) {
+  const char *function = __func__;
+  FQ_REQUIRE(tensor, "tensor is null");
+  *tensor = NULL;
+  FQ_REQUIRE(storage, "storage is null");
+  fastq4_tensor w = {0};
+  FQ_TRY(find_format(function, storage->format, &w.matrix.format));
+  const char *name = fq_format_of(w.matrix.format)->name;
+  if (scaling_of(&w) == FQ_GROUP_SCALES) {
+    FQ_REQUIRE(storage->scales && storage->biases, "%s needs scales and biases", name);
+    FQ_TRY(read_scale_format(function, storage->scale_format, &w.matrix.scale_type));
+  } else {
+    FQ_REQUIRE(!storage->scales && !storage->biases && !storage->scale_format,
+               "scales, biases and scale_format are for the affine formats, not %s", name);
+  }
+  FQ_TRY(shape(function, &w, storage->rows, storage->cols, storage->group_size));
+  FQ_REQUIRE(storage->data, "data is null");
+  FQ_REQUIRE(storage->data_bytes == w.data_bytes,
+             "data has %zu bytes, but %s of %" PRId64 " x %" PRId64 " has %zu", storage->data_bytes,
+             name, storage->rows, storage->cols, w.data_bytes);
+  FQ_REQUIRE(storage->scale_bytes == w.scale_bytes, "scale_bytes is %zu, but must be %zu",
+             storage->scale_bytes, w.scale_bytes);
+  point_at(&w, storage->data, storage->scales, storage->biases);
+  return hand_over(function, FQ_OK, NULL, &w, tensor);
+}
+
+/* The magnitude of weights that are already ternary, or else the mean one, as in BitNet b1.58. */
+static float ternary_scale(const float *values, size_t count) {
+  double total = 0;
+  float peak = 0, least = INFINITY;
+  for (size_t i = 0; i < count; i++) {
+    float size = fabsf(values[i]);
+    total += size;
+    peak = size > peak ? size : peak;
+    least = size > 0 && size < least ? size : least;
+  }
+  return least >= peak ? peak : (float)(total / (double)count);
+}
+
+fastq4_status fastq4_quantize(const char *format, int group_size, const float *values, size_t count,
+                              int64_t cols, fastq4_tensor **tensor) {
+  const char *function = __func__;
+  FQ_REQUIRE(tensor, "tensor is null");
+  *tensor = NULL;
+  fastq4_tensor w = {.matrix.scale_type = FQ_F32};
+  fq_context context;
+  FQ_TRY(find_format(function, format, &w.matrix.format));
+  FQ_TRY(fq_check_floats(function, "values", values, count));
+  FQ_REQUIRE(cols >= 1 && (int64_t)count % cols == 0,
+             "values has %zu floats, which are not whole rows of %" PRId64, count, cols);
+  if (group_size == 0 && scaling_of(&w) == FQ_GROUP_SCALES)
+    group_size = DEFAULT_GROUP_SIZE;
+  FQ_TRY(shape(function, &w, (int64_t)count / cols, cols, group_size));
+  FQ_TRY(fq_open_context(function, &context));
+
+  fq_status status = allocate(&w);
+  if (status == FQ_OK && scaling_of(&w) == FQ_TENSOR_SCALE)
+    memcpy((void *)w.matrix.scales, &(float){ternary_scale(values, count)}, sizeof(float));
+  if (status == FQ_OK)
+    status = fq_encode(&w.matrix, values, &context);
+  return hand_over(function, status, &context, &w, tensor);
+}
+
+fastq4_status fastq4_pack(const fastq4_tensor *w, fastq4_tensor **packed) {
+  const char *function = __func__;
+  FQ_REQUIRE(packed, "packed is null");
+  *packed = NULL;
+  FQ_REQUIRE(w, "w is null");
+  fq_context context;
+  FQ_TRY(fq_open_context(function, &context));
+
+  fastq4_tensor copy = *w;
+  copy.is_packed = true;
+  copy.matrix.packed = scaling_of(w) != FQ_UNSCALED; /* dense rows are fastest as they are */
+  measure(&copy);
+  fq_status status = allocate(&copy);
+  if (status == FQ_OK && scaling_of(w) == FQ_TENSOR_SCALE)
+    memcpy((void *)copy.matrix.scales, w->matrix.scales, sizeof(float));
+  if (status == FQ_OK && copy.matrix.packed)
+    status = fq_repack(&w->matrix, &copy.matrix, &context);
+  else if (status == FQ_OK)
+    memcpy(copy.owned, w->matrix.data, w->data_bytes);
+  return hand_over(function, status, &context, &copy, packed);
+}
+
+fastq4_status fastq4_describe(const fastq4_tensor *w, fastq4_storage *storage) {
+  const char *function = __func__;
+  FQ_REQUIRE(w && storage, "%s is null", w ? "storage" : "w");
+  const fq_matrix *m = &w->matrix;
+  const bool is_affine = scaling_of(w) == FQ_GROUP_SCALES;
+  *storage = (fastq4_storage){
+      .format = fq_format_of(m->format)->name,
+      .rows = m->rows,
+      .cols = m->cols,
+      .group_size = is_affine ? (int)m->group_size : 0,
+      .scale_format = is_affine ? scale_formats[m->scale_type] : NULL,
+  };
+  if (!w->is_packed) {
+    storage->data = m->data;
+    storage->data_bytes = w->data_bytes;
+    storage->scales = is_affine ? m->scales : NULL;
+    storage->biases = m->biases;
+    storage->scale_bytes = w->scale_bytes;
+  }
+  return FASTQ4_OK;
+}
+
+void fastq4_free(fastq4_tensor *w) {
+  if (w)
+    free(w->owned);
+  free(w);
+}

@@ -1,0 +1,8 @@
+# cmake -S . -B build -Dfastq4_DIR="$(python -c 'import fastq4; print(fastq4.get_cmake_dir())')"
+# cmake --build build && build/matvec
+cmake_minimum_required(VERSION 3.18...4.1)
+project(matvec LANGUAGES C)
+
+find_package(fastq4 0.1 REQUIRED)
+add_executable(matvec matvec.c)
+target_link_libraries(matvec PRIVATE fastq4::fastq4 m)

@@ -1,0 +1,13 @@
+"""Greedy decoding in C, on fastq4's kernels and thread pool."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import fastq4  # first: it loads the library that the extension is linked to
+
+from ._greedy import best_row  # type: ignore[import-not-found]
+
+
+def next_token(head: fastq4.QTensor, hidden: ArrayLike) -> int:
+    """`(head @ hidden).argmax()`, for a head in one of ggml's formats."""
+    return best_row(head.format, head.data, *head.shape, np.ascontiguousarray(hidden, np.float32))
