@@ -54,7 +54,8 @@ def test_import_loads_only_the_standard_library_and_no_gpu():
     loaded = run(sys.executable, "-c", script).split()
     packages = {name.split(".")[0] for name in loaded} - sys.stdlib_module_names
     assert packages - {"numpy"} == {"fastq4"}
-    assert not [name for name in loaded if re.match(r"fastq4\.(_gpu|_metal|_vulkan|llm)", name)]
+    assert not [n for n in loaded if re.match(r"fastq4\.(_gpu|_metal|_vulkan|llm|files)", n)]
+    assert all(name in dir(fastq4) and hasattr(fastq4, name) for name in fastq4.__all__)
 
 
 def test_a_missing_threadpoolctl_is_still_missing(run_python):

@@ -1,5 +1,8 @@
 """Fast 4-bit quantized kernels for language models, as zero-copy NumPy functions."""
 
+import importlib as _importlib
+import typing as _typing
+
 from . import _fastq4, _threadpoolctl
 from ._attention import KVCache, causal_attention
 from ._compile import compile
@@ -12,7 +15,20 @@ from ._profile import profile
 from ._quantize import Q8, dequantize, quantize, quantize_q8
 from ._settings import BackendUnavailable, configure, info, options
 from ._tensor import QTensor
-from .files import FileFormatError, load, save
+
+if _typing.TYPE_CHECKING:
+    from .files import FileFormatError, load, save
+else:
+
+    def __getattr__(name: str) -> object:
+        """The file readers would double the time to import fastq4, so they wait until used."""
+        if name in ("FileFormatError", "load", "save"):
+            return getattr(_importlib.import_module(".files", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = _fastq4.VERSION
 
