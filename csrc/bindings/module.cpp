@@ -1,6 +1,7 @@
 // The extension module fastq4._fastq4. It is private: python/fastq4 validates every argument.
 #include "bindings/gil.h"
 #include "bindings/native.h"
+#include "bindings/no_memory.h"
 
 namespace {
 
@@ -176,6 +177,7 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
                                        "loaded libfastq4 ") +
                            fastq4_version());
   runtime = fastq4_internals();
+  py::dtype::of<float>(); // finds NumPy's API now, under a lock that a later fork could inherit
 
   module.attr("VERSION") = FQ_VERSION;
   module.attr("PANEL_ROWS") = int{FQ_PANEL_ROWS};
@@ -202,8 +204,9 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
   module.def("read_memory", read_memory);
   module.def("run", run);
   module.def("plain_matvec", plain_matvec);
-  py::class_<Program>(module, "Program", py::module_local())
+  py::class_<Program>(module, "Program", py::module_local(), no_memory::checked_allocation())
       .def(py::init<const py::list &, const py::function &, int64_t>())
       .def("run", &Program::run)
       .def("dump", &Program::dump);
+  no_memory::guard(module);
 }

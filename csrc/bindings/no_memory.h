@@ -1,0 +1,87 @@
+// Makes a lack of memory a MemoryError in the places where pybind11 and glibc would crash.
+#pragma once
+
+#include <pthread.h>
+#include <pybind11/pybind11.h>
+
+#include <cstdlib>
+#include <exception>
+
+namespace no_memory {
+
+namespace py = pybind11;
+
+inline pthread_key_t is_prepared;
+
+// glibc allocates a late-loaded library's thread-local variables when a thread first uses one, and
+// aborts if it cannot. Every pybind11 call uses this module's, and every throw uses the C++
+// library's. So both are touched here, just after memory for them has been found and given back.
+inline bool prepare_thread() {
+  if (pthread_getspecific(is_prepared))
+    return true;
+  void *volatile room = std::malloc(64 << 10);
+  if (!room)
+    return false;
+  std::free(room);
+  static thread_local volatile int touched;
+  touched = touched + std::uncaught_exceptions();
+  pthread_setspecific(is_prepared, &is_prepared);
+  return true;
+}
+
+inline PyObject *call_prepared(PyObject *function, PyObject *const *arguments, Py_ssize_t count) {
+  return prepare_thread() ? PyObject_Vectorcall(function, arguments, size_t(count), nullptr)
+                          : PyErr_NoMemory();
+}
+
+inline py::object checked(PyObject *made) {
+  if (!made)
+    throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(made);
+}
+
+// Puts `prepare_thread` before each function and method in a module or class.
+inline void guard_functions(py::handle scope) {
+  for (auto [name, value] : py::dict(scope.attr("__dict__").attr("copy")())) {
+    const bool is_method = PyInstanceMethod_Check(value.ptr());
+    PyObject *function = is_method ? PyInstanceMethod_GET_FUNCTION(value.ptr()) : value.ptr();
+    if (!PyCFunction_Check(function) || py::str(name).equal(py::str("__new__")))
+      continue;
+    // Kept for ever, as the module is.
+    auto *definition = new PyMethodDef(*reinterpret_cast<PyCFunctionObject *>(function)->m_ml);
+    definition->ml_meth = PyCFunction(reinterpret_cast<void (*)()>(call_prepared));
+    definition->ml_flags = METH_FASTCALL;
+    py::object guarded = checked(PyCFunction_New(definition, function));
+    py::setattr(scope, name, is_method ? checked(PyInstanceMethod_New(guarded.ptr())) : guarded);
+  }
+}
+
+// pybind11's own does not check the allocation.
+inline PyObject *new_instance(PyTypeObject *type, PyObject *, PyObject *) {
+  PyObject *self = prepare_thread() ? type->tp_alloc(type, 0) : PyErr_NoMemory();
+  if (self)
+    reinterpret_cast<py::detail::instance *>(self)->allocate_layout();
+  return self;
+}
+
+// An argument for py::class_.
+inline py::custom_type_setup checked_allocation() {
+  return py::custom_type_setup([](PyHeapTypeObject *type) { type->ht_type.tp_new = new_instance; });
+}
+
+// Call it last, when a module has all its functions and classes. They can then take no keywords.
+inline void guard(py::module_ &module) {
+  if (pthread_key_create(&is_prepared, nullptr) != 0)
+    throw std::bad_alloc();
+  // pybind11 reports a tuple or list that it could not make as a RuntimeError.
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    if (!PyErr_ExceptionMatches(PyExc_MemoryError))
+      std::rethrow_exception(thrown);
+  });
+  guard_functions(module);
+  for (auto [name, value] : py::dict(module.attr("__dict__")))
+    if (PyType_Check(value.ptr()))
+      guard_functions(value);
+}
+
+} // namespace no_memory
