@@ -1,9 +1,9 @@
 /* fastq4's C API: products with 4-bit quantized weights, on the CPU.
  *
- * No function aborts, prints or touches signal handlers. One that fails returns a status, leaves a
- * message for fastq4_last_error, and writes nothing but a null tensor. Any thread may call any
- * function, and many may use one tensor at once. Arrays are row-major and contiguous, and each
- * comes with its length, which is checked. */
+ * No function aborts, prints, touches signal handlers or is a cancellation point. One that fails
+ * returns a status, leaves a message for fastq4_last_error, and writes nothing but a null tensor.
+ * Any thread may call any function, and many may use one tensor at once. Arrays are row-major and
+ * contiguous, and each comes with its length, which is checked. */
 #ifndef FASTQ4_H
 #define FASTQ4_H
 

@@ -15,6 +15,7 @@ static int online_cpus(void) {
 }
 
 #if defined(__linux__)
+#include <pthread.h>
 #include <sched.h>
 
 enum { MAX_CPUS = 8192, LINE = 4096 };
@@ -146,8 +147,11 @@ static long container_quota(const char *root) {
 }
 
 int fq_usable_cpus(const char *root) {
+  int cancel_state; /* reading a file could otherwise end the thread in the middle of a call */
+  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
   long quota = container_quota(root);
   int cpus = allowed_fast_cpus(root);
+  pthread_setcancelstate(cancel_state, &cancel_state);
   return quota < cpus ? (int)quota : cpus;
 }
 

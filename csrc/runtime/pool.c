@@ -22,6 +22,7 @@ enum {
   IDLE_SPIN_NS = 100000,
   HELD_SPIN_NS = 2000000,
   POLITE_AFTER_NS = 20000, /* from then on a spinning thread offers its core to others */
+  RETRY_START_NS = 20000000,
   STACK_BYTES = 1 << 20,
 };
 
@@ -55,6 +56,7 @@ static struct {
   atomic_int holds;
   bell caller;
   int cpus, worker_count;
+  int64_t next_start_ns;
   worker *workers[FQ_MAX_THREADS];
 } pool;
 
@@ -122,12 +124,16 @@ static bool spin_until(condition *holds, uint64_t seen) {
   }
 }
 
+/* A caller that was cancelled here would leave the pool taken, and workers on its stack. */
 static void sleep_until(condition *holds, uint64_t seen, bell *b) {
+  int cancel_state;
+  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
   pthread_mutex_lock(&b->mutex);
   while (atomic_store(&b->asleep, true), !holds(atomic_load(&pool.door), seen))
     pthread_cond_wait(&b->rung, &b->mutex);
   atomic_store(&b->asleep, false);
   pthread_mutex_unlock(&b->mutex);
+  pthread_setcancelstate(cancel_state, &cancel_state);
 }
 
 /* ---- Working ---- */
@@ -194,6 +200,7 @@ static void reset_pool(void) {
   atomic_store(&pool.holds, 0);
   atomic_store(&pool.taken, false);
   pool.worker_count = 0;
+  pool.next_start_ns = 0;
   init_bell(&pool.caller);
 }
 
@@ -232,11 +239,16 @@ static bool start_worker(void) {
   return started;
 }
 
+/* A failed start costs more than a small product, so at a limit it is retried only now and then. */
 static int start_workers(int wanted) {
-  if (pool.worker_count == 0)
-    pool.cpus = fq_usable_cpus("");
-  while (pool.worker_count < wanted && start_worker())
-    continue;
+  if (pool.worker_count < wanted && fq_now_ns() >= pool.next_start_ns) {
+    if (pool.worker_count == 0)
+      pool.cpus = fq_usable_cpus("");
+    while (pool.worker_count < wanted && start_worker())
+      continue;
+    if (pool.worker_count < wanted)
+      pool.next_start_ns = fq_now_ns() + RETRY_START_NS;
+  }
   return (int)fq_min(wanted, pool.worker_count);
 }
 
