@@ -3,7 +3,6 @@
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -67,6 +66,7 @@ class Strings(Sequence[str]):
 
     def __init__(self, encoded: Array, count: int) -> None:
         self._encoded, self._count = encoded, count
+        self._decoded: list[str] | None = None
 
     def _decode(self) -> Iterator[str]:
         raw, end = self._encoded.tobytes(), 0
@@ -75,9 +75,12 @@ class Strings(Sequence[str]):
             end = start + LENGTH.unpack_from(raw, end)[0]
             yield decode_text(raw[start:end])
 
-    @cached_property
+    @property
     def _items(self) -> list[str]:
-        return list(self._decode())
+        # Before Python 3.12, cached_property holds a lock that a forked child can inherit.
+        if self._decoded is None:
+            self._decoded = list(self._decode())
+        return self._decoded
 
     def __getitem__(self, index: Any) -> Any:
         return self._items[index]
