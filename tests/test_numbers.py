@@ -19,7 +19,8 @@ def test_tiny_blocks_give_nearly_zero(tiny, format, normal, layout, isa):
     w = layout(fastq4.quantize(small, format))
     assert np.abs(fastq4.dequantize(w)).max() < 1e-29
     # MLX gives even zeros a scale of 1e-7, which cancels only to rounding where codes are signed.
-    assert np.abs(fastq4.q4_matvec(w, normal(256))).max() < (1e-9 if "affine" in format else 1e-27)
+    cancels = "affine" in format and isa.startswith(("neon", "dotprod", "i8mm"))
+    assert np.abs(fastq4.q4_matvec(w, normal(256))).max() < (1e-9 if cancels else 1e-27)
     w = layout(fastq4.quantize(normal(20, 256), format))
     assert np.abs(fastq4.q4_matvec(w, small)).max() < 1e-27
     assert np.abs(fastq4.quantize_q8(small).values.astype(int)).max() <= 127

@@ -3,8 +3,7 @@
 
 #include <arm_neon.h>
 
-#define LANES 4
-#include "cpu/isa/vectors.h"
+#include "cpu/isa/four_lanes.h"
 
 enum {
   STREAMS = 1, /* a panel is four strips already, and two would not fit the registers */
@@ -54,16 +53,6 @@ INLINE vf f16_to_floats(vh halves) { return (vf)vcvt_f32_f16((float16x4_t)halves
 INLINE vh floats_to_f16(vf values) { return (vh)vcvt_f16_f32((float32x4_t)values); }
 
 /* ---- One row in each lane ---- */
-
-INLINE vh gather_halves(const uint8_t *from, int64_t stride) {
-  return (vh){load_u16(from), load_u16(from + stride), load_u16(from + 2 * stride),
-              load_u16(from + 3 * stride)};
-}
-
-INLINE vu gather_words(const uint8_t *from, int64_t stride) {
-  return (vu){load_u32(from), load_u32(from + stride), load_u32(from + 2 * stride),
-              load_u32(from + 3 * stride)};
-}
 
 INLINE vu load_segments(const uint8_t *from, int64_t stride) { return (vu)vld1q_u8(from); }
 

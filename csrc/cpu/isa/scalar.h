@@ -2,8 +2,7 @@
  * instruction set must supply. */
 #pragma once
 
-#define LANES 4
-#include "cpu/isa/vectors.h"
+#include "cpu/isa/four_lanes.h"
 
 /* Register tiles. A strip is LANES rows, one in each lane. */
 enum {
@@ -80,16 +79,6 @@ INLINE vh floats_to_f16(vf values) {
 }
 
 /* ---- One row in each lane ---- */
-
-INLINE vh gather_halves(const uint8_t *from, int64_t stride) {
-  return (vh){load_u16(from), load_u16(from + stride), load_u16(from + 2 * stride),
-              load_u16(from + 3 * stride)};
-}
-
-INLINE vu gather_words(const uint8_t *from, int64_t stride) {
-  return (vu){load_u32(from), load_u32(from + stride), load_u32(from + 2 * stride),
-              load_u32(from + 3 * stride)};
-}
 
 /* 16 bytes for each segment of a vector. */
 INLINE vu load_segments(const uint8_t *from, int64_t stride) {

@@ -1,0 +1,15 @@
+/* What the sets with 16-byte vectors share. A gather loads one field from each lane's row. */
+#pragma once
+
+#define LANES 4
+#include "cpu/isa/vectors.h"
+
+INLINE vh gather_halves(const uint8_t *from, int64_t stride) {
+  return (vh){load_u16(from), load_u16(from + stride), load_u16(from + 2 * stride),
+              load_u16(from + 3 * stride)};
+}
+
+INLINE vu gather_words(const uint8_t *from, int64_t stride) {
+  return (vu){load_u32(from), load_u32(from + stride), load_u32(from + 2 * stride),
+              load_u32(from + 3 * stride)};
+}
