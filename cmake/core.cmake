@@ -2,6 +2,7 @@
 
 option(FASTQ4_WERROR "Treat compiler warnings as errors" OFF)
 set(FASTQ4_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+set(FASTQ4_SANITIZED_KERNELS ".*" CACHE STRING "Which get them: a regex, such as avx2_q4_0")
 set(FASTQ4_ISAS "" CACHE STRING "Only these instruction sets and scalar, such as avx2,avxvnni")
 string(REPLACE "," ";" FASTQ4_ISAS "${FASTQ4_ISAS}")
 
@@ -23,7 +24,8 @@ if(FASTQ4_WERROR)
   add_compile_options(-Werror)
 endif()
 if(FASTQ4_SANITIZE)
-  add_compile_options(-fsanitize=${FASTQ4_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  set(checks -fsanitize=${FASTQ4_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_compile_options("$<$<NOT:$<BOOL:$<TARGET_PROPERTY:FASTQ4_UNSANITIZED>>>:${checks}>")
   add_link_options(-fsanitize=${FASTQ4_SANITIZE})
 endif()
 

@@ -2,8 +2,10 @@
 
 set(format_list ${fastq4_root}/csrc/formats/formats.def)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${format_list})
-file(STRINGS ${format_list} FASTQ4_FORMATS REGEX "^FQ_FORMAT")
-list(TRANSFORM FASTQ4_FORMATS REPLACE "^FQ_FORMAT\\((.*)\\)$" "\\1")
+if(NOT DEFINED FASTQ4_FORMATS) # the emulated sets' runner may have only a sample
+  file(STRINGS ${format_list} FASTQ4_FORMATS REGEX "^FQ_FORMAT")
+  list(TRANSFORM FASTQ4_FORMATS REPLACE "^FQ_FORMAT\\((.*)\\)$" "\\1")
+endif()
 
 # fastq4_add_isa(NAME FLAGS...) builds csrc/cpu/isa/NAME.h into the core, if the toolchain can.
 # FASTQ4_FLAGS_FOR_<NAME>, if it is set, replaces the flags.
@@ -47,6 +49,9 @@ function(fastq4_add_isa isa)
     else()
       add_library(${target} OBJECT ${fastq4_root}/csrc/cpu/format_kernels.c)
       target_compile_definitions(${target} PRIVATE FQ_FORMAT_NAME=${part})
+    endif()
+    if(NOT ${isa}_${part} MATCHES "^(${FASTQ4_SANITIZED_KERNELS})$")
+      set_target_properties(${target} PROPERTIES FASTQ4_UNSANITIZED ON)
     endif()
     target_compile_definitions(${target} PRIVATE FQ_ISA=${isa})
     # Vector arguments never cross a real call, so notes about their ABI do not apply.

@@ -60,7 +60,7 @@ def test_check_notices_one_wrong_element(case):
 
 def test_every_operation_has_test_and_benchmark_cases():
     others = {"compile", "configure", "formats", "info", "options", "profile", "quantize"}
-    others |= {"load", "save"}
+    others |= {"get_cmake_dir", "get_include", "load", "save"}
     operations = {name for name in fastq4.__all__ if name.islower()} - others
     assert {case.operation for case in CASES} == operations
     assert {case.operation for case in cases("ops")} == operations

@@ -8,7 +8,13 @@ if(NOT CMAKE_CROSSCOMPILING)
   endforeach()
 endif()
 set(FASTQ4_LEAVE_OUT_SCALAR ON) # the ordinary tests run it natively
+if(SAMPLED)
+  set(FASTQ4_FORMATS ${SAMPLED})
+endif()
 
 include(../../cmake/core.cmake)
 add_executable(runner runner.c)
 target_link_libraries(runner PRIVATE fastq4_core -static)
+if(SAMPLED) # the kernel tables then hold null for the other formats
+  target_link_options(runner PRIVATE LINKER:--unresolved-symbols=ignore-all)
+endif()

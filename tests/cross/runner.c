@@ -51,6 +51,29 @@ static fq_status encode(const fq_program *program, void **arrays, fq_context *co
   return fq_encode(&step.dequantize.w, step.dequantize.y, context);
 }
 
+static bool has_formats(const fq_kernels *kernels, const fq_step *step) {
+  switch (step->primitive) {
+  case FQ_STEP_matvec:
+    for (int64_t i = 0; i < step->matvec.count; i++)
+      if (!fq_kernels_for(kernels, &step->matvec.w[i]))
+        return false;
+    return true;
+  case FQ_STEP_expert_matvec: return fq_kernels_for(kernels, &step->expert_matvec.w);
+  case FQ_STEP_vecmat: return fq_kernels_for(kernels, &step->vecmat.w);
+  case FQ_STEP_dequantize: return fq_kernels_for(kernels, &step->dequantize.w);
+  default: return true;
+  }
+}
+
+/* A status, or -1 if a format that it needs is not in this build's sample. */
+static int64_t run(const request *r, const fq_program *program, void **arrays,
+                   fq_context *context) {
+  for (int64_t i = 0; i < program->step_count; i++)
+    if (!has_formats(context->isa->kernels, &program->steps[i]))
+      return -1;
+  return r->encodes ? encode(program, arrays, context) : fq_run_program(program, arrays, context);
+}
+
 static void serve(const request *r, const fq_isa *isa, bool at_end) {
   fq_step *steps = receive_new(r->step_bytes);
   fq_binding *bindings = receive_new(r->binding_bytes);
@@ -62,8 +85,7 @@ static void serve(const request *r, const fq_isa *isa, bool at_end) {
     arrays[i] = receive_buffer(&buffers[i], at_end);
 
   fq_context context = {isa, (int)r->threads, (fq_strategy)r->strategy};
-  fq_status status =
-      r->encodes ? encode(&program, arrays, &context) : fq_run_program(&program, arrays, &context);
+  int64_t status = run(r, &program, arrays, &context);
   fwrite((int64_t[]){status, context.fault.value}, sizeof(int64_t), 2, stdout);
   for (int64_t i = 1; i <= r->buffers; i++) {
     fwrite(buffers[i].start, 1, buffers[i].size, stdout);

@@ -4,17 +4,20 @@ import atexit
 import ctypes
 import functools
 import platform
+import random
 import shutil
 import struct
 import subprocess
 import sys
 from pathlib import Path
 
+import fastq4
 from fastq4 import _dispatch, _fastq4
 from fastq4._gpu.memory import address_of
 from fastq4._gpu.plan import bounds
 from fastq4._primitives import CODES, Dequantize
 from metal import tools
+from sampling import EVERYTHING
 
 HERE = Path(__file__).parent
 # Each set runs on the oldest of qemu's CPUs that has it, where any newer instruction traps.
@@ -44,7 +47,15 @@ _BUILDS = {
         "-DCMAKE_C_FLAGS=-O1",
     ],
 }
-_UNQUANTIZABLE = 3
+_UNQUANTIZABLE, _NOT_IN_SAMPLE = 3, -1
+
+
+def formats(kind):
+    """Compiling is most of the cost, so a sample has the commonest formats, and three more."""
+    if EVERYTHING:
+        return fastq4.formats()
+    common = ["q4_0", "f32", "f16", "bf16"]
+    return common + random.Random(kind).sample(sorted({*fastq4.formats()} - {*common}), 3)
 
 
 @functools.cache
@@ -60,20 +71,12 @@ def missing():
 
 @functools.cache
 def build(kind):
-    folder = tools.CACHE / f"runner-{kind}-{tools.digest(HERE, _BUILDS[kind])}"
+    sampled = "" if EVERYTHING else ";".join([*formats(kind), "f64"])
+    options = ["-DFASTQ4_WERROR=ON", f"-DSAMPLED={sampled}", *_BUILDS[kind]]
+    folder = tools.CACHE / f"runner-{kind}-{tools.digest(HERE, options)}"
     with tools.locked(folder):
         if not (folder / "build.ninja").exists():
-            tools.run(
-                "cmake",
-                "-G",
-                "Ninja",
-                "-S",
-                HERE,
-                "-B",
-                folder,
-                "-DFASTQ4_WERROR=ON",
-                *_BUILDS[kind],
-            )
+            tools.run("cmake", "-G", "Ninja", "-S", HERE, "-B", folder, *options)
         tools.run("cmake", "--build", folder)
     return folder / "runner"
 
@@ -128,7 +131,8 @@ def _one_step(step):
 
 
 def take_over(name, monkeypatch, kind=None):
-    """Until the test ends, the emulated set does all native work but that of `isa="scalar"`."""
+    """Until the test ends, the emulated set does all native work but that of `isa="scalar"`,
+    and of formats outside its sample."""
     key = name, kind or EMULATED[name]
     if key not in _runners or _runners[key].process.poll() is not None:
         _runners[key] = Runner(*key)
@@ -139,6 +143,8 @@ def take_over(name, monkeypatch, kind=None):
             return run_on_cpu(function, settings, native, *arguments)
         work = _one_step(arguments[1]) if native is _fastq4.run else (native.__self__, *arguments)
         status, _ = runner.run(*work, settings)
+        if status == _NOT_IN_SAMPLE:
+            return run_on_cpu(function, settings, native, *arguments)
         assert status == 0
 
     def encode_there(matrix, floats, settings):
@@ -146,6 +152,8 @@ def take_over(name, monkeypatch, kind=None):
             return encode(matrix, floats, settings)
         carrier = Dequantize(matrix, None, matrix.rows, 1.0, floats)
         status, row = runner.run(*_one_step(carrier), settings, encodes=True)
+        if status == _NOT_IN_SAMPLE:
+            return encode(matrix, floats, settings)
         if status == _UNQUANTIZABLE:
             raise OverflowError(row)
         assert status == 0
