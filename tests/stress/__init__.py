@@ -1,0 +1,1 @@
+"""Harnesses that strain the library: races, forks, lack of memory, and fuzzed input."""

@@ -1,0 +1,34 @@
+"""Coverage-guided fuzzing of the C API's argument checks, and of both file readers."""
+
+import importlib.util
+import random
+
+import pytest
+
+from sampling import EVERYTHING
+from stress import native, run
+
+pytestmark = pytest.mark.slow
+
+
+def length(runs):
+    """libFuzzer's options. The long form takes a new seed each time, which it prints."""
+    return ["-max_total_time=120"] if EVERYTHING else ["-seed=1", f"-runs={runs}"]
+
+
+def test_the_c_api(tmp_path):
+    chance = random.Random(0)
+    for index in range(200):  # bytes below 0xe0 choose right arguments
+        seed = chance.choices(range(0xE0 if index % 2 else 0x100), k=160)
+        (tmp_path / f"seed-{index}").write_bytes(bytes(seed))
+    options = [*length(4000), "-max_len=256", f"-artifact_prefix={tmp_path}/"]
+    done = run.program(native.sanitized("fuzz_api"), tmp_path, *options)
+    successes, refusals = map(int, done.stdout.split())
+    assert min(successes, refusals) > 2000
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("atheris"), reason="needs atheris")
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_a_file_reader(kind, tmp_path):
+    opened = run.module("fuzz_files", kind, tmp_path, *length(3000)).stdout
+    assert len(opened) > 100
