@@ -1,25 +1,48 @@
-// Lets NumPy import a bfloat16 tensor through DLPack, as its bits.
-#include <cstring>
+// Readies a DLPack capsule for NumPy, which has no bfloat16 and invents memory where there is none.
+#include <algorithm>
+#include <string_view>
 
 #include "bindings/native.h"
 
 namespace {
 
-// The start of DLPack's DLTensor, which an unversioned "dltensor" capsule points to.
+// The start of DLPack's DLTensor, which a "dltensor" capsule points to.
 struct TensorHead {
   void *data;
   int32_t device_type, device_id, ndim;
   uint8_t type_code, bits;
+  uint16_t lanes;
+  int64_t *shape;
+};
+
+// DLManagedTensorVersioned, as it is laid out in major version 1.
+struct VersionedHead {
+  uint32_t major, minor;
+  void *context, *deleter;
+  uint64_t flags;
+  TensorHead tensor;
 };
 
 constexpr uint8_t unsigned_code = 1, bfloat_code = 4;
 
+TensorHead *tensor_in(const py::capsule &capsule) {
+  std::string_view name = capsule.name() ? capsule.name() : "";
+  if (name == "dltensor")
+    return capsule.get_pointer<TensorHead>();
+  if (name != "dltensor_versioned")
+    return nullptr;
+  auto *versioned = capsule.get_pointer<VersionedHead>();
+  return versioned->major == 1 ? &versioned->tensor : nullptr;
+}
+
 } // namespace
 
 bool relabel_bfloat16(const py::capsule &capsule) {
-  if (!capsule.name() || std::strcmp(capsule.name(), "dltensor") != 0)
-    return false;
-  auto *tensor = capsule.get_pointer<TensorHead>();
+  TensorHead *tensor = tensor_in(capsule);
+  if (!tensor)
+    return false; // NumPy refuses it
+  if (!tensor->data && !std::count(tensor->shape, tensor->shape + tensor->ndim, 0))
+    throw py::buffer_error("it has no memory of its own");
   if (tensor->type_code != bfloat_code || tensor->bits != 16)
     return false;
   tensor->type_code = unsigned_code;

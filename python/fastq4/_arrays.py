@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import _fastq4
+from ._dlpack import from_dlpack
 from ._formats import BFLOAT16_BITS, DENSE_FORMATS, is_float, type_letter
 
 Array = NDArray[Any]
@@ -17,35 +17,6 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
 INT64 = np.dtype(np.int64)
 INT8 = np.dtype(np.int8)
-_CPU_DEVICES = (1, 3, 11)  # DLPack's plain memory, and that pinned by CUDA or ROCm
-
-
-class _Capsule:
-    """Hands NumPy a DLPack capsule that was already made."""
-
-    def __init__(self, capsule: object) -> None:
-        self.capsule = capsule
-
-    def __dlpack__(self, **_: object) -> object:
-        return self.capsule
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return (1, 0)
-
-
-def _from_dlpack(tensor: Any) -> Array:
-    if tensor.__dlpack_device__()[0] not in _CPU_DEVICES:
-        raise TypeError("it is on another device; move it to the CPU")
-    if hasattr(tensor, "resolve_neg"):  # PyTorch negates lazily, and DLPack cannot say so
-        tensor = tensor.resolve_neg()
-    try:
-        return np.from_dlpack(tensor)
-    except (BufferError, RuntimeError):
-        capsule = tensor.__dlpack__()
-        if not _fastq4.relabel_bfloat16(capsule):
-            raise
-    bits = np.from_dlpack(_Capsule(capsule))  # type: ignore[arg-type]
-    return bits.view(BFLOAT16_BITS)
 
 
 def as_array(function: str, name: str, value: Any) -> Array:
@@ -56,7 +27,7 @@ def as_array(function: str, name: str, value: Any) -> Array:
         raise TypeError(f"{function}: {name} must be an array, not a {type(value).__name__}")
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            return _from_dlpack(value)
+            return from_dlpack(value)
         return np.asarray(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as cause:
         error = ValueError if isinstance(cause, ValueError) else TypeError
@@ -147,7 +118,9 @@ def check_out(
     """`out` must be writable in place. It may be exactly one of the inputs named in `may_be`."""
     if not isinstance(out, np.ndarray) or out.dtype != FLOAT32:
         found = out.dtype if isinstance(out, np.ndarray) else type(out).__name__
-        raise TypeError(f"{function}: out must be a float32 NumPy array, not {found}")
+        is_tensor = hasattr(out, "__dlpack__") and not isinstance(out, np.ndarray)
+        hint = "; pass a view of it, such as out.numpy()" if is_tensor else ""
+        raise TypeError(f"{function}: out must be a float32 NumPy array, not {found}{hint}")
     if out.shape != shape:
         raise ValueError(f"{function}: out has shape {out.shape}, but the result has {shape}")
     flags = out.flags

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copyreg
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _fastq4, _settings
 from ._arrays import Array, Floats, Shape, aligned_empty, as_array
+from ._buffers import bytes_of, read_shape
 from ._checks import integer, is_integer, number
 from ._formats import (
     BFLOAT16_BITS,
@@ -63,10 +65,10 @@ class QTensor:
             raise ValueError(f"{function}: {kind.name} has three arrays; use QTensor.from_affine")
         if scale is not None and kind.scaling is not Scaling.TENSOR:
             raise ValueError(f"{function}: {kind.name} has no scale for the whole tensor")
-        shape = _read_shape(function, shape)
+        shape = read_shape(function, shape)
         check_columns(function, kind, shape[-1], kind.block_weights)
 
-        flat = _bytes_of(function, "data", data)
+        flat = bytes_of(function, "data", data)
         rows, row_bytes = math.prod(shape[:-1]), kind.row_bytes(shape[-1])
         size = rows * row_bytes
         has_trailer = kind.scaling is Scaling.TENSOR and (scale is None or flat.size > size)
@@ -120,9 +122,9 @@ class QTensor:
                     f"{function}: {name} has shape {array.shape}, but {cols} columns of {bits} "
                     f"bits in groups of {group_size} need {wanted}"
                 )
-            flat = _bytes_of(function, name, array)
+            flat = bytes_of(function, name, array)
             planes.append(flat.view(array.dtype).reshape(rows, wanted[-1]))
-        data = _bytes_of(function, "codes", codes).reshape(rows, kind.row_bytes(cols))
+        data = bytes_of(function, "codes", codes).reshape(rows, kind.row_bytes(cols))
         return assemble(kind, (*wanted[:-1], cols), data, planes[0], planes[1], group_size)
 
     @property
@@ -248,22 +250,16 @@ class QTensor:
     def __copy__(self) -> QTensor:
         return wrap(self._matrix, self._shape, self._is_packed)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Stores the standard bytes and public names only, so any later version can read it."""
-        standard = wrap(self._standard(), self._shape)
-        scales = standard.scales
-        if self._format.scaling is Scaling.GROUP:
-            arrays = (standard.data.view(np.uint32), scales, standard.biases)
-            settings = {"group_size": self.group_size, "bits": self._format.block_bytes // 4}
-            return (QTensor._unpickle, ("from_affine", arrays, settings, self._is_packed))
-        arguments = (standard.data, self.format, self._shape)
-        scale = {} if scales is None else {"scale": float(scales)}
-        return (QTensor._unpickle, ("from_buffer", arguments, scale, self._is_packed))
+    def __deepcopy__(self, memo: object) -> QTensor:
+        return wrap(_storage().copied(self._matrix), self._shape, self._is_packed)
 
-    @staticmethod
-    def _unpickle(maker: str, args: tuple[Any, ...], kwargs: dict[str, Any], pack: bool) -> QTensor:
-        tensor: QTensor = getattr(QTensor, maker)(*args, **kwargs)
-        return tensor.pack() if pack else tensor
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        state = _storage().pickled_state(self, operator.index(protocol))
+        return copyreg.__newobj__, (QTensor,), state  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        w = _storage().unpickled(state)
+        self._matrix, self._shape, self._is_packed = w._matrix, w._shape, w._is_packed
 
     def __repr__(self) -> str:
         group = f", group_size={self.group_size}" if self._format.scaling is Scaling.GROUP else ""
@@ -292,8 +288,17 @@ class Transposed:
     def __rmatmul__(self, a: ArrayLike) -> Floats:
         return _at(a, self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.T, "T")
+
     def __repr__(self) -> str:
         return f"{self.T!r}.T"
+
+
+def _storage() -> Any:
+    from . import _stored  # which needs this module
+
+    return _stored
 
 
 def _is_everything(key: object) -> bool:
@@ -372,31 +377,3 @@ def read_group_size(function: str, group_size: object) -> int:
     if size not in GROUP_SIZES:
         raise ValueError(f"{function}: group_size must be 32, 64 or 128, not {size}")
     return size
-
-
-def _read_shape(function: str, shape: Any) -> Shape:
-    if not isinstance(shape, Sequence | np.ndarray):
-        raise TypeError(f"{function}: shape must be (..., rows, cols), not {shape!r}")
-    if len(shape) < 2:
-        raise ValueError(f"{function}: shape must be (..., rows, cols), not {tuple(shape)}")
-    return tuple(integer(function, "each length in shape", length, 0) for length in shape)
-
-
-def _bytes_of(function: str, name: str, data: Any) -> Array:
-    """A flat uint8 view."""
-    if isinstance(data, np.ndarray) or hasattr(data, "__dlpack__"):
-        array = as_array(function, name, data)
-    else:
-        try:
-            array = np.asarray(memoryview(data))
-        except TypeError:
-            raise TypeError(
-                f"{function}: {name} must be an array, bytes or mmap, not {type(data).__name__}"
-            ) from None
-    if array.dtype.hasobject or not array.dtype.isnative:
-        raise TypeError(f"{function}: {name} must be little-endian data, not {array.dtype}")
-    if not array.flags.c_contiguous:
-        raise ValueError(
-            f"{function}: {name} must be contiguous to be viewed; use np.ascontiguousarray"
-        )
-    return array.reshape(-1).view(np.uint8)
