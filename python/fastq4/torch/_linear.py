@@ -1,0 +1,162 @@
+"""`Linear`: a frozen quantized layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from .._arrays import FLOAT32, as_array, check_real, check_weight_dtype, clean, dense_dtype
+from .._checks import choice
+from .._formats import DENSE_FORMATS, type_letter
+from .._products import ROUNDS
+from .._stored import read_header
+from .._tensor import QTensor
+from . import _ops, _state_dict
+from ._operands import Operands
+from ._weight import FrozenWeight, decode, refuse_change
+
+
+class Linear(nn.Linear):
+    """`x @ w.T + bias` for a QTensor `w` of shape `(out_features, in_features)`, used in place.
+
+    The result has the type of `x`, and there is a gradient for `x`. A `bias` that is a `Parameter`
+    is kept as it is, and can be trained; any other is copied and frozen. `precision` is that of
+    `q4_matvec`.
+    """
+
+    __module__ = "fastq4.torch"
+
+    def __init__(
+        self,
+        w: QTensor | Tensor | ArrayLike,
+        bias: Tensor | ArrayLike | None = None,
+        *,
+        precision: str = "fast",
+    ) -> None:
+        nn.Module.__init__(self)  # nn.Linear's would make float weights
+        choice("Linear", "precision", precision, ROUNDS)
+        w = _read_weights(w)
+        self.register_parameter("bias", None if bias is None else _read_bias(bias, len(w)))
+        self._adopt(Operands.of(w), torch.float32 if bias is None else self.bias.dtype, precision)
+
+    def _adopt(self, weights: Operands, dtype: torch.dtype, precision: str) -> None:
+        self._weights, self._dtype, self.precision = weights, dtype, precision
+        self.out_features, self.in_features = weights.header["shape"]
+
+    @property
+    def qtensor(self) -> QTensor:
+        """The quantized weights."""
+        if self._weights.w is None:
+            raise ValueError(f"Linear: {_ops.NO_WEIGHTS}")
+        return self._weights.w
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """A read-only float tensor, which is decoded only if its values are used."""
+        if _ops.is_traced():
+            return decode(self._weights, self._dtype)
+        return FrozenWeight(self._weights, self._dtype, self.precision)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _ops.linear(input, self._weights, self.bias, self.precision)
+
+    def extra_repr(self) -> str:
+        format = self._weights.header["format"] + " packed" * self._weights.pack
+        return f"{super().extra_repr()}, format={format}, precision={self.precision}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            refuse_change()
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
+        """Behind `.to`, `.half` and the like. An empty tensor shows what `fn` would do."""
+        weights = self._weights
+        probe = fn(torch.empty(0, dtype=self._dtype, device=weights.device))
+        if not (probe.is_cpu or probe.is_meta):
+            raise TypeError(f"Linear: cannot move to {probe.device}; fastq4 takes CPU tensors")
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._dtype = probe.dtype
+        if probe.is_meta:
+            self._weights = Operands(None, weights.header, weights.pack)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for key, value in _state_dict.entries_of(self._weights).items():
+            destination[prefix + key] = value
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Replaces the weights, and so never writes to memory that a file or a copy shares."""
+        name, weights = prefix + "weight", self._weights
+        entries = {
+            k: state_dict.pop(prefix + k) for k in _state_dict.KEYS if prefix + k in state_dict
+        }
+        if name in state_dict:
+            error_msgs.append(
+                f"{name}: the layer is quantized; load float weights before quantize_"
+            )
+            return
+        if entries:
+            try:
+                weights = _state_dict.read_entries(name, entries, weights)
+            except (TypeError, ValueError) as error:
+                error_msgs.append(str(error))
+                return
+        elif strict:
+            missing_keys += [prefix + key for key in _state_dict.KEYS[:2]]
+        errors = len(error_msgs)
+        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if len(error_msgs) == errors:
+            self._weights = weights
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        weights = state.pop("_weights")
+        return state | {"qtensor": weights.w, "header": weights.header, "pack": weights.pack}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        read_header("unpickling a Linear", state["header"])
+        state["_weights"] = Operands(state.pop("qtensor"), state.pop("header"), state.pop("pack"))
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+
+def _read_weights(w: Any) -> QTensor:
+    """A GGUF file's float tensors are plain arrays, so those become a view in a dense format."""
+    if not isinstance(w, QTensor):
+        array = as_array("Linear", "w", w)
+        check_weight_dtype("Linear", "w", w, array.dtype)
+        if array.ndim < 2:
+            raise ValueError(f"Linear: w must be a matrix, but has shape {array.shape}")
+        dtype = dense_dtype(array.dtype) if array.itemsize < 8 else FLOAT32
+        array = np.ascontiguousarray(array, dtype)
+        w = QTensor.from_buffer(array, DENSE_FORMATS[type_letter(dtype)].name, array.shape)
+    if w.ndim != 2:
+        raise ValueError(f"Linear: w is a stack of shape {w.shape}; take one matrix with w[e]")
+    return w
+
+
+def _read_bias(bias: Any, rows: int) -> nn.Parameter:
+    array = as_array("Linear", "bias", bias)
+    check_real("Linear", "bias", bias, array.dtype)
+    if array.shape != (rows,):
+        raise ValueError(f"Linear: bias has shape {array.shape}, but w has {rows} rows")
+    if isinstance(bias, Tensor) and bias.is_floating_point():
+        is_parameter = isinstance(bias, nn.Parameter)
+        return bias if is_parameter else nn.Parameter(bias.detach().clone(), requires_grad=False)
+    return nn.Parameter(torch.from_numpy(clean(array, FLOAT32).copy()), requires_grad=False)

@@ -1,0 +1,178 @@
+"""The custom operations `torch.ops.fastq4.*`, their derivatives, and the product built on them.
+
+They work in float32; PyTorch's own operations convert and add the bias. Exported programs name
+them, so their schemas must not change.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _products, _quantize
+from .._tensor import QTensor
+from ._operands import Arguments, Operands, shape_in, tensor_from
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+NO_WEIGHTS = "the layer is on the meta device and has no weights; load them with load_state_dict"
+
+
+def _check(x: Tensor, data: Tensor, length: int) -> None:
+    if x.device != data.device:
+        if data.is_meta:
+            raise ValueError(f"Linear: {NO_WEIGHTS}")
+        raise TypeError(f"Linear: the input is on {x.device}, but fastq4 takes CPU tensors")
+    if x.dtype != torch.float32:
+        raise TypeError(f"Linear: the operations take float32, not {x.dtype}")
+    if x.ndim == 0 or x.shape[-1] != length:
+        raise ValueError(
+            f"Linear: the input has shape {tuple(x.shape)}, but the layer takes (..., {length})"
+        )
+
+
+def _multiply(w: QTensor, x: Tensor, precision: str) -> Tensor:
+    floats = x.numpy(force=True)
+    if floats.size != floats.shape[-1] or not floats.size:
+        return torch.from_numpy(_products.q4_matvec(w, floats, precision=precision))
+    y = _products.q4_matvec(w, floats.ravel(), precision=precision)  # has the least overhead
+    return torch.from_numpy(y.reshape(floats.shape[:-1] + y.shape))
+
+
+@torch.library.custom_op("fastq4::matvec", mutates_args=())
+def matvec(
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor | None,
+    biases: Tensor | None,
+    layout: str,
+    precision: str,
+) -> Tensor:
+    """`x @ w.T`"""
+    _check(x, data, shape_in(layout)[1])
+    return _multiply(tensor_from(data, scales, biases, layout), x, precision)
+
+
+@torch.library.custom_op("fastq4::vecmat", mutates_args=())
+def vecmat(
+    a: Tensor, data: Tensor, scales: Tensor | None, biases: Tensor | None, layout: str
+) -> Tensor:
+    """`a @ w`"""
+    _check(a, data, shape_in(layout)[0])
+    w = tensor_from(data, scales, biases, layout)
+    return torch.from_numpy(_products.q4_vecmat(a.numpy(force=True), w))
+
+
+@torch.library.custom_op("fastq4::dequantize", mutates_args=())
+def dequantize(data: Tensor, scales: Tensor | None, biases: Tensor | None, layout: str) -> Tensor:
+    return torch.from_numpy(_quantize.dequantize(tensor_from(data, scales, biases, layout)))
+
+
+@matvec.register_fake
+def _(x: Tensor, data: Tensor, scales: Any, biases: Any, layout: str, precision: str) -> Tensor:
+    rows, cols = shape_in(layout)
+    _check(x, data, cols)
+    return x.new_empty((*x.shape[:-1], rows))
+
+
+@vecmat.register_fake
+def _(a: Tensor, data: Tensor, scales: Any, biases: Any, layout: str) -> Tensor:
+    rows, cols = shape_in(layout)
+    _check(a, data, rows)
+    return a.new_empty((*a.shape[:-1], cols))
+
+
+@dequantize.register_fake
+def _(data: Tensor, scales: Any, biases: Any, layout: str) -> Tensor:
+    return data.new_empty(shape_in(layout), dtype=torch.float32)
+
+
+def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.weights = inputs[1:5]  # not save_for_backward, whose hooks may copy or offload them
+
+
+# Each product is the other's derivative. Rounding the input to int8 counts as the identity.
+matvec.register_autograd(
+    lambda ctx, grad: (vecmat(grad, *ctx.weights), *[None] * 5), setup_context=_keep_weights
+)
+vecmat.register_autograd(
+    lambda ctx, grad: (matvec(grad, *ctx.weights, "float32"), *[None] * 4),
+    setup_context=_keep_weights,
+)
+
+
+class _Transformable(torch.autograd.Function):
+    """The same for `torch.func` and forward mode, which a custom operation cannot serve.
+
+    A `precision` of None means the transposed product.
+    """
+
+    @staticmethod
+    def forward(x: Tensor, weights: Operands, precision: str | None) -> Tensor:
+        arguments = weights.arguments
+        return vecmat(x, *arguments) if precision is None else matvec(x, *arguments, precision)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.weights, ctx.transposed = inputs[1], inputs[2] is None
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _transformable(grad, ctx.weights, "float32" if ctx.transposed else None), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return _transformable(tangents[0], ctx.weights, None if ctx.transposed else "float32")
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Tensor, int]:
+        return _transformable(inputs[0].movedim(in_dims[0], 0), *inputs[1:]), 0
+
+
+_transformable: Any = _Transformable.apply
+
+
+@torch.compiler.assume_constant_result
+def _portable(weights: Operands) -> Arguments:
+    return weights.portable
+
+
+def graph_arguments(weights: Operands) -> Arguments:
+    is_storable = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return _portable(weights) if is_storable else weights.arguments
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
+
+
+def _product(x: Tensor, weights: Operands, precision: str) -> Tensor:
+    if is_traced():
+        return matvec(x, *graph_arguments(weights), precision)
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return _transformable(x, weights, precision)
+    w = weights.w
+    if (
+        w is not None
+        and type(x) is Tensor
+        and x.is_cpu
+        and x.shape[-1:] == w._shape[1:]
+        and not (x.requires_grad and torch.is_grad_enabled())
+        and not torch._C._len_torch_dispatch_stack()
+    ):  # nothing is watching, and the dispatcher would cost as much as a small layer
+        return _multiply(w, x, precision)
+    return matvec(x, *weights.arguments, precision)
+
+
+def linear(x: Tensor, weights: Operands, bias: Tensor | None, precision: str) -> Tensor:
+    """`F.linear`, computed in float32 and rounded once to the type that it would return."""
+    if not isinstance(x, Tensor) or x.dtype not in FLOATS:
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"Linear: the input must be a float tensor, not {found}")
+    dtype = x.dtype
+    y = _product(x if dtype == torch.float32 else x.float(), weights, precision)
+    if bias is not None:
+        y = y + bias
+    if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype("cpu")
+    return y if y.dtype == dtype else y.to(dtype)

@@ -1,0 +1,141 @@
+"""`quantize_`: turns a model's linear layers into quantized ones."""
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._checks import choice
+from .._formats import find_format
+from .._products import ROUNDS
+from .._quantize import quantize
+from .._stored import header_of
+from .._tensor import QTensor
+from ._linear import Linear
+from ._operands import Operands
+from ._ops import FLOATS
+
+
+def quantize_(
+    model: nn.Module,
+    format: str = "q4_0",
+    *,
+    group_size: int | None = None,
+    precision: str = "fast",
+    pack: bool = True,
+    skip: str | Iterable[str] = (),
+) -> dict[str, str]:
+    """Makes each `torch.nn.Linear` in `model` a quantized `Linear`, in place.
+
+    Returns the names of the layers that it left, each with the reason. `skip` names layers or
+    whole submodules to leave, and may use `*`. If it raises, the model is unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"quantize_: model must be a torch.nn.Module, not {type(model).__name__}")
+    choice("quantize_", "precision", precision, ROUNDS)
+    empty = _empty_sample(format, group_size)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
+
+    skipped = _skipped(modules, [skip] if isinstance(skip, str) else skip)
+    left = {}
+    for name, layer in layers.items():
+        if reason := "skip names it" if id(layer) in skipped else _obstacle(layer, empty):
+            left[name] = reason
+    left |= _tied(modules, layers.keys() - left.keys())
+
+    chosen = {id(layer): (name, layer) for name, layer in layers.items() if name not in left}
+    made: dict[Hashable, Operands] = {}
+    for name, layer in chosen.values():
+        if (key := _identity(layer.weight)) not in made:
+            made[key] = _encode(name, layer.weight, empty, group_size, pack)
+
+    # Changing the class keeps hooks, the bias and every reference to the layer, the caller's too.
+    for _, layer in chosen.values():
+        weight = layer.weight
+        del layer.weight
+        layer.__class__ = Linear
+        assert isinstance(layer, Linear)
+        layer._adopt(made[_identity(weight)], weight.dtype, precision)
+    return {name: left[name] for name in layers if name in left}
+
+
+def _empty_sample(format: str, group_size: int | None) -> QTensor:
+    """Checks the arguments even if no layer is to be quantized, and gives the block size."""
+    find_format("quantize_", format)
+    try:
+        return quantize(np.empty((0, 256), np.float32), format, group_size=group_size)
+    except (TypeError, ValueError) as error:
+        raise type(error)(str(error).replace("quantize:", "quantize_:")) from None
+
+
+def _skipped(modules: dict[str, nn.Module], patterns: Iterable[str]) -> set[int]:
+    """A pattern matches a whole name, or its end from a dot on."""
+    skipped: set[int] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"quantize_: skip must hold names, not a {type(pattern).__name__}")
+        names = [name for name in modules if fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")]
+        if not names:
+            raise ValueError(f"quantize_: skip has {pattern!r}, but no module has such a name")
+        skipped.update(id(inner) for name in names for inner in modules[name].modules())
+    return skipped
+
+
+def _obstacle(layer: nn.Linear, empty: QTensor) -> str | None:
+    if isinstance(layer, Linear):
+        return "it is already quantized"
+    if type(layer) is nn.modules.linear.NonDynamicallyQuantizableLinear:
+        return "MultiheadAttention reads its weight and never calls it"
+    if type(layer) is not nn.Linear:
+        return f"it is a {type(layer).__name__}, which may do more than torch.nn.Linear"
+    if "forward" in vars(layer):
+        return "its forward was replaced"
+    weight = layer.weight
+    if type(weight) is not nn.Parameter or weight.layout != torch.strided:
+        return "its weight is not a plain parameter"
+    if not (weight.is_cpu or weight.is_meta):
+        return f"it is on {weight.device}"
+    if weight.dtype not in FLOATS:
+        return f"its weight is {weight.dtype}"
+    cols, block = weight.shape[1], empty.group_size or 1
+    if cols % block:
+        return f"it has {cols} input features, but {empty.format} needs a multiple of {block}"
+    return None
+
+
+def _identity(weight: Tensor) -> Hashable:
+    """The same for tied weights, whether they are one parameter or views of the same values."""
+    is_plain = type(weight) in (nn.Parameter, Tensor) and weight.layout == torch.strided
+    if not (is_plain and weight.data_ptr()):
+        return id(weight)
+    return weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
+
+
+def _tied(modules: dict[str, nn.Module], candidates: set[str]) -> dict[str, str]:
+    """Candidates whose floats something else keeps. Quantizing would untie them and add memory."""
+    keepers = defaultdict(list)
+    for name, module in modules.items():
+        for key, value in (module._parameters | module._buffers).items():
+            if value is not None and not (key == "weight" and name in candidates):
+                keepers[_identity(value)].append(f"{name}.{key}".lstrip("."))
+    others = {
+        name: keepers[_identity(modules[name].get_parameter("weight"))] for name in candidates
+    }
+    return {name: f"its weight is tied to {keys[0]}" for name, keys in others.items() if keys}
+
+
+def _encode(
+    name: str, weight: Tensor, empty: QTensor, group_size: int | None, pack: bool
+) -> Operands:
+    if weight.is_meta:
+        return Operands(None, header_of(empty) | {"shape": list(weight.shape)}, pack)
+    try:
+        w = quantize(weight, empty.format, group_size=group_size)
+    except ValueError as error:
+        cause = str(error).removeprefix("quantize: ")
+        raise ValueError(f"quantize_: in layer {name!r}, {cause}; nothing was changed") from None
+    return Operands.of(w.pack() if pack else w)

@@ -1,0 +1,60 @@
+"""A layer's weights in a state dict: uint8 tensors, so that any file holds them and no cast harms.
+
+`weight_header` is the header of _stored.py as JSON. `weight_data`, and where the format has them
+`weight_scales` and `weight_biases`, are the standard bytes.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._stored import PLANES, Header, copied, planes_of, read_header, restore
+from .._tensor import wrap
+from ._operands import Operands
+
+_PARTS = ("header", *PLANES)
+KEYS = tuple(f"weight_{part}" for part in _PARTS)
+
+
+def entries_of(weights: Operands) -> dict[str, Tensor]:
+    """Copies, since PyTorch's users write to state dicts. A meta layer has only its header."""
+    text = bytearray(json.dumps(weights.header).encode())
+    entries = {"weight_header": torch.frombuffer(text, dtype=torch.uint8)}
+    if weights.w is not None:
+        matrix = weights.w._standard() if weights.w._matrix.packed else copied(weights.w._matrix)
+        entries |= {f"weight_{name}": torch.from_numpy(a) for name, a in planes_of(matrix).items()}
+    return entries
+
+
+def _describe(header: Header) -> str:
+    groups = f" in groups of {header['group_size']}" if "group_size" in header else ""
+    return f"{header['format']}{groups} of shape {tuple(header['shape'])}"
+
+
+def read_entries(name: str, entries: Mapping[str, Any], like: Operands) -> Operands:
+    """New weights in memory of their own, with the format, shape and layout of `like`."""
+    planes = {}
+    for part, key in zip(_PARTS, KEYS, strict=True):
+        if key in entries:
+            value = entries[key]
+            if not isinstance(value, Tensor) or value.dtype != torch.uint8:
+                found = value.dtype if isinstance(value, Tensor) else type(value).__name__
+                raise TypeError(f"{name}: its {part} must be a uint8 tensor, not {found}")
+            if value.is_meta:
+                raise ValueError(f"{name}: its {part} is on the meta device")
+            planes[part] = value.contiguous().numpy(force=True)
+    try:
+        header = dict(json.loads(planes["header"].tobytes()))
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise ValueError(f"{name}: its header is missing or damaged") from None
+    read_header(name, header)
+    if _describe(header) != _describe(like.header):
+        raise ValueError(
+            f"{name}: the state dict has {_describe(header)}, "
+            f"but the layer has {_describe(like.header)}"
+        )
+    w = restore(name, header, planes)
+    return Operands.of(w.pack() if like.pack else wrap(copied(w._matrix), w.shape))
