@@ -28,7 +28,7 @@ def starve(tmp_path_factory):
 
 
 def test_memory_is_flat():
-    total = 1_000_000 if EVERYTHING else 100_000
+    total = 1_000_000
     growths = json.loads(run.module("endurance", total).stdout)
     assert sum(grown["calls"] for grown in growths.values()) == total
     for name, grown in growths.items():  # 200 calls that each lost the least possible would fail
@@ -55,6 +55,39 @@ def test_python_without_memory():
 
 def test_python_without_threads():
     assert outcomes(run.module("starved", "threads")) == {(False, 0)}
+
+
+def test_large_requests_under_a_limit(run_python):
+    script = """
+        import os, resource
+        def attempt(call):
+            try:
+                call()
+            except (MemoryError, OSError) as error:
+                print(isinstance(error, MemoryError), error)
+
+        w, ones = fastq4.quantize(np.ones((1 << 16, 32))), np.ones((1 << 16, 32), "f4")
+        fastq4.save("m.gguf", {})
+        os.truncate("m.gguf", 1 << 32)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 28),) * 2)
+        attempt(lambda: fastq4.load("m.gguf"))
+        attempt(lambda: fastq4.quantize(np.broadcast_to(np.float32(1), (1 << 20, 1 << 12))))
+        attempt(lambda: fastq4.q4_matvec(w, ones))
+        attempt(lambda: fastq4.compile(lambda x: x @ w.T @ w)(ones))
+        attempt(lambda: fastq4.KVCache(1 << 24, 8, 128))
+        print(np.allclose(w @ ones[0], 32))
+
+        fastq4.save("m.gguf", {})
+        free = os.open("m.gguf", os.O_RDONLY)
+        os.close(free)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (free + 1,) * 2)  # a map takes a second one
+        attempt(lambda: fastq4.load("m.gguf"))
+    """
+    *lines, descriptors = run_python(script).splitlines()
+    assert lines[0] == f"True m.gguf: no address space is left to map its {1 << 32} bytes"
+    assert [line.split()[0] for line in lines] == ["True"] * 6
+    assert descriptors.endswith("Too many open files: 'm.gguf'")
 
 
 def test_each_python_allocation_of_a_first_trace_may_fail(run_python):

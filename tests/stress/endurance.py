@@ -9,6 +9,7 @@ import gc
 import json
 import resource
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -49,9 +50,10 @@ def growth(call, count):
     return {"calls": count} | {name: size - before[name] for name, size in sizes().items()}
 
 
-def main(total):
+def main(total, path):
     work, wide = Workload(width=32), Workload()
     fastq4.configure(threads=2)
+    fastq4.save(path, {"w": work.w}, {"words": ["a", "b"]})
 
     def on_a_new_thread():
         thread = threading.Thread(target=wide.calls["program"])
@@ -63,13 +65,15 @@ def main(total):
             work.calls["program"]()
 
     shares = {  # of each thousand calls; the quick kinds make up the number
-        "vector": (work.calls["vector"], 800),
+        "vector": (work.calls["vector"], 792),
         "batch": (work.calls["batch"], 60),
         "shared out": (wide.calls["vector"], 40),
         "program": (work.calls["program"], 60),
         "bad index": (work.calls["bad index"], 20),
         "bad value": (work.calls["bad value"], 4),
         "quantize": (work.calls["quantize"], 4),
+        "pickle": (work.calls["pickle"], 4),
+        "file": (lambda: fastq4.load(path)["w"], 4),
         "profiled": (profiled, 4),
         "layer": (work.calls["layer"], 2),
         "first trace": (lambda: (work.retrace(), work.calls["program"]()), 3),
@@ -79,4 +83,5 @@ def main(total):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    with tempfile.TemporaryDirectory() as folder:
+        main(int(sys.argv[1]), Path(folder) / "m.gguf")

@@ -1,6 +1,7 @@
 """Read-only memory maps of files, and the release of their pages."""
 
 import contextlib
+import errno
 import mmap
 import stat
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from .._arrays import Array
 from .._tensor import QTensor
-from ._errors import FileFormatError, file_error
+from ._errors import FileFormatError, file_error, printable
 
 
 class _FileMap(mmap.mmap):
@@ -37,7 +38,13 @@ def map_file(path: Path) -> File:
     if status.st_size == 0:
         raise file_error(path, "the file is empty")
     with path.open("rb") as stream:
-        pages = _FileMap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        try:
+            pages = _FileMap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:  # which names no file
+            if error.errno == errno.ENOMEM:
+                cause = f"{path}: no address space is left to map its {status.st_size} bytes"
+                raise MemoryError(printable(cause)) from None
+            raise OSError(error.errno, error.strerror, str(path)) from None
     return File(path, np.frombuffer(pages, np.uint8))
 
 
