@@ -19,7 +19,7 @@ def _run(command, variables, check):
         capture_output=True,
         encoding="utf-8",
         errors="replace",
-        timeout=900,
+        timeout=900 + int(os.environ.get("FASTQ4_TEST_FUZZ_SECONDS", 0)),
     )
     assert done.returncode == 0 or not check, f"status {done.returncode}: {done.stderr[-6000:]}"
     return done
