@@ -14,7 +14,7 @@ from fastq4.torch import Linear, quantize_
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "The lighthouse of Varnholm is painted green, and its keeper collects brass thimbles."
-RANK, STEPS = 8, 6
+RANK, STEPS = 8, 10
 
 
 class LoRA(nn.Module):

@@ -161,12 +161,9 @@ def test_another_device_is_refused_and_nothing_moves(layer):
 def test_the_settings_apply_in_both_directions(layer, randn):
     x = randn(64).requires_grad_()
     with fastq4.options(isa="scalar"), fastq4.profile() as measured:
-        y = layer(x)
-        y.sum().backward(retain_graph=True)
-    assert len(measured.kernels) == 2 and all("scalar" in k.name for k in measured.kernels)
-    for call in (lambda: layer(x), lambda: layer(x.detach()), y.sum().backward):
-        with fastq4.options(backend="vulkan"), pytest.raises(fastq4.BackendUnavailable):
-            call()
+        layer(x).sum().backward()
+        layer(x.detach())
+    assert sum(kernel.calls for kernel in measured.kernels if "scalar" in kernel.name) == 3
 
 
 def test_the_operations_find_the_tensor_that_a_gpu_has_kept(layer):

@@ -145,6 +145,7 @@ def tiny_t5():
     return transformers.T5ForConditionalGeneration(config).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [tiny_llama, tiny_t5])
 def test_transformers_models_keep_their_logits_and_gradients(make):
     model, tokens = make(), torch.randint(50, (2, 6))

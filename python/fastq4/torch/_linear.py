@@ -87,7 +87,7 @@ class Linear(nn.Linear):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for key, value in _state_dict.entries_of(self._weights).items():
             destination[prefix + key] = value
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -118,7 +118,7 @@ class Linear(nn.Linear):
         elif strict:
             missing_keys += [prefix + key for key in _state_dict.KEYS[:2]]
         errors = len(error_msgs)
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         if len(error_msgs) == errors:
@@ -157,6 +157,7 @@ def _read_bias(bias: Any, rows: int) -> nn.Parameter:
     if array.shape != (rows,):
         raise ValueError(f"Linear: bias has shape {array.shape}, but w has {rows} rows")
     if isinstance(bias, Tensor) and bias.is_floating_point():
-        is_parameter = isinstance(bias, nn.Parameter)
-        return bias if is_parameter else nn.Parameter(bias.detach().clone(), requires_grad=False)
+        if isinstance(bias, nn.Parameter):
+            return bias
+        return nn.Parameter(bias.detach().clone(), requires_grad=False)
     return nn.Parameter(torch.from_numpy(clean(array, FLOAT32).copy()), requires_grad=False)

@@ -132,14 +132,16 @@ class _Transformable(torch.autograd.Function):
 _transformable: Any = _Transformable.apply
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _portable(weights: Operands) -> Arguments:
     return weights.portable
 
 
 def graph_arguments(weights: Operands) -> Arguments:
-    is_storable = torch.compiler.is_exporting() or torch.jit.is_tracing()
-    return _portable(weights) if is_storable else weights.arguments
+    # Older versions of torch.compile take is_exporting() to be always true, but read the flag.
+    exports = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    traces = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return _portable(weights) if exports or traces else weights.arguments
 
 
 def is_traced() -> bool:
