@@ -66,13 +66,13 @@ class CheckedModel:
         return _read_prompt(self.model, self.tokens)
 
     def check_prompt(self, logits: Any) -> None:
-        _check(logits, self._after_prompt)
+        check_logits(logits, self._after_prompt)
 
     def check_generating(self, logits: Any) -> None:
-        _check(logits, self._after_generating)
+        check_logits(logits, self._after_generating)
 
 
-def _check(logits: Any, expected: Any) -> None:
+def check_logits(logits: Any, expected: Any) -> None:
     error = np.std(logits - expected) / np.std(expected)
     if not error < _LOGIT_TOLERANCE:
         raise AssertionError(f"the logits are off by {error:.2g} of their spread")

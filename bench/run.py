@@ -6,6 +6,7 @@ suites:
   peers       beside ggml, ONNX Runtime and PyTorch, or on Metal MLX, where they are installed
   fusion      fused steps against their parts
   strategies  each register tiling at each thread count, on a BitNet b1.58 2B prompt
+  threads     16 threads, or --threads, against one for each core
   model       a whole model's prompt and generation speed, beside llama.cpp where installed
 """
 
@@ -36,7 +37,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("suite", nargs="?", default="main", choices=suites.SUITES)
     parser.add_argument("model", nargs="?", help="for model: a GGUF file, a folder or a hub name")
-    parser.add_argument("--model", dest="named_model", metavar="MODEL", help="also for strategies")
+    parser.add_argument(
+        "--model", dest="named_model", metavar="MODEL", help="also for strategies and peers"
+    )
     parser.add_argument("--threads", type=thread_counts, metavar="N[,N...]", help="thread counts")
     parser.add_argument(
         "--backend", choices=[*fastq4.info()["backends"], "auto"], help="run on this one only"
@@ -48,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
         )
     arguments = parser.parse_intermixed_args()
     arguments.model = arguments.model or arguments.named_model
-    if arguments.model and arguments.suite not in ("model", "strategies"):
+    if arguments.model and arguments.suite not in ("model", "strategies", "peers"):
         parser.error(f"the {arguments.suite} suite takes no model")
 
     for flag, suffix in (("json", "json"), ("csv", "csv"), ("plot", "png")):

@@ -11,8 +11,10 @@ from fastq4.testing import ACTIVATION_DTYPES, BoundCall, Case, cases
 from models import model_suite
 from peers import METAL_PEERS, PEERS
 from plan import Plan, describe_weights
+from pytorch import pytorch_rows
 from report import Chart, Row
 from strategies import strategies_suite
+from threads import threads_suite
 from timing import (
     STREAM_BYTES,
     Contestant,
@@ -92,6 +94,8 @@ def main_suite(plan: Plan) -> None:
 
 def _layouts(case: Case) -> tuple[bool, ...]:
     if case.operation == "q4_matvec" and "precision" not in case.size:
+        return (False, True)
+    if case.operation == "q4_vecmat" and "batch" in case.size:  # a Linear's gradient
         return (False, True)
     return (case.operation in ("q4_matvec_pair", "multi_layer_ffn", "full_layer"),)
 
@@ -177,6 +181,7 @@ def peers_suite(plan: Plan) -> None:
                         seconds / times[layout].seconds if is_compared else None
                     )
                 plan.report.add(row)
+    pytorch_rows(plan)
 
 
 def _separately(call: BoundCall) -> Callable[[], Any]:
@@ -248,6 +253,11 @@ SUITES = {
         strategies_suite,
         Chart("Throughput", "tokens a second", ("Format", "Strategy"), x="Threads"),
         threads=[1, 2, 4, 8, 12, 16],
+    ),
+    "threads": Suite(
+        threads_suite,
+        Chart("slowdown", "time over that with one thread a core", ("case", "threads")),
+        threads=[16],
     ),
     "model": Suite(model_suite, Chart("tokens/s", "tokens a second", ("case", "run by"))),
 }

@@ -69,6 +69,16 @@ def test_the_suites_that_take_a_model(tmp_path):
     assert "cannot load" in run([*BENCH, "model", tmp_path], tmp_path, 1)
 
 
+@pytest.mark.slow
+def test_the_pytorch_rows_of_the_peers_suite(tmp_path):
+    folder = tiny("llama").write_folder(tmp_path / "llama")
+    for words, count in (("Linear", 3), ("transformers", 6)):
+        flags = ["--filter", words, "--model", folder, "--threads", "1", "--json"]
+        run([*BENCH, "peers", "--backend", "cpu", *flags], tmp_path)
+        rows = json.loads((tmp_path / "peers.json").read_text())["rows"]
+        assert len(rows) == count and all(row["packed speed-up"] > 0 for row in rows[2::3])
+
+
 def test_an_interrupted_benchmark_leaves_its_rows(tmp_path):
     def allow_ctrl_c():
         signal.signal(signal.SIGINT, signal.SIG_DFL)

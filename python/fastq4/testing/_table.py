@@ -117,6 +117,7 @@ def _main_cases() -> Iterator[Case]:
     yield _case("q4_matvec", "2560 x 10240, float32", rows=HIDDEN, cols=INNER, precision="float32")
     yield _case("q4_vecmat", "10240 x 2560", rows=INNER, cols=HIDDEN)
     yield _case("q4_vecmat", "10240 x 2560, 80% zeros", rows=INNER, cols=HIDDEN, zeros=0.8)
+    yield _case("q4_vecmat", "10240 x 2560, 128 vectors", rows=INNER, cols=HIDDEN, batch=128)
     yield _case("geglu", "10240", shape=(INNER,), activation="gelu_tanh")
     yield _case("quantize_q8", "2560", shape=(HIDDEN,))
     attention: dict[str, Any] = {"heads": (8, 4), "dim": 320}
