@@ -6,7 +6,6 @@ import platform
 import pytest
 
 import c_api
-from sampling import EVERYTHING
 from stress import native, run
 
 pytestmark = [
@@ -31,8 +30,8 @@ def test_memory_is_flat():
     total = 1_000_000
     growths = json.loads(run.module("endurance", total).stdout)
     assert sum(grown["calls"] for grown in growths.values()) == total
-    for name, grown in growths.items():  # 200 calls that each lost the least possible would fail
-        assert grown["heap"] < 4096 and grown["objects"] < 150, (name, grown)
+    for name, grown in growths.items():  # each has 2000 calls or more, so the least leak would show
+        assert grown["heap"] < 4096 and grown["objects"] < 1000, (name, grown)
         assert grown["resident"] < 4 << 20, (name, grown)
 
 

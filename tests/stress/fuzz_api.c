@@ -22,10 +22,10 @@ static bool rarely(void) { return next() >= 0xe0; }
 static int64_t near(int64_t right) {
   if (!rarely())
     return right;
-  const int kind = next() % 6, amount = next();
+  const int kind = next() % 8, amount = next();
   const uint64_t power = (uint64_t)1 << amount % 64, own = (uint64_t)right;
-  const uint64_t choices[] = {own + amount - 128, own + power, own * power, power,
-                              power - 1,          -power};
+  const uint64_t choices[] = {own + 1,     own - 1, own + amount - 128, own + power,
+                              own * power, power,   power - 1,          -power};
   return (int64_t)choices[kind];
 }
 
@@ -146,6 +146,15 @@ static int64_t any_shape(fastq4_storage *s) {
   return s->rows * s->cols / weights * bytes + (s->format && strstr(s->format, "i2_s") ? 32 : 0);
 }
 
+/* If the sizes that are claimed are accepted, they are those that the library will read. */
+static void check_sizes(const fastq4_storage *claimed) {
+  fastq4_tensor *w;
+  fastq4_storage s;
+  if (SUCCEEDS(fastq4_view, claimed, &w) && SUCCEEDS(fastq4_describe, w, &s))
+    CHECK(s.data_bytes == claimed->data_bytes && s.scale_bytes == claimed->scale_bytes);
+  fastq4_free(w);
+}
+
 static void view(void) {
   static const char *const scale_formats[] = {"f32", "f16", "bf16"};
   fastq4_storage s = {0};
@@ -162,6 +171,7 @@ static void view(void) {
   s.rows = near(s.rows);
   s.cols = near(s.cols);
   s.group_size = (int)near(s.group_size);
+  check_sizes(&s);
   const fastq4_storage *storage = rarely() ? NULL : &s;
   MAKE_TENSOR(fastq4_view, storage);
 }
@@ -177,32 +187,47 @@ static void quantize(void) {
 
 static void multiply(const fastq4_tensor *w, const fastq4_storage *s, bool transposed) {
   const int64_t vectors = next() % 16;
-  const array x = any_values(vectors * (transposed ? s->rows : s->cols));
-  array y = any_floats(vectors * (transposed ? s->cols : s->rows));
+  const int64_t in = transposed ? s->rows : s->cols, out = transposed ? s->cols : s->rows;
+  const array x = any_values(vectors * in);
+  array y = any_floats(vectors * out);
   const bool overlaps = x.real && y.count && rarely();
   if (overlaps)
     y = (array){x.floats + (size_t)next() % x.real, y.count};
   const fastq4_precision precision = (fastq4_precision)near(next() % 2);
   if (transposed ? SUCCEEDS(fastq4_vecmat, w, x.floats, x.count, y.floats, y.count)
                  : SUCCEEDS(fastq4_matvec, w, x.floats, x.count, y.floats, y.count, precision))
-    CHECK(!overlaps);
+    CHECK(!overlaps && x.count % in == 0 && y.count == x.count / in * out);
   else
     check_unwritten(y);
 }
 
 static void dequantize(const fastq4_tensor *w, const fastq4_storage *s) {
-  const int64_t first = next() % s->rows;
-  array y = any_floats(next() % (s->rows - first + 1) * s->cols);
+  const int64_t rows = next() % (s->rows + 1);
+  const int64_t first = near(next() % 2 ? s->rows - rows : next() % (s->rows - rows + 1));
+  array y = any_floats(rows * s->cols);
   const bool overlaps = y.count && s->data && rarely();
   if (overlaps)
     y = (array){(float *)(s->biases && next() % 2 ? s->biases : s->data), y.count};
-  if (SUCCEEDS(fastq4_dequantize, w, near(first), y.floats, y.count))
-    CHECK(!overlaps);
+  if (SUCCEEDS(fastq4_dequantize, w, first, y.floats, y.count))
+    CHECK(!overlaps && first >= 0 && (size_t)first + y.count / s->cols <= (size_t)s->rows);
   else
     check_unwritten(y);
 }
 
+static char threads_variable[300], isa_variable[300];
+
+/* The library reads these in place, so nothing is allocated. */
+static void set_variables(const char *threads, const char *isa) {
+  sprintf(threads_variable, "FASTQ4_THREADS=%s", threads ? threads : "");
+  sprintf(isa_variable, "FASTQ4_ISA=%s", isa ? isa : "");
+  CHECK(putenv(threads_variable) == 0 && putenv(isa_variable) == 0);
+}
+
 static void change_settings(void) {
+  if (rarely()) {
+    const char *threads = text("2");
+    set_variables(threads, text("scalar"));
+  }
   int threads = (int)near(next() % 4), now;
   const char *isa;
   if (SUCCEEDS(fastq4_set_threads, threads) && SUCCEEDS(fastq4_get_threads, rarely() ? NULL : &now))
@@ -213,7 +238,9 @@ static void change_settings(void) {
 static void call_something(void) {
   const fastq4_tensor *w = tensors[next() % SLOTS];
   fastq4_storage s = {.rows = 1, .cols = 32};
-  if (SUCCEEDS(fastq4_describe, w, rarely() ? NULL : &s) && s.data) {
+  if (rarely())
+    CHECK(!SUCCEEDS(fastq4_describe, w, NULL));
+  if (SUCCEEDS(fastq4_describe, w, &s) && s.data) {
     fastq4_tensor *again;
     CHECK(fastq4_view(&s, &again) == FASTQ4_OK);
     fastq4_free(again);
@@ -232,6 +259,7 @@ static void call_something(void) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   input = data;
   input_end = data + size;
+  set_variables(NULL, NULL);
   fastq4_set_threads(1);
   for (int calls = 0; calls < 6 && input < input_end; calls++)
     call_something();

@@ -177,6 +177,11 @@ static fq_status run_program(result *into, bool timed) {
 
 static int rounds;
 
+/* A planted race spoils results too, and stopping for that could cut off the sanitizer's report. */
+static void compare(const result *got, const result *right) {
+  CHECK(memcmp(got, right, sizeof *got) == 0 || *planted);
+}
+
 static void *mix_calls(void *seed) {
   uint64_t chance = (uintptr_t)seed;
   for (int round = 0; round < rounds; round++) {
@@ -190,8 +195,7 @@ static void *mix_calls(void *seed) {
       CHECK(run_program(&got, round % 2) == FQ_OK);
     else
       CHECK(call(format, kind, got.y) == FASTQ4_OK);
-    CHECK(memcmp(&got, kind == CALLS ? &expected_output : &expected[format][kind], sizeof got) ==
-          0);
+    compare(&got, kind == CALLS ? &expected_output : &expected[format][kind]);
   }
   return NULL;
 }
@@ -209,12 +213,12 @@ static void share_everything(void) {
   fastq4_set_threads(MOST_THREADS);
   result got = {0};
   CHECK(run_program(&got, false) == FQ_OK);
-  CHECK(memcmp(&got, &expected_output, sizeof got) == 0);
+  compare(&got, &expected_output);
   for (int format = 0; format < format_count; format++)
     for (int kind = 0; kind < CALLS; kind++) {
       got = (result){0};
       CHECK(call(format, kind, got.y) == FASTQ4_OK);
-      CHECK(memcmp(&got, &expected[format][kind], sizeof got) == 0);
+      compare(&got, &expected[format][kind]);
     }
 }
 
