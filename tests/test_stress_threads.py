@@ -50,6 +50,35 @@ def test_a_fork_while_another_thread_decodes_a_vocabulary(run_python):
     assert run_python(script) == "0"
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "fastq4.load",
+        "fastq4.info()",
+        "pickle.dumps(w)",
+        "fastq4._dispatch.device_for('', 'auto', 2**60)",
+    ],
+)
+def test_a_fork_during_an_import_on_first_use(use, run_python):
+    script = f"""
+        import os, pickle, signal, sys, threading, time
+        w, importing = fastq4.quantize(np.ones((1, 32))), threading.Event()
+        def delay(event, arguments):
+            if event == "exec" and threading.current_thread() is other and not importing.is_set():
+                importing.set(), time.sleep(0.1)
+        other = threading.Thread(target=lambda: {use})
+        sys.addaudithook(delay)
+        other.start()
+        assert importing.wait(30)
+        if os.fork() == 0:
+            signal.alarm(10)
+            {use}
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert run_python(script) == "0"
+
+
 @pytest.mark.slow
 def test_thread_sanitizer_finds_no_race():
     done = run.program(native.sanitized("races"), 2000 if EVERYTHING else 40)

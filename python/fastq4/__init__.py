@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _fastq4, _threadpoolctl
+from . import _fastq4, _imports, _threadpoolctl
 from ._attention import KVCache, causal_attention
 from ._compile import compile
 from ._elementwise import add, geglu, multiply, rms_norm, rope, scale
@@ -23,7 +23,8 @@ else:
     def __getattr__(name: str) -> object:
         """The file readers would double the time to import fastq4, so they wait until used."""
         if name in ("FileFormatError", "load", "save"):
-            return getattr(_importlib.import_module(".files", __name__), name)
+            with _imports.late_import():
+                return getattr(_importlib.import_module(".files", __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -27,6 +27,7 @@ from ._formats import (
     find_format,
     type_letter,
 )
+from ._imports import late_import
 from ._primitives import Matrix
 
 _PANEL = _fastq4.PANEL_ROWS
@@ -296,7 +297,8 @@ class Transposed:
 
 
 def _storage() -> Any:
-    from . import _stored  # which needs this module
+    with late_import():
+        from . import _stored  # which needs this module
 
     return _stored
 
