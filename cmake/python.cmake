@@ -28,4 +28,7 @@ else()
   set_target_properties(_fastq4 PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
   # An RPATH outranks LD_LIBRARY_PATH, where another release of the library may lie.
   target_link_options(_fastq4 PRIVATE "LINKER:--disable-new-dtags")
+  include(cmake/vulkan.cmake)
+  fastq4_add_vulkan_module()
+  fastq4_install_module(_vulkan)
 endif()

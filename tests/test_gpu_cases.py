@@ -1,4 +1,4 @@
-"""The table of cases, edge values and a tiny model, on Metal."""
+"""The table of cases, edge values and a tiny model, on each GPU back end."""
 
 import dataclasses
 
@@ -21,23 +21,23 @@ WITHOUT_WEIGHTS = [case for case in CASES if case.format is None]
 WITH_WEIGHTS = [variant for case in CASES if case.format for variant in case.variants(FORMATS)]
 
 
-def run_on_metal_alone(function):
+def run_on_gpu_alone(function):
     with fastq4.profile() as measured:
         result = function()
-    assert {kernel.backend for kernel in measured.kernels} == {"metal"}
+    assert {kernel.backend for kernel in measured.kernels} == {fastq4.info()["backend"]}
     return result
 
 
 @pytest.mark.parametrize("case", sample(WITHOUT_WEIGHTS, 50) + sample(WITH_WEIGHTS, 70), ids=str)
-def test_case(case, simd_order):
+def test_case(case, gpu_in_any_order):
     call = case.call()
-    case.check(run_on_metal_alone(call), case.expected(call, rounds=False))
+    case.check(run_on_gpu_alone(call), case.expected(call, rounds=False))
 
 
 @pytest.mark.parametrize(
     "case", sample([v for c in CASES for v in c.variants(FORMATS[:1])], 30), ids=str
 )
-def test_case_as_a_program_with_run_time_inputs(case, metal):
+def test_case_as_a_program_with_run_time_inputs(case, gpu):
     call = case.call(seed=1)
     compiled = fastq4.compile(lambda *args: call.func(*args, **call.keywords))
     compiled(*case.call(seed=2).args)
@@ -51,7 +51,7 @@ def test_case_without_simd_groups(case, double):
     double.configure(simd_groups=False)
     call = case.call()
     with fastq4.options(backend="metal"):
-        case.check(run_on_metal_alone(call), case.expected(call, rounds=False))
+        case.check(run_on_gpu_alone(call), case.expected(call, rounds=False))
 
 
 @pytest.mark.parametrize("case", sample(WITH_WEIGHTS[::11] + WITHOUT_WEIGHTS[::3], 10), ids=str)
@@ -71,7 +71,7 @@ def check_products(w, normal, atol=2e-5):
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if not name.startswith("affine")])
-def test_random_bytes_decode_as_on_the_cpu(name, rng, normal, metal):
+def test_random_bytes_decode_as_on_the_cpu(name, rng, normal, gpu):
     data = rng.integers(256, size=fastq4.quantize(np.ones((200, 256)), name).data.shape, dtype="u1")
     w = QTensor.from_buffer(data, name, (200, 256), **({"scale": 0.5} if name == "i2_s" else {}))
     # A GPU may flush subnormal values to zero.
@@ -88,7 +88,7 @@ def shifted(array, shift):
 
 @pytest.mark.parametrize("shift", [1, 2])
 @pytest.mark.parametrize("name", FORMATS if EVERYTHING else FORMATS[:1])
-def test_unaligned_weights_and_row_ranges(name, shift, normal, metal):
+def test_unaligned_weights_and_row_ranges(name, shift, normal, gpu):
     w = fastq4.quantize((normal(37, 256) / 16).astype("f2"), name)
     if w.biases is not None:
         arrays = shifted(w.data, shift).view("u4"), shifted(w.scales, 3 - shift), w.biases
@@ -104,7 +104,7 @@ def test_unaligned_weights_and_row_ranges(name, shift, normal, metal):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2", "f8"] if EVERYTHING else ["f4"])
-def test_plain_arrays_are_read_afresh_with_any_row_stride(dtype, normal, metal):
+def test_plain_arrays_are_read_afresh_with_any_row_stride(dtype, normal, gpu):
     whole = (normal(4, 9, 50) / 8).astype(dtype)
     for w in (whole[0], whole[1, ::-2, 3:40], np.broadcast_to(whole[2, 0], (5, 50)), whole[3].T):
         for _ in range(2):
@@ -115,7 +115,7 @@ def test_plain_arrays_are_read_afresh_with_any_row_stride(dtype, normal, metal):
     np.testing.assert_allclose(fastq4.q4_matvec(stack, x, experts=ids), expected, atol=2e-5)
 
 
-def test_float64_weights_round_as_numpy_does(rng, metal):
+def test_float64_weights_round_as_numpy_does(rng, gpu):
     w = rng.standard_normal((9, 33)) * 10.0 ** rng.integers(-30, 42, (9, 33))
     w[0, :6] = np.nan, -np.inf, 0, 1 + 2.0**-24, 1 + 3 * 2.0**-24, 1e-300
     with np.errstate(over="ignore"):
@@ -124,7 +124,7 @@ def test_float64_weights_round_as_numpy_does(rng, metal):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("batch", [1, 3, 20])
-def test_huge_and_bad_activations(name, batch, normal, metal):
+def test_huge_and_bad_activations(name, batch, normal, gpu):
     w, x = fastq4.quantize(normal(33, 256) + 1, name), (normal(batch, 256) + 3) * np.float32(1e5)
     good = fastq4.q4_matvec(w, x)
     np.testing.assert_allclose(good, exact.q4_matvec(w, x), rtol=1e-4)
@@ -135,14 +135,14 @@ def test_huge_and_bad_activations(name, batch, normal, metal):
             np.testing.assert_allclose(y[:-1], good[:-1], rtol=0.01)
 
 
-def test_q8_with_minus_128_at_an_odd_address(normal, metal):
+def test_q8_with_minus_128_at_an_odd_address(normal, gpu):
     w = fastq4.quantize(normal(5, 64))
     x = Q8(shifted(np.full((2, 64), -128, "i1"), 1), np.ones((2, 2), "f4"))
     np.testing.assert_allclose(fastq4.q4_matvec(w, x), exact.q4_matvec(w, x), atol=1e-3)
 
 
 @pytest.mark.parametrize("batch", [1, 20])
-def test_vecmat_skips_zero_rows_but_matmul_does_not(batch, normal, metal):
+def test_vecmat_skips_zero_rows_but_matmul_does_not(batch, normal, gpu):
     b, a = normal(40, 33), normal(batch, 40)
     a[:, 7] = 0
     expected = a @ b
@@ -151,7 +151,7 @@ def test_vecmat_skips_zero_rows_but_matmul_does_not(batch, normal, metal):
     assert np.isnan(fastq4.matmul(a, b)).all()
 
 
-def test_extreme_values_between_the_products(normal, metal):
+def test_extreme_values_between_the_products(normal, gpu):
     gate = np.concatenate([np.linspace(-120, 120, 401), [-3e38, -1e15, 1e15, 0]]).astype("f4")
     for activation in ("silu", "gelu_tanh", "relu2"):
         y = fastq4.geglu(gate, np.ones_like(gate), activation)
@@ -169,7 +169,7 @@ def test_extreme_values_between_the_products(normal, metal):
 
 @pytest.mark.parametrize("queries", [1, 40])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_attention_scores_of_a_thousand(queries, sign, normal, simd_order):
+def test_attention_scores_of_a_thousand(queries, sign, normal, gpu_in_any_order):
     q, k, v = normal(queries, 2, 16), normal(200, 2, 16), normal(200, 2, 16)
     q[..., 0], k[..., 0] = 100, 40 * sign
     np.testing.assert_allclose(
@@ -179,7 +179,7 @@ def test_attention_scores_of_a_thousand(queries, sign, normal, simd_order):
 
 @pytest.mark.parametrize("seq", [5, 70])
 @pytest.mark.parametrize("which", [0, 1, 2], ids="qkv")
-def test_nan_reaches_only_the_queries_that_see_it(seq, which, normal, metal):
+def test_nan_reaches_only_the_queries_that_see_it(seq, which, normal, gpu):
     arrays = normal(3, seq, 24)
     good = fastq4.causal_attention(*arrays, window=2)
     arrays[which, 2] = np.nan
@@ -190,12 +190,12 @@ def test_nan_reaches_only_the_queries_that_see_it(seq, which, normal, metal):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_the_cpu_and_the_gpu_share_a_cache(dtype, normal, metal):
+def test_the_cpu_and_the_gpu_share_a_cache(dtype, normal, gpu):
     cache, (q, k, v) = KVCache(9, 1, 7, dtype), normal(3, 9, 1, 7)
     step = fastq4.compile(lambda q, k, v: fastq4.causal_attention(q, *cache.append(k, v)))
     cache.append(k[:1], v[:1])
     parts = []
-    for i, backend in enumerate(["metal", "cpu"] * 4, start=1):
+    for i, backend in enumerate([gpu, "cpu"] * 4, start=1):
         with fastq4.options(backend=backend):
             parts.append(step(q[i : i + 1], k[i : i + 1], v[i : i + 1]))
     expected = exact.causal_attention(q[1:], k.astype(dtype), v.astype(dtype))
@@ -205,25 +205,25 @@ def test_the_cpu_and_the_gpu_share_a_cache(dtype, normal, metal):
 @pytest.mark.parametrize(
     "function", [lambda x: x[::-1, 1:, ::2] * 2, lambda x: x.T + 1, lambda x: (x + 1)[1:, ::-1]]
 )
-def test_strided_views_in_a_program(function, normal, metal):
+def test_strided_views_in_a_program(function, normal, gpu):
     x = normal(3, 4, 6)
     np.testing.assert_array_equal(fastq4.compile(function)(x), function(x))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "metal"])
-def test_a_captured_view_of_a_cache_shows_what_the_program_appends(backend, metal):
+def test_a_captured_view_of_a_cache_shows_what_the_program_appends(gpu):
     cache, sevens = KVCache(8, 1, 4, "float32"), np.full((2, 4), 7, "f4")
     keys, _ = cache.append(0 * sevens, sevens)
-    cache.reset()
 
     def function(x):
         cache.append(x, x)
         return fastq4.scale(keys, 2)
 
-    assert (fastq4.compile(function, backend=backend)(sevens) == 14).all()
+    for factor, backend in enumerate([gpu, "cpu", gpu], start=1):
+        cache.reset()
+        assert (fastq4.compile(function, backend=backend)(factor * sevens) == 14 * factor).all()
 
 
-def test_dequantize_and_scale_apart_and_fused(normal, metal):
+def test_dequantize_and_scale_apart_and_fused(normal, gpu):
     w = fastq4.quantize(normal(9, 64))
 
     def apart(rows):
@@ -237,8 +237,8 @@ def test_dequantize_and_scale_apart_and_fused(normal, metal):
             np.testing.assert_array_equal(
                 function([8, 0]), 1.5 * fastq4.dequantize(w, backend="cpu")[[8, 0]]
             )
-        on_gpu = {k.name for k in measured.kernels if k.backend == "metal"}
-        assert on_gpu == names | {"transfer/in", "transfer/out"}
+        on_gpu = {k.name for k in measured.kernels if k.backend == gpu}
+        assert on_gpu - {"transfer/weights"} == names | {"transfer/in", "transfer/out"}
         with pytest.raises(ValueError, match=r"rows holds 9, but must be in range\(9\)"):
             function([0, 9])
 
@@ -246,14 +246,14 @@ def test_dequantize_and_scale_apart_and_fused(normal, metal):
 @pytest.mark.parametrize(
     "name", ["llama3", "qwen2-window", "qwen3", "gemma3-pattern"] if EVERYTHING else ["llama"]
 )
-def test_a_tiny_model(name, tmp_path, simd_order):
+def test_a_tiny_model(name, tmp_path, gpu_in_any_order):
     folder = tiny(name).write_folder(tmp_path)
     tokens = TOKENS if EVERYTHING else TOKENS[:60]
-    logits = run_on_metal_alone(
+    logits = run_on_gpu_alone(
         lambda: through_the_cache(llm.load(folder, precision="float32"), tokens)
     )
     assert worst_error(logits, tiny(name).logits[: len(tokens)]) < 1e-4
 
     on_cpu = llm.load(folder, format="q4_0", precision="float32", backend="cpu")
-    logits = through_the_cache(llm.load(folder, format="q4_0", backend="metal"), TOKENS[:40])
+    logits = through_the_cache(llm.load(folder, format="q4_0"), TOKENS[:40])
     assert worst_error(logits, through_the_cache(on_cpu, TOKENS[:40])) < 5e-3  # a float16 cache

@@ -1,4 +1,4 @@
-"""What the Metal back end asks of the device, and what it does when that goes wrong."""
+"""What the Metal back end asks of the device, its faults, and what it shares with Vulkan."""
 
 import gc
 import json
@@ -129,7 +129,7 @@ def test_a_named_back_end_raises_rather_than_fall_back(fault, cause, double, w, 
     with pytest.raises(BackendUnavailable, match=f"q4_matvec: cannot run on 'metal'.*{cause}"):
         check_product(w)
     check_product(w, backend="cpu")
-    assert main(["gpu-check", "--json", "--probe", "8"]) == 2
+    assert main(["gpu-check", "--json", "--probe", "8", "--backend", "metal"]) == 2
     report = json.loads(capsys.readouterr().out)
     assert report["verdict"] == "FAIL" and cause in report["reason"] and report["remedy"]
     assert report["shaders"]["state"] == ("failed" if "compile" in cause else "not compiled")
@@ -167,33 +167,39 @@ def test_kernels_fit_the_device(limits, variant, double, w):
         layer_case().verify(layer_case().call())
 
 
-def test_limits_on_memory_raise(double, w, normal):
+def test_weights_over_the_limit_are_split_and_other_limits_raise(double, w, normal):
     double.configure(max_buffer_bytes=1 << 16)
     check_product(w)
+    large = fastq4.quantize(normal(2000, 64) / 8)
+    for batch in (1, 3):
+        check_product(large, batch)
+    a, rows = normal(2000) / 8, [1999, 0, 1000]
+    with fastq4.options(backend="metal"):
+        np.testing.assert_allclose(a @ large, exact.q4_vecmat(a, large), atol=2e-5)
+        np.testing.assert_array_equal(fastq4.dequantize(large, rows), exact.dequantize(large, rows))
     with pytest.raises(MemoryError, match=r"q4_matvec: on 'metal'.*limit is 65,536"):
-        check_product(fastq4.quantize(normal(2000, 64)))
-    with pytest.raises(MemoryError, match="limit is 65,536"):
         check_product(w, batch=300)
     double.configure(memory_bytes=0)
     with pytest.raises(MemoryError, match="no room"):
         check_product(w, batch=50)
 
 
-def test_profile_has_the_time_of_each_kernel_and_transfers_apart(metal, w):
-    kernels = {kernel.name: kernel for kernel in check_product(w)}
+def test_profile_has_the_time_of_each_kernel_and_transfers_apart(gpu, w):
+    assert "transfer/weights" in [kernel.name for kernel in check_product(w, backend=gpu)]
+    kernels = {kernel.name: kernel for kernel in check_product(w, backend=gpu)}
     assert set(kernels) == {"transfer/in", "matvec/q4_0/one-vector", "transfer/out"}
-    assert all(k.backend == "metal" and k.calls == 1 and k.median_ns > 0 for k in kernels.values())
+    assert all(k.backend == gpu and k.calls == 1 and k.median_ns > 0 for k in kernels.values())
     assert (kernels["transfer/in"].bytes, kernels["transfer/out"].bytes) == (4 * 64, 4 * 70)
     assert kernels["matvec/q4_0/one-vector"].bytes == w.nbytes + 4 * (64 + 70)
 
 
-def test_several_threads(metal, w):
+def test_several_threads(gpu, w):
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(lambda batch: check_product(w, batch), [1, 3, 12] * 8))
+        assert all(pool.map(lambda batch: check_product(w, batch, gpu), [1, 3, 12] * 8))
 
 
-def test_a_forked_child_gets_a_clear_error_and_keeps_the_cpu(metal, w):
-    check_product(w)
+def test_a_forked_child_gets_a_clear_error_and_keeps_the_cpu(gpu, w):
+    check_product(w, backend=gpu)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
         child = os.fork()
@@ -206,7 +212,7 @@ def test_a_forked_child_gets_a_clear_error_and_keeps_the_cpu(metal, w):
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
-    check_product(w)
+    check_product(w, backend=gpu)
 
 
 def test_an_operation_in_a_program_can_name_its_back_end(metal):
@@ -249,7 +255,7 @@ class TestAuto:
 
     def test_nor_is_one_whose_numbers_are_wrong(self, double, w, monkeypatch):
         double.configure(name=HARDWARE)
-        monkeypatch.setattr("fastq4._gpu.kernels._TILE_OUTPUTS", 128)  # half the tiles never run
+        monkeypatch.setattr("fastq4._gpu.products._TILE_OUTPUTS", 128)  # half the tiles never run
         assert self.backends(w, 2) == {"cpu"}
         assert "differ from the CPU's in: matmul" in probes.check("metal", 96)["reason"]
 
@@ -297,7 +303,7 @@ class TestGpuCheck:
         assert matmul["checksum"] == pytest.approx(matmul["cpu_checksum"], abs=0.01)
         assert matmul["memory_growth_bytes"] >= 2 * 4 * 70 * 70
 
-    @pytest.mark.parametrize("backend", ["cpu", "vulkan"])
+    @pytest.mark.parametrize("backend", ["cpu", "vulkan" if sys.platform == "darwin" else "metal"])
     def test_other_back_ends_fail_with_a_remedy(self, backend, capsys):
         assert main(["gpu-check", "--backend", backend, "--json"]) == 2
         report = json.loads(capsys.readouterr().out)
@@ -306,26 +312,54 @@ class TestGpuCheck:
         )
 
 
-def test_the_benchmarks_run_on_metal_beside_mlx(metal, monkeypatch, tmp_path):
-    pytest.importorskip("mlx.core")
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "bench")
-    import run
-    import suites
-    import timing
+class TestBenchmarks:
+    @pytest.fixture
+    def bench(self, monkeypatch, tmp_path):
+        """Runs a suite on a few small cases, and returns its rows."""
+        monkeypatch.syspath_prepend(Path(__file__).parent.parent / "bench")
+        import run
+        import suites
 
-    small = [
-        case for case in cases() if case.size.get("rows") == 49 and case.size["precision"] == "fast"
-    ]
-    small += [case for case in cases() if case.size.get("keys") == 258]
-    monkeypatch.setattr(suites, "cases", lambda suite: small)
-    monkeypatch.setattr(timing, "STREAM_BYTES", 1)
-    report = tmp_path / "rows.json"
-    for suite, column, values in (
-        ("peers", "peer", {"fastq4", "fastq4 packed", "MLX"}),
-        ("main", "case", {case.name for case in small}),
-    ):
-        monkeypatch.setattr(
-            sys, "argv", ["run.py", suite, "--backend", "metal", "--json", str(report)]
-        )
-        assert run.main() == 0
-        assert {row[column] for row in json.loads(report.read_text())["rows"]} == values
+        monkeypatch.setattr(suites, "cases", lambda suite: self.small_cases())
+        monkeypatch.setattr(suites, "pytorch_rows", lambda plan: None)
+        monkeypatch.setattr("timing.STREAM_BYTES", 1)
+
+        def rows_of(*arguments):
+            report = tmp_path / "rows.json"
+            monkeypatch.setattr(sys, "argv", ["run.py", *arguments, "--json", str(report)])
+            assert run.main() == 0
+            return json.loads(report.read_text())["rows"]
+
+        return rows_of
+
+    def small_cases(self):
+        products = [case for case in cases() if case.size.get("rows") == 49]
+        attention = [case for case in cases() if case.size.get("keys") == 258]
+        return [case for case in products if case.size["precision"] == "fast"] + attention
+
+    def test_metal_runs_beside_mlx(self, metal, bench):
+        pytest.importorskip("mlx.core")
+        peers = {row["peer"] for row in bench("peers", "--backend", "metal")}
+        assert peers == {"fastq4", "fastq4 packed", "MLX"}
+        names = {row["case"] for row in bench("main", "--backend", "metal")}
+        assert names == {case.name for case in self.small_cases()}
+
+    def test_ops_has_each_shader_with_resident_and_new_weights(self, gpu, bench):
+        rows = bench("ops", "--backend", gpu, "--filter", "q4_0 in-place float32")[:4]
+        assert rows[0]["kernel"].startswith("matvec/q4_0/")
+        assert all(row["first call us"] > 0 and row["calls"] == 1 for row in rows)
+        resident = {row["kernel"] for row in rows[1:] if row["resident us"]}
+        assert resident == {"transfer/in", "transfer/out"}
+        assert {row["kernel"] for row in rows[1:]} - resident == {"transfer/weights"}
+
+    def test_the_gpu_suite(self, gpu, bench, monkeypatch):
+        torch = pytest.importorskip("torch")
+        for name, value in {"ROWS": 64, "COLS": 256, "STREAM_BYTES": 50_000}.items():
+            monkeypatch.setattr(f"gpu.{name}", value)
+        monkeypatch.setattr("gpu._torch_device", lambda: (torch, "cpu", lambda: None))
+        rows = {row["case"]: row for row in bench("gpu", "--backend", gpu)}
+        ours, theirs = rows["q4_0 matvec"], rows["PyTorch float16 matvec"]
+        assert ours["vs PyTorch"] == pytest.approx(theirs["us"] / ours["us"])
+        assert ours["GB/s"] == pytest.approx(64 * 144 / ours["us"] / 1e3)
+        assert ("device copy" in rows) == (gpu == "vulkan")
+        assert max(row["of limit"] for row in rows.values()) == 1

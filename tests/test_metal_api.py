@@ -119,7 +119,7 @@ def mac_build(tmp_path_factory):
         "CMAKE_OBJCXX_FLAGS": f"-I{tools.HERE / 'include'}",
         **{f"CMAKE_{language}_COMPILER_ID_FLAGS_ALWAYS": "-c" for language in LANGUAGES},
         "FASTQ4_WERROR": "ON",
-        "SKBUILD_PROJECT_VERSION": "0",
+        "SKBUILD": "2",
         "Python_EXECUTABLE": sys.executable,
         "Python_INCLUDE_DIR": copy_python_headers(folder),
         "pybind11_DIR": pybind11.get_cmake_dir(),
@@ -139,7 +139,7 @@ def compile_matching(build, pattern):
 
 
 @pytest.mark.cross
-@pytest.mark.parametrize("part", ["metal", "bindings", "runtime", "cpu/common_kernels"])
+@pytest.mark.parametrize("part", ["metal", "api", "bindings", "runtime", "cpu/common_kernels"])
 def test_it_compiles_for_macos(mac_build, part):
     compile_matching(mac_build, f"-c .*/csrc/{part}")
 

@@ -50,8 +50,10 @@ void describe(id<MTLDevice> device, fq_gpu_facts *facts) {
   // Metal has no property for this. A virtual machine's paravirtual device is a real GPU's.
   facts->is_hardware = !strcasestr(facts->name, "software") && !strcasestr(facts->name, "emulat");
   facts->shares_memory = device.hasUnifiedMemory;
+  facts->is_discrete = !facts->shares_memory;
   facts->has_simd_groups = [device supportsFamily:MTLGPUFamilyApple7];
-  facts->max_buffer_bytes = int64_t(device.maxBufferLength);
+  facts->simd_width = facts->has_simd_groups ? 32 : 0;
+  facts->max_buffer_bytes = facts->max_operand_bytes = int64_t(device.maxBufferLength);
   facts->working_set_bytes = int64_t(device.recommendedMaxWorkingSetSize);
   facts->page_bytes = int64_t(NSPageSize());
 }
@@ -101,12 +103,23 @@ bool submit(void *device, const fq_gpu_launch *launches, int64_t count, int64_t 
 
 } // namespace
 
-void *fq_gpu_open(fq_gpu_facts *facts, fq_gpu_error *error) {
+// Only the default device is offered.
+int fq_gpu_list(fq_gpu_facts *facts, fq_gpu_error *error) {
+  @autoreleasepool {
+    id<MTLDevice> device = find_device();
+    if (device)
+      describe(device, facts);
+    else
+      fail(error, "Metal found no device");
+    return device ? 1 : 0;
+  }
+}
+
+void *fq_gpu_open(int, fq_gpu_error *error) {
   @autoreleasepool {
     id<MTLDevice> device = find_device();
     if (!device)
       return fail(error, "Metal found no device");
-    describe(device, facts);
     id<MTLCommandQueue> queue = [device newCommandQueue];
     return queue ? (__bridge_retained void *)queue : fail(error, "Metal made no command queue");
   }
@@ -130,8 +143,8 @@ void *fq_gpu_compile(void *device, const char *module, const char *defines, fq_g
   }
 }
 
-void *fq_gpu_pipeline(void *device, void *library, const char *kernel, int64_t *max_threads,
-                      int64_t *simd_width, fq_gpu_error *error) {
+void *fq_gpu_pipeline(void *device, void *library, const char *kernel, const uint32_t *, int,
+                      int64_t *max_threads, int64_t *simd_width, fq_gpu_error *error) {
   @autoreleasepool {
     id<MTLFunction> function = [(__bridge id<MTLLibrary>)library
         newFunctionWithName:[NSString stringWithUTF8String:kernel]];
@@ -148,7 +161,8 @@ void *fq_gpu_pipeline(void *device, void *library, const char *kernel, int64_t *
   }
 }
 
-void *fq_gpu_allocate(void *device, int64_t bytes, void **contents) {
+// The CPU sees every buffer, so a program has no transfers.
+void *fq_gpu_allocate(void *device, int64_t bytes, bool, void **contents) {
   @autoreleasepool {
     id<MTLBuffer> buffer =
         [queue_of(device).device newBufferWithLength:NSUInteger(bytes)
@@ -180,13 +194,15 @@ int64_t fq_gpu_allocated_bytes(void *device) {
   }
 }
 
+// A Metal command buffer runs only once, so there is no recording to keep.
 // Apple's GPUs cannot take a timestamp between two dispatches, so each timed one goes alone.
-bool fq_gpu_run(void *device, const fq_gpu_launch *launches, int64_t count, int64_t *ns,
+bool fq_gpu_run(void *device, const fq_gpu_program *program, void **, int64_t *ns,
                 fq_gpu_error *error) {
-  if (!ns)
-    return submit(device, launches, count, nullptr, error);
-  for (int64_t i = 0; i < count; i++)
-    if (!submit(device, launches + i, 1, ns + i, error))
+  if (!program->is_timed)
+    return submit(device, program->launches, program->count, nullptr, error);
+  ns[0] = ns[program->count + 1] = 0;
+  for (int64_t i = 0; i < program->count; i++)
+    if (!submit(device, program->launches + i, 1, ns + 1 + i, error))
       return false;
   return true;
 }

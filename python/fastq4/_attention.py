@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from . import _fastq4
 from ._arrays import FLOAT16, FLOAT32, INT64, Array, Floats
+from ._cache_copies import outdate_copies
 from ._call import Call, begin
 from ._checks import INT64_MAX, integer, number
 from ._elementwise import split_heads
@@ -91,12 +92,12 @@ class KVCache:
         return self._position if trace is None else trace.stand_in_for(self).position
 
     def append(self, k: ArrayLike, v: ArrayLike) -> tuple[Array, Array]:
-        """Stores `(seq, kv_heads, head_dim)` rows; returns views of all keys and values so far."""
+        """Stores `(seq, kv_heads, head_dim)` rows; returns read-only views of all rows so far."""
         if state.trace is not None:
             return state.trace.stand_in_for(self).append(k, v)
         call, position = begin("KVCache.append", None), self._position
         keys, values = self._read_rows(call, k, v)
-        end = self._check_room(call.function, position, len(keys))
+        end = self._claim_rows(call.function, position, len(keys))
         # Either may be a view of this cache's own rows, from before a `truncate`.
         keys, values = (
             rows.copy()
@@ -106,7 +107,10 @@ class KVCache:
         )
         self._write(call, keys, values, np.array(position, INT64))
         self._position = end
-        return self._keys[:end], self._values[:end]
+        so_far = self._keys[:end], self._values[:end]
+        for view in so_far:  # a GPU's own copy would miss a change
+            view.flags.writeable = False
+        return so_far
 
     def truncate(self, n: int) -> None:
         """Keeps the first `n` positions."""
@@ -126,12 +130,14 @@ class KVCache:
     def _snapshot(self) -> CacheSnapshot:
         return CacheSnapshot(self._keys, self._values, self._position)
 
-    def _check_room(self, function: str, position: int, count: int) -> int:
+    def _claim_rows(self, function: str, position: int, count: int) -> int:
+        """Before an append. Returns the position after it."""
         if position + count > self.capacity:
             raise ValueError(
                 f"{function}: the cache is full: it holds {position} of its capacity of "
                 f"{self.capacity} positions, and {count} more do not fit"
             )
+        outdate_copies(self._keys, self._values, position)
         return position + count
 
     def _read_rows(self, call: Call, k: Any, v: Any) -> tuple[Operand, Operand]:

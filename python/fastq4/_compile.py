@@ -126,7 +126,7 @@ class _Program:
             cache = inputs[slot]
             inputs[slot] = snapshot = cache._snapshot()
             if count:
-                ends.append((cache, cache._check_room(call.function, snapshot.position, count)))
+                ends.append((cache, cache._claim_rows(call.function, snapshot.position, count)))
         views = [(slot, v) for slot, v in enumerate(inputs) if getattr(v, "base", None) is not None]
         if ends and views:  # one may show rows that are about to be overwritten
             storage = {id(rows) for cache, _ in ends for rows in (cache._keys, cache._values)}

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from . import _fastq4
 from ._arrays import Array
-from ._primitives import CODES, Attention, ExpertMatvec, Matvec, Operand, Step, Vecmat
+from ._imports import late_import
+from ._primitives import CODES, Attention, ExpertMatvec, Matvec, Step, Vecmat
 from ._settings import Settings, state, unavailable
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ def device_for(function: str, backend: str, work: int) -> "Device | None":
     """The GPU that is to do so many multiply-adds, or None for the CPU."""
     if backend == "cpu" or (backend == "auto" and work < GPU_MULTIPLY_ADDS):
         return None
-    from . import _gpu  # only now, so that CPU users never import it
+    with late_import():
+        from . import _gpu  # only now, so that CPU users never import it
 
     try:
         return _gpu.choose_device() if backend == "auto" else _gpu.open_device(backend)
@@ -65,24 +67,12 @@ def run_step(function: str, settings: Settings, step: Step) -> None:
     """On the CPU it is a direct call, and on a GPU a program of one step."""
     if settings.backend != "cpu":
         device = device_for(function, settings.backend, multiply_adds(step))
-        if device and _run_on_gpu(function, settings, device, *_one_step(step)):
-            return
+        if device:
+            from ._gpu import single_step
+
+            if _run_on_gpu(function, settings, device, *single_step(device, step)):
+                return
     _run_on_cpu(function, settings, _fastq4.run, CODES[type(step)], step)
-
-
-def operands_of(fields: tuple[Any, ...]) -> list[Operand]:
-    nested = (
-        operands_of(f) if isinstance(f, tuple) else [f] * hasattr(f, "strides") for f in fields
-    )
-    return [operand for operands in nested for operand in operands]
-
-
-def _one_step(step: Step) -> tuple[Any, list[Array]]:
-    from . import _gpu
-
-    arrays = {id(array): array for array in operands_of(step)}
-    slots = {identity: 1 + index for index, identity in enumerate(arrays)}
-    return _gpu.Program([step], lambda array: (slots[id(array)], 0), 0), list(arrays.values())
 
 
 def _bad_index(function: str, fault: IndexError) -> ValueError:

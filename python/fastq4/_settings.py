@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _fastq4
 from ._checks import choice, integer
+from ._imports import late_import
 
 if TYPE_CHECKING:
     from ._gpu import Unusable
@@ -170,22 +171,28 @@ def options(
 
 
 def _describe_backends() -> dict[str, dict[str, Any]]:
-    from . import _gpu
+    with late_import():
+        from . import _gpu
 
-    backends = {"cpu": {"available": True, "reason": "always available"}}
+    backends: dict[str, dict[str, Any]] = {"cpu": {"available": True, "reason": "always available"}}
     for name in _gpu.BACKENDS:
         try:
-            backends[name] = {
-                "available": True,
-                "reason": f"found {_gpu.open_device(name).facts.name}",
-            }
+            found = _gpu.find_device(name)
         except _gpu.Unusable as fault:
             backends[name] = {"available": False, "reason": fault.reason}
+            continue
+        kind = "" if found.facts.is_hardware else ", which is software"
+        backends[name] = {
+            "available": True,
+            "reason": f"found {found.facts.name}{kind}",
+            "is_hardware": found.facts.is_hardware,
+            "devices": [facts.name for facts in found.devices],
+        }
     return backends
 
 
 def info() -> dict[str, Any]:
-    """The version, the calling thread's settings, and what is usable here. It opens any GPU."""
+    """The version, the calling thread's settings, and what is usable here. It loads GPU drivers."""
     settings = current()
     return {
         "version": _fastq4.VERSION,

@@ -123,8 +123,14 @@ class Runner:
 _runners = {}
 
 
+def _operands_of(field):
+    if isinstance(field, tuple):
+        return [operand for item in field for operand in _operands_of(item)]
+    return [field] * hasattr(field, "strides")
+
+
 def _one_step(step):
-    arrays = {id(array): array for array in _dispatch.operands_of(step)}
+    arrays = {id(array): array for array in _operands_of(step)}
     slots = {identity: 1 + index for index, identity in enumerate(arrays)}
     program = _fastq4.Program([(CODES[type(step)], step)], lambda a: (slots[id(a)], 0), 0)
     return program, list(arrays.values())

@@ -19,14 +19,17 @@ enum { MATVEC_ROWS = 4, BATCH_ROWS = 2, BATCH_VECTORS = 8 };
 
 // A team for each MATVEC_ROWS rows of one vector. Rows beyond the end repeat the last.
 kernel void matvec(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
-                   device const float *x [[buffer(4)]], device float *y [[buffer(5)]],
-                   device const uint *ids [[buffer(6)]], uint id [[thread_position_in_grid]]) {
+                   device const float *x [[buffer(4)]], device const uint *ids [[buffer(5)]],
+                   device float *y [[buffer(6)]], uint id [[thread_position_in_grid]]) {
   const uint team = id / LANES, lane = id % LANES;
   if (team >= a.items)
     return;
   const uint teams = ceil_div(a.w.rows, MATVEC_ROWS), slot = team / teams;
   const uint first = team % teams * MATVEC_ROWS;
-  const long expert = a.has_ids ? long(small_integer(ids, slot)) * a.expert_step : 0;
+  const uint own_id = a.has_ids ? small_integer(ids, slot) - a.w.first_id : 0;
+  if (own_id >= a.w.id_count)
+    return;
+  const long expert = long(own_id) * a.expert_step;
   x += ulong(slot / a.slots_per_vector) * a.w.cols;
 
   Row rows[MATVEC_ROWS];
@@ -45,13 +48,13 @@ kernel void matvec(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
   EACH(r, MATVEC_ROWS) {
     float sum = team_sum(sums[r]);
     if (lane == 0 && first + r < a.w.rows)
-      y[ulong(slot) * a.w.rows + first + r] = sum;
+      y[ulong(slot) * a.w.all_rows + first + r] = sum;
   }
 }
 
 // A team for each BATCH_ROWS rows and BATCH_VECTORS vectors, which share each decoded weight.
 kernel void matvec_batch(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
-                         device const float *x [[buffer(4)]], device float *y [[buffer(5)]],
+                         device const float *x [[buffer(4)]], device float *y [[buffer(6)]],
                          uint id [[thread_position_in_grid]]) {
   const uint team = id / LANES, lane = id % LANES;
   if (team >= a.items)
@@ -59,7 +62,7 @@ kernel void matvec_batch(constant ProductArguments &a [[buffer(0)]], MATRIX_OPER
   const uint teams = ceil_div(a.w.rows, BATCH_ROWS), first = team % teams * BATCH_ROWS;
   const uint first_vector = team / teams * BATCH_VECTORS, vectors = a.vectors - first_vector;
   x += ulong(first_vector) * a.w.cols;
-  y += ulong(first_vector) * a.w.rows;
+  y += ulong(first_vector) * a.w.all_rows;
 
   Row rows[BATCH_ROWS];
   float sums[BATCH_ROWS][BATCH_VECTORS];
@@ -90,7 +93,7 @@ kernel void matvec_batch(constant ProductArguments &a [[buffer(0)]], MATRIX_OPER
         continue;
       float sum = team_sum(sums[r][v]);
       if (lane == 0)
-        y[ulong(v) * a.w.rows + first + r] = sum;
+        y[ulong(v) * a.w.all_rows + first + r] = sum;
     }
 }
 
@@ -110,7 +113,7 @@ kernel void vecmat(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
     return;
   const uint pieces = ceil_div(a.w.cols, 16), piece = id % pieces, result = id / pieces;
   const uint first = result / a.vectors * a.rows_in_part;
-  x += ulong(result % a.vectors) * a.w.rows;
+  x += ulong(result % a.vectors) * a.w.all_rows;
 
   float4 sums[4];
   EACH(i, 4) {
@@ -143,8 +146,11 @@ kernel void dequantize(constant DequantizeArguments &a [[buffer(0)]], MATRIX_OPE
   if (id >= a.items)
     return;
   const uint pieces = ceil_div(a.w.cols, 16), piece = id % pieces, index = id / pieces;
+  const uint own_id = a.has_ids ? small_integer(ids, index) - a.w.first_id : index;
+  if (own_id >= a.w.id_count)
+    return;
   Row row;
-  open_row(row, a.w, data, scales, biases, a.has_ids ? small_integer(ids, index) : index);
+  open_row(row, a.w, data, scales, biases, own_id);
   EACH(i, 4) {
     store_padded(y + ulong(index) * a.w.cols, 16 * piece + 4 * i, a.w.cols,
                  FORMAT::decode(row, piece, i) * a.scale);

@@ -6,7 +6,9 @@
 struct Matrix {
   long data_start, row_bytes; // in bytes; rows may run backwards
   uint rows, cols;
-  uint scales_start, biases_start, scale_row_bytes, scale_type, group_log2, padding;
+  uint scales_start, biases_start, scale_row_bytes, scale_type, group_log2;
+  // A tensor over the device's limit comes in several launches, and each takes only some ids.
+  uint all_rows, first_id, id_count;
 };
 
 struct Row {

@@ -51,6 +51,8 @@ inline void multiply_tiles(bool is_vecmat, constant ProductArguments &a, device 
                            threadgroup float *inputs, threadgroup float *tile) {
   const uint group = id / TILE_THREADS, worker = id % TILE_THREADS, team = worker / LANES;
   const uint outputs = is_vecmat ? a.w.cols : a.w.rows, depths = is_vecmat ? a.w.rows : a.w.cols;
+  const uint x_stride = is_vecmat ? a.w.all_rows : depths;
+  const uint y_stride = is_vecmat ? outputs : a.w.all_rows;
   const uint across = ceil_div(a.vectors, TILE_VECTORS); // neighbours share their weights
   const uint first_vector = group % across * TILE_VECTORS,
              first_output = group / across * TILE_OUTPUTS;
@@ -64,7 +66,7 @@ inline void multiply_tiles(bool is_vecmat, constant ProductArguments &a, device 
   for (uint first = 0; first < depths; first += TILE_DEPTH) {
     for (uint i = worker; i < TILE_VECTORS * TILE_DEPTH; i += TILE_THREADS) {
       uint v = first_vector + i / TILE_DEPTH, depth = first + i % TILE_DEPTH;
-      inputs[i] = v < a.vectors && depth < depths ? x[ulong(v) * depths + depth] : 0;
+      inputs[i] = v < a.vectors && depth < depths ? x[ulong(v) * x_stride + depth] : 0;
     }
     if (is_vecmat) {
       threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -98,7 +100,7 @@ inline void multiply_tiles(bool is_vecmat, constant ProductArguments &a, device 
   for (uint i = worker; i < TILE_VECTORS * TILE_OUTPUTS; i += TILE_THREADS) {
     uint v = first_vector + i / TILE_OUTPUTS, output = first_output + i % TILE_OUTPUTS;
     if (v < a.vectors && output < outputs)
-      y[ulong(v) * outputs + output] = tile[i];
+      y[ulong(v) * y_stride + output] = tile[i];
   }
 }
 

@@ -30,11 +30,16 @@ def _lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     device, shaders, size = report["device"], report["shaders"], report["probe_size"]
     yield "back end", report["backend"]
     yield "device", device["name"] if device else "none"
+    if len(report["devices"]) > 1:
+        yield "devices", "; ".join(f"{n}: {name}" for n, name in enumerate(report["devices"]))
     if device:
         yield "architecture", device["architecture"] or "unknown"
         yield "kind", "hardware" if device["is_hardware"] else "emulated or software"
-        yield "Apple GPU", "yes" if device["is_apple"] else "no"
-        yield "SIMD groups", "yes" if device["has_simd_groups"] else "no, so plain kernels run"
+        if report["backend"] == "metal":
+            yield "Apple GPU", "yes" if device["is_apple"] else "no"
+        yield "memory", "shared with the CPU" if device["shares_memory"] else "its own"
+        width = f"of {device['simd_width']} threads"
+        yield "SIMD groups", width if device["has_simd_groups"] else "no, so plain kernels run"
         yield "working set", f"{device['working_set_bytes'] / 2**30:.1f} GiB recommended"
     yield "total memory", f"{report['total_memory_bytes'] / 2**30:.1f} GiB"
     yield "shaders", "{state}; {libraries} libraries in {compile_ms:.0f} ms".format(**shaders)

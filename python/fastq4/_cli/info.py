@@ -25,3 +25,6 @@ def run(arguments: argparse.Namespace) -> None:
     for name, backend in facts["backends"].items():
         status = backend["reason"] if backend["available"] else f"unavailable: {backend['reason']}"
         print(f"  {name:6} {status}")
+        devices = backend.get("devices", [])
+        for number, device in enumerate(devices if len(devices) > 1 else []):
+            print(f"         device {number}: {device}")

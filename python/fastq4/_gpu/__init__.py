@@ -1,7 +1,18 @@
 """What the GPU back ends share. Each supplies only its shaders and csrc/runtime/gpu.h."""
 
-from .device import BACKENDS, Device, Unusable, open_device
+from .device import BACKENDS, Device, find_device, open_device
+from .facts import Unusable
 from .probes import check, choose_device
-from .program import Program
+from .program import Program, single_step
 
-__all__ = ["BACKENDS", "Device", "Program", "Unusable", "check", "choose_device", "open_device"]
+__all__ = [
+    "BACKENDS",
+    "Device",
+    "Program",
+    "Unusable",
+    "check",
+    "choose_device",
+    "find_device",
+    "open_device",
+    "single_step",
+]

@@ -1,30 +1,62 @@
 """A plan: a program's launches, and how they use each array."""
 
+import functools
+import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._arrays import Array
 from .._primitives import Matrix, Operand
-from .device import Device, Pipeline
+from .device import Device
+from .memory import too_large
+from .shaders import Pipeline
 
 Locate = Callable[[Operand], tuple[int, int]]  # to a slot and an offset; slot 0 is scratch
 
-_GROUP_THREADS = 256
-_TEAMS_IN_GROUP = 2
+# What gets a place on the device: a slot's array, or if that is too large, a range of its bytes.
+Part = tuple[int, tuple[int, int] | None]
+SCRATCH: Part = (0, None)
+
+
+class Layout(NamedTuple):
+    """What a plan needs to know about where the arrays are."""
+
+    shifts: tuple[tuple[Part, int], ...] = ()  # first elements that are not at a multiple of 16
+    copies_caches: bool = False  # the device has its own, so the CPU's need what it appends
+    has_aliases: bool = False  # an array is a view of a cache that is appended to
 
 
 class Ref(NamedTuple):
-    """Memory that a launch binds, at an aligned offset. The data is `start` bytes farther on."""
+    """`span` bytes that a launch binds, from an aligned offset. The data is `start` farther on."""
 
-    slot: int
+    part: Part
     offset: int
     start: int = 0
-    nbytes: int = 0
+    span: int = 0
+    nbytes: int = 0  # that the launch moves
+    writes: bool = False
+
+    def cut(self, first: int, size: int) -> "Ref":
+        """Some bytes of a contiguous array, from a multiple of 4."""
+        span = self.start + size if size else 0
+        return self._replace(offset=self.offset + first, span=span, nbytes=size)
+
+    def as_input(self) -> "Ref":
+        return self._replace(writes=False)
+
+    def conflicts_with(self, other: "Ref") -> bool:
+        """Sharing a cache line counts."""
+        if self.part != other.part or not (self.writes or other.writes):
+            return False
+        end = min(self.offset + self.span, other.offset + other.span)
+        return max(self.offset, other.offset) < aligned(end)
 
 
-UNUSED = Ref(0, 0)
+UNUSED = Ref(SCRATCH, 0)
 
 
 @dataclass
@@ -47,8 +79,27 @@ class IndexCheck(NamedTuple):
     limit: int
 
 
+class Append(NamedTuple):
+    """Rows that go into a cache that the device has its own copy of."""
+
+    slot: int
+    position: tuple[int, int]  # a slot and an offset
+    row_bytes: int
+    rows: Array  # gets their bytes too
+
+
 def aligned(size: int) -> int:
     return -(-size // 64) * 64
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def runs(count: int, most: int) -> list[tuple[int, int]]:
+    """The first and the number in each of the fewest runs of up to `most`; at least one run."""
+    most = max(most, 1)
+    return [(first, min(most, count - first)) for first in range(0, max(count, 1), most)]
 
 
 def bounds(operand: Operand) -> tuple[int, int]:
@@ -61,21 +112,26 @@ def bounds(operand: Operand) -> tuple[int, int]:
 
 
 class Plan:
-    """`shifts` has the slots whose first element is not at a multiple of 4, with the remainder."""
+    """The arrays that the plan owns have the slots -1, -2 and so on."""
 
-    def __init__(
-        self, device: Device, locate: Locate, arena_bytes: int, shifts: Mapping[int, int]
-    ) -> None:
-        self.device, self._locate, self._shifts = device, locate, shifts
+    def __init__(self, device: Device, locate: Locate, arena_bytes: int, layout: Layout) -> None:
+        self.shaders, self.layout = device.shaders, layout
+        self.operand_bytes = device.memory.operand_bytes
         self.commands = device.native.Commands()
         self.launches: list[tuple[str, int]] = []  # each one's name, and the bytes that it moves
-        self.uses: dict[int, Use] = {}
+        self.parts: dict[Part, int] = {SCRATCH: 0}  # as `commands` numbers them
+        self.uses: dict[Part, Use] = {}
         self.packed: dict[tuple[int, ...], Matrix] = {}  # by the slots of the matrix's arrays
         self.checks: list[IndexCheck] = []
-        self.tables: dict[Any, tuple[Ref, Array]] = {}  # to be copied into scratch
+        self.appends: list[Append] = []
+        self.own: list[Array] = []
         self.scratch_bytes = aligned(max(arena_bytes, 1))
+        self._locate_given, self._shifts = locate, dict(layout.shifts)
+        self._own_slots: dict[int, int] = {}
+        self._tables: dict[Any, Array] = {}
         self._temporaries: list[Ref] = []
         self._taken = 0
+        self._in_flight: list[Ref] = []  # since the last launch that waited
 
     def refer(
         self,
@@ -89,22 +145,33 @@ class Plan:
         """`start` leads to the operand's first element. Without `in_place`, it may be copied."""
         if operand is None:
             return UNUSED
-        low, high = extent or bounds(operand)
+        least, most = bounds(operand)
+        low, high = extent or (least, most)
         if low >= high:
             return UNUSED
         slot, offset = self._locate(operand)
+        is_apart = slot and extent and most - least > self.operand_bytes
+        part = slot, (offset + low, offset + high) if is_apart else None
         if slot:
-            use = self.uses.setdefault(slot, Use(offset + low, offset + high, not writes))
+            use = self.uses.setdefault(part, Use(offset + low, offset + high, not writes))
             use.low, use.high = min(use.low, offset + low), max(use.high, offset + high)
-            use.needs_contents |= writes and in_place  # only part of it is written
             use.is_written |= writes
             use.stays_in_place |= in_place
             use.is_constant |= constant
-        start = (self._shifts.get(slot, 0) + offset + low) % 4 - low
-        return Ref(slot, offset - start, start, high - low)
+        self.parts.setdefault(part, len(self.parts))
+        lead = (self._shifts.get(part, 0) + offset + low) % 4
+        return Ref(part, offset + low - lead, lead - low, lead + high - low, high - low, writes)
 
     def result(self, operand: Operand) -> Ref:
         return self.refer(operand, writes=True)
+
+    def alignment(self, ref: Ref) -> int:
+        """Of the data, up to 16."""
+        return math.gcd(16, self._shifts.get(ref.part, 0) + ref.offset + ref.start)
+
+    def fitting(self, count: int, bytes_each: int) -> list[tuple[int, int]]:
+        """Runs of `count` things, such that a launch can bind each run."""
+        return runs(count, (self.operand_bytes - 4) // max(bytes_each, 1))
 
     def indices(self, name: str, operand: Operand, limit: int) -> Ref:
         """Checked before each run. No step computes integers, so they are known by then."""
@@ -117,11 +184,17 @@ class Plan:
         slots = tuple(self._locate(plane)[0] for plane in planes)
         self.packed[slots] = w._replace(data=None, scales=None, biases=None)
 
+    def note_append(self, storage: Operand, position: Operand, size: int) -> Ref:
+        """Where to write the `size` bytes a second time, for the CPU's cache."""
+        rows = self._take_over(np.empty(size, np.uint8))
+        slot, row_bytes = self._locate(storage)[0], storage.strides[0]
+        self.appends.append(Append(slot, self._locate(position), row_bytes, rows))
+        return self.result(rows)
+
     def table(self, key: Any, make: Callable[[], Array]) -> Ref:
-        if key not in self.tables:
-            values = make()
-            self.tables[key] = self._reserve(values.nbytes), values
-        return self.tables[key][0]
+        if key not in self._tables:
+            self._tables[key] = self._take_over(make())
+        return self.refer(self._tables[key])
 
     def temporary(self, floats: int) -> Ref:
         """Until `end_step`."""
@@ -129,17 +202,15 @@ class Plan:
         found = next((ref for ref in free if ref.nbytes >= 4 * floats), None)
         if found:
             self._temporaries.remove(found)
-        self._temporaries.insert(self._taken, found or self._reserve(4 * floats))
+        else:
+            found = Ref(SCRATCH, self.scratch_bytes, nbytes=4 * floats, writes=True)
+            self.scratch_bytes += aligned(4 * floats + 1)
+        self._temporaries.insert(self._taken, found)
         self._taken += 1
-        return self._temporaries[self._taken - 1]._replace(nbytes=4 * floats)
+        return found.cut(0, 4 * floats)
 
     def end_step(self) -> None:
         self._taken = 0
-
-    def _reserve(self, size: int) -> Ref:
-        ref = Ref(0, self.scratch_bytes, 0, size)
-        self.scratch_bytes += aligned(max(size, 1))
-        return ref
 
     def launch(
         self,
@@ -148,24 +219,42 @@ class Plan:
         items: int,
         arguments: tuple[Any, ...],
         operands: Sequence[Ref],
-        item_threads: int = 1,
     ) -> None:
         """`arguments` are a `struct` format and its values, which follow `items`.
 
-        An item takes one thread, a team's, or a whole threadgroup's.
+        In the format, "q" stands for the back end's type of offset.
         """
         if items == 0:
             return
-        wanted = (
-            _TEAMS_IN_GROUP * item_threads if item_threads == pipeline.lanes > 1 else item_threads
-        )
-        threads = min(_GROUP_THREADS if wanted == 1 else wanted, pipeline.max_threads)
-        threads -= threads % item_threads
-        groups = -(-items * item_threads // threads)
+        if (largest := max(ref.span for ref in operands)) > self.operand_bytes + 3:
+            raise too_large(largest, self.operand_bytes)
+        groups = ceil_div(items * pipeline.item_threads, pipeline.group_threads)
+        fields = "<I" + arguments[0].replace("q", self.shaders.offset_type)
         try:
-            struct.pack("<i", groups * threads)
-            packed = struct.pack("<I" + arguments[0], items, *arguments[1:])
+            struct.pack("<i", groups * pipeline.group_threads)
+            packed = struct.pack(fields, items, *arguments[1:])
         except struct.error:
             raise MemoryError(f"{name} is too large for the GPU's 32-bit grid; split it") from None
-        self.commands.add(pipeline.handle, groups, threads, packed, [ref[:2] for ref in operands])
+
+        used = [ref for ref in operands if ref.span]
+        waits = self.layout.has_aliases or any(
+            ref.conflicts_with(other) for ref in used for other in self._in_flight
+        )
+        self._in_flight = used if waits else self._in_flight + used
+        bound = [(self.parts[ref.part], ref.offset, ref.span) for ref in operands]
+        self.commands.add(pipeline.handle, groups, pipeline.group_threads, waits, packed, bound)
         self.launches.append((name, sum(ref.nbytes for ref in operands)))
+
+    @functools.cached_property
+    def lasting_slots(self) -> list[int]:
+        """Those whose arrays a recording depends on. For when the plan is complete."""
+        return sorted({slot for (slot, _), use in self.uses.items() if use.stays_in_place})
+
+    def _take_over(self, array: Array) -> Array:
+        self.own.append(array)
+        self._own_slots[id(array)] = -len(self.own)
+        return array
+
+    def _locate(self, operand: Operand) -> tuple[int, int]:
+        slot = self._own_slots.get(id(operand))
+        return (slot, 0) if slot else self._locate_given(operand)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,8 @@ import fastq4
 
 from .._arrays import Floats
 from .._settings import state
-from .device import BACKENDS, Device, Unusable, open_device
+from .device import BACKENDS, Device, find_device, open_device
+from .facts import Unusable
 
 TOLERANCE = 1e-3  # of the largest result; float32 sums in another order differ by far less
 _SELF_CHECK_SIZE = 96
@@ -74,6 +76,7 @@ def _examine(backend: str, size: int, report: dict[str, Any]) -> None:
     """Fills in what it learns, and raises Unusable at the reason to fail."""
     if backend not in BACKENDS:
         raise Unusable(f"{backend} is not a GPU back end", "leave out --backend")
+    report["devices"] = [facts.name for facts in find_device(backend).devices]
     device = open_device(backend)
     facts = device.facts
     report["device"] = dataclasses.asdict(facts)
@@ -90,9 +93,9 @@ def _examine(backend: str, size: int, report: dict[str, Any]) -> None:
     finally:
         so_far = report["shaders"]["state"]
         report["shaders"] = {
-            "state": "compiled" if device.libraries and so_far != "failed" else so_far,
-            "libraries": len(device.libraries),
-            "compile_ms": device.compile_seconds * 1e3,
+            "state": "compiled" if device.shaders.libraries and so_far != "failed" else so_far,
+            "libraries": len(device.shaders.libraries),
+            "compile_ms": device.shaders.compile_seconds * 1e3,
         }
 
     wrong = [name for name, result in report["probes"].items() if not result["matches_cpu"]]
@@ -104,15 +107,17 @@ def _examine(backend: str, size: int, report: dict[str, Any]) -> None:
 
 
 def check(backend: str | None, size: int) -> dict[str, Any]:
-    """The report of `fastq4 gpu-check`. By default it is about the first back end that opens."""
+    """The report of `fastq4 gpu-check`. By default it is about the first back end with a device."""
     for candidate in () if backend else BACKENDS:
         with contextlib.suppress(Unusable):
-            backend = backend or open_device(candidate).backend
+            find_device(candidate)
+            backend = backend or candidate
     report: dict[str, Any] = {
         "verdict": "PASS",
         "reason": None,
         "remedy": None,
-        "backend": backend or BACKENDS[0],
+        "backend": backend or ("metal" if sys.platform == "darwin" else "vulkan"),
+        "devices": [],
         "device": None,
         "total_memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         "shaders": {"state": "not compiled", "libraries": 0, "compile_ms": 0.0},
@@ -127,13 +132,15 @@ def check(backend: str | None, size: int) -> dict[str, Any]:
 
 
 def choose_device() -> Device | None:
-    """For "auto": a hardware GPU that reads weights where they are, and passed the self-check."""
+    """For "auto": a hardware GPU that passed the self-check."""
     for backend in BACKENDS:
         try:
+            facts = find_device(backend).facts
+            reads_over_a_bus = facts.page_bytes and not facts.shares_memory  # on every call
+            if reads_over_a_bus or not facts.is_hardware:
+                continue
             device = open_device(backend)
         except Unusable:
-            continue
-        if not (device.facts.is_hardware and device.facts.shares_memory):
             continue
         if device.passed_self_check is None:
             profiles, state.profiles = state.profiles, ()  # the probes are not the caller's work

@@ -1,24 +1,42 @@
-"""Runs a list of steps on a GPU: places its arrays, submits once, and brings the results back."""
+"""Runs a list of steps on a GPU: plans them once, and records once for each set of weights."""
 
 import ctypes
+import dataclasses
 import functools
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
+from .. import _primitives as steps
+from .._arrays import Array, Shape
 from .._primitives import Matrix, Step
 from .._tensor import relayout
+from . import elementwise, products
+from .attention import attention
 from .device import Device
-from .kernels import plan_step
-from .memory import Memory, Place, address_of, copy
-from .plan import IndexCheck, Locate, Plan, Use, aligned
+from .memory import Memory, address_of
+from .plan import IndexCheck, Layout, Locate, Plan
+from .recording import Recording, Timing
 
-_MOST_PLANS = 16
+_MOST_PLANS, _MOST_SINGLE_STEPS = 16, 512
 
-Timing = tuple[str, int, int]  # a name, nanoseconds and bytes
+_PLANNERS: dict[type, Any] = {
+    steps.Matvec: products.matvec,
+    steps.ExpertMatvec: products.expert_matvec,
+    steps.Vecmat: products.vecmat,
+    steps.Dequantize: products.dequantize,
+    steps.QuantizeQ8: elementwise.quantize_q8,
+    steps.Geglu: elementwise.geglu_step,
+    steps.Combine: elementwise.combine,
+    steps.Scale: elementwise.scale,
+    steps.RmsNorm: elementwise.rms_norm,
+    steps.Rope: elementwise.rope,
+    steps.Attention: attention,
+    steps.Copy: elementwise.copy,
+}
 
 
 class Program:
@@ -26,51 +44,78 @@ class Program:
 
     def __init__(self, steps: Sequence[Step], locate: Locate, arena_bytes: int) -> None:
         self._steps, self._locate, self._arena_bytes = steps, locate, arena_bytes
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._plans: dict[tuple[Device, Layout], Plan] = {}
 
     def run(self, device: Device, arrays: Sequence[Array], timed: bool) -> list[Timing]:
         """A bad index raises `IndexError(name, index, limit)` before anything is written."""
         with device.lock:
-            plan = self._plan(device, ())
+            plan, memory = self._plan(device, Layout()), device.memory
             slots: list[Any] = [None, *arrays]
             for check in plan.checks:
                 _check_indices(check, slots[check.slot])
-
-            start = time.perf_counter_ns()
+            before = memory.uploaded_bytes, memory.upload_ns
             for planes, layout in plan.packed.items():
-                _unpack(device.memory, layout, planes, arrays, slots)
-            places, copied = _place_arrays(device.memory, plan, slots)
-            shifts = tuple((slot, p.offset % 4) for slot, p in places.items() if p.offset % 4)
-            plan = self._plan(device, shifts) if shifts else plan
-            bytes_in = _copy_in(plan, places, copied, slots)
-            ns_in = time.perf_counter_ns() - start
+                _unpack(memory, layout, planes, arrays, slots)
 
-            bound = [places.get(slot, places[0])[:2] for slot in range(len(slots))]
-            ns = plan.commands.run(device.handle, bound, timed) if plan.launches else []
+            lasting = [slots[slot] for slot in plan.lasting_slots]
+            key, first_time = (id(self), timed, *map(id, lasting)), []
+            recording = memory.recorded(key)
+            if recording is None:
+                recording = Recording(device, functools.partial(self._plan, device), slots, timed)
+                memory.keep_recorded(key, recording, recording.scratch_bytes, [self, *lasting])
+                size, ns = memory.uploaded_bytes - before[0], memory.upload_ns - before[1]
+                first_time = [("transfer/weights", ns, size)] * (timed and ns > 0)
+            return first_time + recording.run(device, slots)
 
-            start, bytes_out = time.perf_counter_ns(), 0
-            for slot, use in copied.items():
-                if use.is_written:
-                    copy(address_of(slots[slot]), places[slot].address, use.low, use.high)
-                    bytes_out += use.high - use.low
-            if not timed:
-                return []
-            return [
-                ("transfer/in", ns_in, bytes_in),
-                *((name, t, size) for (name, size), t in zip(plan.launches, ns, strict=True)),
-                ("transfer/out", time.perf_counter_ns() - start, bytes_out),
-            ]
-
-    def _plan(self, device: Device, shifts: tuple[tuple[int, int], ...]) -> Plan:
+    def _plan(self, device: Device, layout: Layout) -> Plan:
         """Weights that are aligned otherwise need other kernels, and so a plan of their own."""
-        if (device, shifts) not in self._plans:
-            plan = Plan(device, self._locate, self._arena_bytes, dict(shifts))
+        if (device, layout) not in self._plans:
+            plan = Plan(device, self._locate, self._arena_bytes, layout)
             for step in self._steps:
-                plan_step(plan, step)
+                _PLANNERS[type(step)](plan, step)
+                plan.end_step()
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            self._plans[device, shifts] = plan
-        return self._plans[device, shifts]
+            self._plans[device, layout] = plan
+        return self._plans[device, layout]
+
+
+@dataclasses.dataclass(frozen=True)
+class _StandIn:
+    """All that a plan asks of an array."""
+
+    slot: int
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def _with_stand_ins(field: Any, arrays: dict[int, Array]) -> Any:
+    """Collects the arrays by id, in the order of their slots."""
+    if isinstance(field, tuple):
+        return getattr(type(field), "_make", tuple)([_with_stand_ins(f, arrays) for f in field])
+    if not isinstance(field, np.ndarray):
+        return field
+    arrays[id(field)] = field
+    return _StandIn(1 + list(arrays).index(id(field)), field.shape, field.strides, field.dtype)
+
+
+def single_step(device: Device, step: Step) -> tuple[Program, list[Array]]:
+    """A direct call's program, which serves every call like it, and the arrays of this one."""
+    arrays: dict[int, Array] = {}
+    pattern = _with_stand_ins(step, arrays)
+    key = type(step), pattern, *(f.hex() for f in step if isinstance(f, float))  # -0.0 is not 0.0
+    with device.lock:
+        programs = device.single_steps
+        if key not in programs:
+            if len(programs) >= _MOST_SINGLE_STEPS:
+                del programs[next(iter(programs))]
+            programs[key] = Program([pattern], lambda operand: (operand.slot, 0), 0)
+        return programs[key], list(arrays.values())
 
 
 def _check_indices(check: IndexCheck, array: Array) -> None:
@@ -95,54 +140,13 @@ def _unpack(
 
     def unpack() -> Matrix:
         whole = layout._replace(first_row=0, rows=len(packed["data"]), **packed)  # type: ignore[arg-type]
-        return relayout(whole, packed=False)
+        start = time.perf_counter_ns()
+        standard = relayout(whole, packed=False)
+        memory.upload_ns += time.perf_counter_ns() - start
+        return standard
 
     data = packed["data"]  # often a view that lasts for one call, such as w[e]
     owner = data.base if isinstance(data.base, np.ndarray) else data
     standard = memory.kept_with(owner, ("unpacked", address_of(data), len(data)), unpack)
     for slot, name in zip(planes, packed, strict=True):
         slots[slot] = getattr(standard, name)
-
-
-def _resident(memory: Memory, array: Array, use: Use) -> Place | None:
-    place = memory.wrap(array, use.low, use.high)
-    return place or (memory.upload(array, use.low, use.high) if use.is_constant else None)
-
-
-def _place_arrays(
-    memory: Memory, plan: Plan, slots: list[Any]
-) -> tuple[dict[int, Place], dict[int, Use]]:
-    """Each slot's place, and the slots whose place is a copy for this run."""
-    places: dict[int, Place] = {}
-    copied: dict[int, Use] = {}
-    staged: dict[int, int] = {}
-    size = plan.scratch_bytes
-    caches = {
-        id(slots[slot]) for slot, use in plan.uses.items() if use.is_written and use.stays_in_place
-    }
-    for slot, use in plan.uses.items():
-        # A copy of a cache's rows would miss what the program appends.
-        if not (use.stays_in_place or id(slots[slot].base) in caches):
-            staged[slot] = aligned(size - use.low)
-            size, copied[slot] = staged[slot] + use.high, use
-            continue
-        make = functools.partial(_resident, memory, slots[slot], use)
-        place = memory.kept_with(slots[slot], (use.low, use.high, use.is_constant), make)
-        if place is None:
-            place, copied[slot] = memory.allocate(use.low, use.high), use
-        places[slot] = place
-    scratch = places[0] = memory.scratch(size)
-    for slot, offset in staged.items():
-        places[slot] = Place(scratch.buffer, offset, scratch.address + offset)
-    return places, copied
-
-
-def _copy_in(plan: Plan, places: dict[int, Place], copied: dict[int, Use], slots: list[Any]) -> int:
-    total = 0
-    for ref, table in plan.tables.values():
-        copy(places[0].address + ref.offset, address_of(table), 0, table.nbytes)
-    for slot, use in copied.items():
-        if use.needs_contents:
-            copy(places[slot].address, address_of(slots[slot]), use.low, use.high)
-            total += use.high - use.low
-    return total

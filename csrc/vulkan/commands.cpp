@@ -1,0 +1,217 @@
+// Records a program into a command buffer, once, and submits that.
+#include <string.h>
+
+#include <algorithm>
+
+#include "vulkan/device.h"
+
+namespace fq {
+namespace {
+
+constexpr VkPipelineStageFlags COMPUTE = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
+constexpr VkPipelineStageFlags TRANSFER = VK_PIPELINE_STAGE_TRANSFER_BIT;
+
+struct PushConstants {
+  uint32_t bases[FQ_GPU_MAX_OPERANDS];
+  char arguments[PUSH_CONSTANT_BYTES - sizeof bases];
+};
+
+// It has pools of its own, so any thread may free it while another records.
+class Recording : public Object {
+public:
+  using Object::Object;
+  ~Recording() override {
+    vk.vkDestroyCommandPool(device->handle, command_pool_, nullptr);
+    vk.vkDestroyDescriptorPool(device->handle, descriptor_pool_, nullptr);
+    vk.vkDestroyQueryPool(device->handle, query_pool_, nullptr);
+  }
+
+  void record(const fq_gpu_program &program, const Buffer &unused) {
+    make_pools(program);
+    const VkCommandBufferBeginInfo begin{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
+    check(vk.vkBeginCommandBuffer(commands_, &begin), "record");
+    if (query_pool_)
+      vk.vkCmdResetQueryPool(commands_, query_pool_, 0, uint32_t(program.count + 3));
+    barrier(COMPUTE | TRANSFER, COMPUTE | TRANSFER); // after earlier submissions
+    stamp();
+    if (transfer(program.in))
+      barrier(TRANSFER, COMPUTE | TRANSFER);
+    stamp();
+    for (int64_t i = 0; i < program.count; i++) {
+      if (program.launches[i].waits || program.is_timed)
+        barrier(COMPUTE, COMPUTE);
+      dispatch(program.launches[i], unused);
+      stamp();
+    }
+    if (program.out.bytes)
+      barrier(COMPUTE, TRANSFER);
+    transfer(program.out);
+    stamp();
+    barrier(COMPUTE | TRANSFER, VK_PIPELINE_STAGE_HOST_BIT);
+    check(vk.vkEndCommandBuffer(commands_), "record");
+  }
+
+  void submit() const {
+    VkSubmitInfo info{VK_STRUCTURE_TYPE_SUBMIT_INFO};
+    info.commandBufferCount = 1;
+    info.pCommandBuffers = &commands_;
+    check(vk.vkResetFences(device->handle, 1, &device->fence), "run the program");
+    VkResult result = vk.vkQueueSubmit(device->queue, 1, &info, device->fence);
+    if (result == VK_SUCCESS)
+      do
+        result = vk.vkWaitForFences(device->handle, 1, &device->fence, VK_TRUE, UINT64_MAX);
+      while (result == VK_TIMEOUT);
+    if (result != VK_SUCCESS)
+      vk.vkQueueWaitIdle(device->queue); // the caller is about to free what it may be using
+    check(result, "run the program");
+  }
+
+  void read_times(int64_t *ns) const {
+    std::vector<uint64_t> ticks(stamps_);
+    check(vk.vkGetQueryPoolResults(device->handle, query_pool_, 0, stamps_, 8 * ticks.size(),
+                                   ticks.data(), 8,
+                                   VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+          "read its timestamps");
+    const uint64_t valid = ~uint64_t(0) >> (64 - device->survey.timestamp_bits);
+    const double tick_ns = device->survey.limits.timestampPeriod;
+    for (uint32_t i = 1; i < stamps_; i++)
+      ns[i - 1] = int64_t(double((ticks[i] - ticks[i - 1]) & valid) * tick_ns);
+  }
+
+private:
+  void make_pools(const fq_gpu_program &program) {
+    VkCommandPoolCreateInfo commands{VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO};
+    commands.queueFamilyIndex = device->survey.queue_family;
+    command_pool_ = device->create(vk.vkCreateCommandPool, commands, "record");
+    const VkCommandBufferAllocateInfo one{VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, nullptr,
+                                          command_pool_, VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
+    check(vk.vkAllocateCommandBuffers(device->handle, &one, &commands_), "record");
+
+    if (const auto sets = uint32_t(program.count)) {
+      const VkDescriptorPoolSize size{VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
+                                      sets * FQ_GPU_MAX_OPERANDS};
+      const VkDescriptorPoolCreateInfo descriptors{
+          VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO, nullptr, 0, sets, 1, &size};
+      descriptor_pool_ = device->create(vk.vkCreateDescriptorPool, descriptors, "record");
+    }
+    if (program.is_timed) {
+      if (device->survey.timestamp_bits == 0)
+        throw Failure("the device has no timestamps, so it cannot be profiled");
+      const VkQueryPoolCreateInfo queries{VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO, nullptr, 0,
+                                          VK_QUERY_TYPE_TIMESTAMP, uint32_t(program.count + 3)};
+      query_pool_ = device->create(vk.vkCreateQueryPool, queries, "record");
+    }
+  }
+
+  // What follows in the stages `to` waits for what came before in `from`, and sees its writes.
+  void barrier(VkPipelineStageFlags from, VkPipelineStageFlags to) {
+    const auto writes = [](VkPipelineStageFlags stages) -> VkAccessFlags {
+      return (stages & COMPUTE ? VK_ACCESS_SHADER_WRITE_BIT : 0) |
+             (stages & TRANSFER ? VK_ACCESS_TRANSFER_WRITE_BIT : 0);
+    };
+    const VkAccessFlags reads = (to & COMPUTE ? VK_ACCESS_SHADER_READ_BIT : 0) |
+                                (to & TRANSFER ? VK_ACCESS_TRANSFER_READ_BIT : 0) |
+                                (to & VK_PIPELINE_STAGE_HOST_BIT ? VK_ACCESS_HOST_READ_BIT : 0);
+    const VkMemoryBarrier memory{VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr, writes(from),
+                                 reads | writes(to)};
+    vk.vkCmdPipelineBarrier(commands_, from, to, 0, 1, &memory, 0, nullptr, 0, nullptr);
+  }
+
+  // The time when everything so far has finished.
+  void stamp() {
+    if (query_pool_)
+      vk.vkCmdWriteTimestamp(commands_, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, query_pool_,
+                             stamps_++);
+  }
+
+  bool transfer(const fq_gpu_transfer &copy) {
+    if (copy.bytes == 0)
+      return false;
+    const VkBufferCopy region{VkDeviceSize(copy.from_offset), VkDeviceSize(copy.to_offset),
+                              VkDeviceSize(copy.bytes)};
+    vk.vkCmdCopyBuffer(commands_, from_handle<Buffer>(copy.from).handle,
+                       from_handle<Buffer>(copy.to).handle, 1, &region);
+    return true;
+  }
+
+  // Each binding starts at the device's alignment, and the kernel is told how far on to go.
+  void bind(const fq_gpu_launch &launch, const Buffer &unused, uint32_t *bases) {
+    const auto alignment =
+        std::max<VkDeviceSize>(device->survey.limits.minStorageBufferOffsetAlignment, 16);
+    VkDescriptorBufferInfo ranges[FQ_GPU_MAX_OPERANDS];
+    for (int i = 0; i < FQ_GPU_MAX_OPERANDS; i++) {
+      const fq_gpu_operand &operand = launch.operands[i];
+      ranges[i] = {unused.handle, 0, VK_WHOLE_SIZE};
+      if (i >= launch.operand_count || operand.bytes == 0)
+        continue;
+      bases[i] = uint32_t(VkDeviceSize(operand.offset) % alignment);
+      ranges[i] = {from_handle<Buffer>(operand.buffer).handle,
+                   VkDeviceSize(operand.offset - bases[i]),
+                   VkDeviceSize(bases[i] + operand.bytes + 15) / 16 * 16};
+    }
+    VkDescriptorSet set;
+    const VkDescriptorSetAllocateInfo one{VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO, nullptr,
+                                          descriptor_pool_, 1, &device->set_layout};
+    check(vk.vkAllocateDescriptorSets(device->handle, &one, &set), "record");
+    VkWriteDescriptorSet writes[FQ_GPU_MAX_OPERANDS];
+    for (uint32_t i = 0; i < FQ_GPU_MAX_OPERANDS; i++) {
+      writes[i] = {VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET, nullptr, set, i, 0, 1,
+                   VK_DESCRIPTOR_TYPE_STORAGE_BUFFER};
+      writes[i].pBufferInfo = &ranges[i];
+    }
+    vk.vkUpdateDescriptorSets(device->handle, FQ_GPU_MAX_OPERANDS, writes, 0, nullptr);
+    vk.vkCmdBindDescriptorSets(commands_, VK_PIPELINE_BIND_POINT_COMPUTE, device->pipeline_layout,
+                               0, 1, &set, 0, nullptr);
+  }
+
+  void dispatch(const fq_gpu_launch &launch, const Buffer &unused) {
+    PushConstants constants{};
+    if (size_t(launch.argument_bytes) > sizeof constants.arguments)
+      throw Failure("a launch has too many arguments");
+    memcpy(constants.arguments, launch.arguments, size_t(launch.argument_bytes));
+    vk.vkCmdBindPipeline(commands_, VK_PIPELINE_BIND_POINT_COMPUTE,
+                         from_handle<Pipeline>(launch.pipeline).handle);
+    bind(launch, unused, constants.bases);
+    vk.vkCmdPushConstants(commands_, device->pipeline_layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                          sizeof constants, &constants);
+    // Each axis has at least 65535, and there are fewer than 2^31 groups.
+    const int64_t most = device->survey.limits.maxComputeWorkGroupCount[0];
+    const int64_t rows = (launch.groups + most - 1) / most;
+    vk.vkCmdDispatch(commands_, uint32_t((launch.groups + rows - 1) / rows), uint32_t(rows), 1);
+  }
+
+  const Instance &vk = device->vk;
+  VkCommandPool command_pool_ = VK_NULL_HANDLE;
+  VkDescriptorPool descriptor_pool_ = VK_NULL_HANDLE;
+  VkQueryPool query_pool_ = VK_NULL_HANDLE;
+  VkCommandBuffer commands_ = VK_NULL_HANDLE;
+  uint32_t stamps_ = 0;
+};
+
+} // namespace
+} // namespace fq
+
+using namespace fq;
+
+bool fq_gpu_run(void *handle, const fq_gpu_program *program, void **recording, int64_t *ns,
+                fq_gpu_error *error) {
+  const Opened &opened = from_handle<Opened>(handle);
+  return guarded(error, [&] {
+    if (opened.device->is_lost)
+      check(VK_ERROR_DEVICE_LOST, "run the program");
+    if (!*recording) {
+      auto made = std::make_unique<Recording>(opened.device);
+      made->record(*program, *opened.unused);
+      *recording = to_handle(std::move(made));
+    }
+    try {
+      from_handle<Recording>(*recording).submit();
+      if (program->is_timed)
+        from_handle<Recording>(*recording).read_times(ns);
+    } catch (const Failure &failure) {
+      opened.device->is_lost = failure.result == VK_ERROR_DEVICE_LOST;
+      throw;
+    }
+    return true;
+  });
+}

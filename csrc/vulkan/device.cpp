@@ -1,0 +1,191 @@
+// Lists the devices, and opens one.
+#include "vulkan/device.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include <algorithm>
+
+namespace fq {
+namespace {
+
+// Kernels count bytes in 32 bits, with a sign.
+constexpr int64_t MOST_OPERAND_BYTES = (int64_t(1) << 31) - (1 << 16);
+
+bool has_extension(const Instance &vk, VkPhysicalDevice device, const char *name) {
+  uint32_t count = 0;
+  check(vk.vkEnumerateDeviceExtensionProperties(device, nullptr, &count, nullptr), "query a GPU");
+  std::vector<VkExtensionProperties> all(count);
+  check(vk.vkEnumerateDeviceExtensionProperties(device, nullptr, &count, all.data()),
+        "query a GPU");
+  return std::any_of(all.begin(), all.end(),
+                     [&](const auto &each) { return strcmp(each.extensionName, name) == 0; });
+}
+
+// The first family that can compute, and one with timestamps if there is one.
+bool find_queue(const Instance &vk, VkPhysicalDevice device, Survey &survey) {
+  uint32_t count = 0;
+  vk.vkGetPhysicalDeviceQueueFamilyProperties(device, &count, nullptr);
+  std::vector<VkQueueFamilyProperties> families(count);
+  vk.vkGetPhysicalDeviceQueueFamilyProperties(device, &count, families.data());
+  bool found = false;
+  for (uint32_t i = 0; i < count && survey.timestamp_bits == 0; i++)
+    if (families[i].queueFlags & VK_QUEUE_COMPUTE_BIT) {
+      survey.queue_family = i;
+      survey.timestamp_bits = families[i].timestampValidBits;
+      found = true;
+    }
+  return found;
+}
+
+// Fills in the facts that need Vulkan 1.2, and returns what the device lacks.
+const char *examine(const Instance &vk, VkPhysicalDevice device, uint32_t version, Survey &survey) {
+  VkPhysicalDeviceProperties2 all{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
+  VkPhysicalDeviceVulkan11Properties v11{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES};
+  VkPhysicalDeviceVulkan12Properties v12{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES};
+  VkPhysicalDeviceVulkan13Properties v13{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES};
+  VkPhysicalDeviceExternalMemoryHostPropertiesEXT host{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_MEMORY_HOST_PROPERTIES_EXT};
+  const auto ask_for = [&](auto &more) {
+    more.pNext = all.pNext;
+    all.pNext = &more;
+  };
+  ask_for(v11);
+  ask_for(v12);
+  v13.maxBufferSize = UINT32_MAX;
+  if (version >= VK_API_VERSION_1_3)
+    ask_for(v13);
+  fq_gpu_facts &facts = survey.facts;
+  // A discrete GPU can import too, but would then read the weights over its bus on every call.
+  if (facts.shares_memory && has_extension(vk, device, VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME))
+    ask_for(host);
+  vk.vkGetPhysicalDeviceProperties2(device, &all);
+
+  snprintf(facts.architecture, sizeof facts.architecture, "%.60s, %.190s", v12.driverName,
+           v12.driverInfo);
+  const VkSubgroupFeatureFlags used =
+      VK_SUBGROUP_FEATURE_BASIC_BIT | VK_SUBGROUP_FEATURE_ARITHMETIC_BIT;
+  facts.has_simd_groups = (v11.subgroupSupportedStages & VK_SHADER_STAGE_COMPUTE_BIT) &&
+                          (v11.subgroupSupportedOperations & used) == used;
+  facts.simd_width = v11.subgroupSize;
+  facts.page_bytes = int64_t(host.minImportedHostPointerAlignment);
+  const VkDeviceSize most = std::min(v11.maxMemoryAllocationSize, v13.maxBufferSize);
+  facts.max_buffer_bytes = int64_t(std::min<VkDeviceSize>(most, INT64_MAX)) / 256 * 256;
+  // A binding starts up to 255 bytes before its operand, and ends on a multiple of 16.
+  const int64_t range = int64_t(survey.limits.maxStorageBufferRange) - 512;
+  facts.max_operand_bytes = std::min({range, facts.max_buffer_bytes, MOST_OPERAND_BYTES});
+
+  if (!find_queue(vk, device, survey))
+    return "a compute queue";
+  if (!v12.shaderSignedZeroInfNanPreserveFloat32)
+    return "arithmetic that keeps NaN and infinity";
+  if (survey.limits.maxPerStageDescriptorStorageBuffers < FQ_GPU_MAX_OPERANDS)
+    return "six storage buffers for a shader";
+  return "";
+}
+
+VkPhysicalDevice device_at(const Instance &vk, size_t index) {
+  const std::vector<VkPhysicalDevice> devices = vk.devices();
+  if (index >= devices.size())
+    throw Failure("the Vulkan device is no longer there");
+  return devices[index];
+}
+
+} // namespace
+
+Survey::Survey(const Instance &vk, VkPhysicalDevice device) {
+  VkPhysicalDeviceProperties properties;
+  vk.vkGetPhysicalDeviceProperties(device, &properties);
+  vk.vkGetPhysicalDeviceMemoryProperties(device, &memory);
+  limits = properties.limits;
+  snprintf(facts.name, sizeof facts.name, "%s", properties.deviceName);
+  facts.is_hardware = properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_CPU;
+  facts.is_discrete = properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+  facts.shares_memory =
+      !facts.is_hardware || properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+  for (uint32_t i = 0; i < memory.memoryHeapCount; i++)
+    if (facts.shares_memory || memory.memoryHeaps[i].flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+      facts.working_set_bytes =
+          std::max(facts.working_set_bytes, int64_t(memory.memoryHeaps[i].size));
+  snprintf(facts.lacks, sizeof facts.lacks, "%s",
+           properties.apiVersion < VK_API_VERSION_1_2
+               ? "Vulkan 1.2"
+               : examine(vk, device, properties.apiVersion, *this));
+}
+
+Device::Device(size_t index) : physical(device_at(vk, index)), survey(vk, physical) {}
+
+void Device::start() {
+  if (*survey.facts.lacks)
+    throw Failure(std::string(survey.facts.name) + " lacks " + survey.facts.lacks);
+  const float priority = 1;
+  VkDeviceQueueCreateInfo queues{VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO};
+  queues.queueFamilyIndex = survey.queue_family;
+  queues.queueCount = 1;
+  queues.pQueuePriorities = &priority;
+  const char *extension = VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME;
+  VkDeviceCreateInfo info{VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO};
+  info.queueCreateInfoCount = 1;
+  info.pQueueCreateInfos = &queues;
+  info.enabledExtensionCount = survey.facts.page_bytes ? 1 : 0;
+  info.ppEnabledExtensionNames = &extension;
+  VkDevice made;
+  check(vk.vkCreateDevice(physical, &info, nullptr, &made), "open the device");
+  handle = made;
+  vk.vkGetDeviceQueue(handle, survey.queue_family, 0, &queue);
+  if (survey.facts.page_bytes)
+    host_pointer_properties = reinterpret_cast<PFN_vkGetMemoryHostPointerPropertiesEXT>(
+        vk.vkGetDeviceProcAddr(handle, "vkGetMemoryHostPointerPropertiesEXT"));
+
+  const VkFenceCreateInfo unsignalled{VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
+  fence = create(vk.vkCreateFence, unsignalled, "make a fence");
+
+  VkDescriptorSetLayoutBinding bindings[FQ_GPU_MAX_OPERANDS];
+  for (uint32_t i = 0; i < FQ_GPU_MAX_OPERANDS; i++)
+    bindings[i] = {i, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT};
+  VkDescriptorSetLayoutCreateInfo set{VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO};
+  set.bindingCount = FQ_GPU_MAX_OPERANDS;
+  set.pBindings = bindings;
+  set_layout = create(vk.vkCreateDescriptorSetLayout, set, "make a layout");
+
+  const VkPushConstantRange constants{VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_CONSTANT_BYTES};
+  VkPipelineLayoutCreateInfo layout{VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO};
+  layout.setLayoutCount = layout.pushConstantRangeCount = 1;
+  layout.pSetLayouts = &set_layout;
+  layout.pPushConstantRanges = &constants;
+  pipeline_layout = create(vk.vkCreatePipelineLayout, layout, "make a layout");
+}
+
+Device::~Device() {
+  if (!handle)
+    return;
+  vk.vkDestroyPipelineLayout(handle, pipeline_layout, nullptr);
+  vk.vkDestroyDescriptorSetLayout(handle, set_layout, nullptr);
+  vk.vkDestroyFence(handle, fence, nullptr);
+  vk.vkDestroyDevice(handle, nullptr);
+}
+
+} // namespace fq
+
+using namespace fq;
+
+int fq_gpu_list(fq_gpu_facts *facts, fq_gpu_error *error) {
+  return guarded(error, [&] {
+    const Instance vk;
+    int count = 0;
+    for (VkPhysicalDevice device : vk.devices())
+      facts[count++] = Survey(vk, device).facts;
+    return count;
+  });
+}
+
+void *fq_gpu_open(int index, fq_gpu_error *error) {
+  return guarded(error, [&] {
+    auto opened = std::make_unique<Opened>(std::make_shared<Device>(index));
+    opened->device->start();
+    opened->unused = allocate(opened->device, 256, false);
+    return to_handle(std::move(opened));
+  });
+}
+
+void fq_gpu_release(void *handle) { delete static_cast<Object *>(handle); }

@@ -1,0 +1,46 @@
+// Gathers and converts, with a thread for each element. Axes come last first, and those that are
+// not used have length 1.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+
+ARGUMENTS {
+  BASES_AND_ITEMS;
+  uint from_half, to_half, y_start, has_position, position_stride, x_start, shape[8];
+  int strides[8];
+} a;
+INPUT(0, uint, x);
+INPUT(1, uint, position);
+OUTPUT(2, uint, y);
+
+float load(uint index) {
+  int from = 0;
+  for (uint axis = 0; index > 0; index /= a.shape[axis++])
+    from += int(index % a.shape[axis]) * a.strides[axis];
+  const uint at = a.bases[0] + a.x_start + uint(from) * (a.from_half != 0 ? 2 : 4);
+  return a.from_half != 0 ? half_in(x[at / 4], at) : uintBitsToFloat(x[at / 4]);
+}
+
+// To the nearest, and to even. packHalf2x16 rounds as the device likes.
+uint to_half(float value) {
+  const uint bits = floatBitsToUint(value), size = bits & 0x7fffffffu;
+  uint rounded = min(size - 0x38000000u + 0xfff + (size >> 13 & 1) >> 13, 0x7c00);
+  if (size < 0x38800000u)
+    rounded = uint(roundEven(uintBitsToFloat(size) * 16777216.0));
+  return bits >> 16 & 0x8000 | (size > 0x7f800000u ? 0x7e00 : rounded);
+}
+
+void main() {
+  const uint i = thread_id();
+  if (i >= a.items)
+    return;
+  const uint to = i + (a.has_position != 0 ? position[BASE(1)] * a.position_stride : 0);
+  const uint at = a.bases[2] + a.y_start + to * (a.to_half != 0 ? 2 : 4);
+  if (a.to_half == 0) {
+    y[at / 4] = floatBitsToUint(load(i));
+  } else if (at % 4 == 0) { // one thread writes each word, and keeps any half that is not ours
+    y[at / 4] = to_half(load(i)) | (i + 1 < a.items ? to_half(load(i + 1)) : y[at / 4] >> 16) << 16;
+  } else if (i == 0) {
+    y[at / 4] = y[at / 4] & 0xffff | to_half(load(0)) << 16;
+  }
+}

@@ -1,0 +1,32 @@
+// y = activation(gate) * up
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+
+ARGUMENTS {
+  BASES_AND_ITEMS;
+  uint activation;
+} a;
+INPUT(0, float, gate);
+INPUT(1, float, up);
+OUTPUT(2, float, y);
+
+// x * sigmoid(z), from an exponential that cannot overflow.
+float times_sigmoid(float x, float z) {
+  const float decay = exp(-abs(z));
+  return (z < 0 ? x * decay : x) / (1 + decay);
+}
+
+float activate(float x) {
+  if (a.activation == 1) // silu
+    return times_sigmoid(x, x);
+  if (a.activation == 2) // gelu_tanh: (1 + tanh(u)) / 2 = sigmoid(2u)
+    return times_sigmoid(x, x * (1.59576912 + 0.0713548163 * x * x));
+  return x < 0 ? 0 : x * x;
+}
+
+void main() {
+  const uint i = thread_id();
+  if (i < a.items)
+    y[BASE(2) + i] = activate(gate[BASE(0) + i]) * up[BASE(1) + i];
+}

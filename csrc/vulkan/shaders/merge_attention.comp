@@ -1,0 +1,27 @@
+// Joins the parts of a split attention, with a thread for each element of y.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+
+ARGUMENTS {
+  BASES_AND_ITEMS;
+  uint dim, parts;
+} a;
+INPUT(0, float, parts);
+OUTPUT(1, float, y);
+
+void main() {
+  const uint i = thread_id(), stride = a.dim + 2;
+  if (i >= a.items)
+    return;
+  const uint first = BASE(0) + i / a.dim * a.parts * stride, end = first + a.parts * stride;
+  float peak = parts[first + a.dim], sum = 0, total = 0;
+  for (uint at = first; at < end; at += stride)
+    peak = max(peak, parts[at + a.dim]);
+  for (uint at = first; at < end; at += stride) {
+    const float weight = exp(parts[at + a.dim] - peak);
+    sum += weight * parts[at + i % a.dim];
+    total += weight * parts[at + a.dim + 1];
+  }
+  y[BASE(1) + i] = sum / total;
+}
