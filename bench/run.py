@@ -7,6 +7,7 @@ suites:
   fusion      fused steps against their parts
   strategies  each register tiling at each thread count, on a BitNet b1.58 2B prompt
   threads     16 threads, or --threads, against one for each core
+  gpu         the Q4_0 matvec on a GPU, beside the device's bandwidth and PyTorch's float16
   model       a whole model's prompt and generation speed, beside llama.cpp where installed
 """
 
@@ -73,12 +74,18 @@ def main() -> int:
     missing = {name: about["reason"] for name, about in known.items() if not about["available"]}
     if arguments.backend in missing:
         raise SystemExit(f"cannot run on {arguments.backend}: {missing[arguments.backend]}")
+    software = {
+        name: about["reason"] for name, about in known.items() if not about.get("is_hardware", True)
+    }
+    missing |= {name: reason for name, reason in software.items() if name != arguments.backend}
     backends = [arguments.backend] if arguments.backend else [b for b in known if b not in missing]
     threads = arguments.threads or suite.threads or [fastq4.info()["threads"]]
 
     report = Report(arguments.suite, suite.chart, arguments.json, arguments.csv, arguments.plot)
     for name, reason in missing.items():
         report.note(f"{name} is left out: {reason}.")
+    if arguments.backend in software:
+        report.note(f"{software[arguments.backend]}: these times say nothing about a GPU.")
     try:
         suite.run(Plan(report, backends, threads, arguments.filter, arguments.model))
     except KeyboardInterrupt:

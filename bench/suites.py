@@ -8,6 +8,7 @@ import fastq4
 from baseline import numpy_call
 from checking import Checker, kernels_of
 from fastq4.testing import ACTIVATION_DTYPES, BoundCall, Case, cases
+from gpu import gpu_suite, shader_rows
 from models import model_suite
 from peers import METAL_PEERS, PEERS
 from plan import Plan, describe_weights
@@ -103,6 +104,7 @@ def _layouts(case: Case) -> tuple[bool, ...]:
 def ops_suite(plan: Plan) -> None:
     plan.report.note("One copy of the weights, so what fits the cache comes from there.")
     plan.report.reserve("activations", ["activations"])
+    plan.report.reserve("kernel", ["matvec/affine4/small-batch"])
     variants = []
     for case in cases("ops"):
         variants += case.variants(
@@ -111,16 +113,20 @@ def ops_suite(plan: Plan) -> None:
     for case in plan.each(variants):
         call = case.call()
         checker = Checker(case, call)
+        row = {
+            "case": case.name,
+            "weights": describe_weights(case) or "-",
+            "activations": case.dtype,
+        }
         for machine in plan.machines():
+            if machine["backend"] not in ("cpu", "auto"):
+                for shader in shader_rows(call, checker, machine["backend"]):
+                    plan.report.add(row | shader)
+                continue
             kernels = checker.run(call, **machine)
             contestant = under(Contestant(call), **machine)
             seconds, spread = race({"": contestant}, 5)[""]
             inside = _kernel_seconds(contestant)
-            row = {
-                "case": case.name,
-                "weights": describe_weights(case) or "-",
-                "activations": case.dtype,
-            }
             plan.report.add(
                 row | machine | {
                     "wall ms": seconds * 1e3,
@@ -259,5 +265,6 @@ SUITES = {
         Chart("slowdown", "time over that with one thread a core", ("case", "threads")),
         threads=[16],
     ),
+    "gpu": Suite(gpu_suite, Chart("GB/s", "GB/s on the device", ("case", "backend"))),
     "model": Suite(model_suite, Chart("tokens/s", "tokens a second", ("case", "run by"))),
 }

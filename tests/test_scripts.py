@@ -18,6 +18,7 @@ from tiny_models import tiny
 
 ROOT = Path(__file__).parent.parent
 BENCH = [sys.executable, str(ROOT / "bench" / "run.py")]
+FOREIGN = "vulkan" if sys.platform == "darwin" else "metal"
 
 pytestmark = pytest.mark.scripts
 
@@ -35,6 +36,7 @@ def run(command, cwd, status=0):
         ("ops", "dequantize affine4", 2),
         ("fusion", "affine", 1),
         ("strategies", "i2_s auto", 1),
+        ("threads", "geglu", 1),
         ("peers", "9/3 prompt", None),
     ],
 )
@@ -42,7 +44,7 @@ def test_each_suite_writes_its_files(suite, words, count, tmp_path):
     flags = ["--filter", words, "--threads", "3", "--backend", "cpu"]
     flags += ["--json", "--csv", "a.csv", "--plot"]
     printed = run([*BENCH, suite, *flags], tmp_path)
-    assert "vulkan is left out" in printed
+    assert f"{FOREIGN} is left out" in printed
     report = json.loads((tmp_path / f"{suite}.json").read_text())
     assert report["complete"] and report["machine"]["cpu"]
     if suite == "peers":
@@ -84,7 +86,7 @@ def test_an_interrupted_benchmark_leaves_its_rows(tmp_path):
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     with subprocess.Popen(
-        [*BENCH, "ops", "--json"],
+        [*BENCH, "ops", "--json", "--backend", "cpu"],
         cwd=tmp_path,
         stdout=subprocess.PIPE,
         text=True,
@@ -98,7 +100,8 @@ def test_an_interrupted_benchmark_leaves_its_rows(tmp_path):
 
 
 def test_bad_benchmark_flags(tmp_path):
-    assert "no Vulkan back end" in run([*BENCH, "--backend", "vulkan"], tmp_path, 1)
+    assert f"no {FOREIGN.title()} back end" in run([*BENCH, "--backend", FOREIGN], tmp_path, 1)
+    assert "needs a hardware GPU" in run([*BENCH, "gpu", "--backend", "cpu"], tmp_path, 1)
     assert "No row matches" in run([*BENCH, "--filter", "nothing"], tmp_path, 1)
     assert "such as 1,2,4" in run([*BENCH, "--threads", "0"], tmp_path, 2)
     assert "cannot write" in run([*BENCH, "--csv", "no/folder.csv"], tmp_path, 2)
