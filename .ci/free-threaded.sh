@@ -2,8 +2,7 @@
 
 free_threaded() {
   step "Threads and forks on free-threaded Python"
-  local python=$work/free-threaded/bin/python isa
-  isa=$(python -c "import fastq4; print(fastq4.info()['isa'])")
+  local python=$work/free-threaded/bin/python
   # With its own pip, since Debian's would take wheels that need a GIL.
   conda "$work/free-threaded" python-freethreading pip
   building free-threaded "FASTQ4_ISAS=$isa" \

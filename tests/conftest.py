@@ -59,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
             format = params.get("format") or getattr(params.get("case"), "format", None)
             is_built = format in (None, *runner.formats(runner.EMULATED[params["isa"]]))
             return is_built and is_in_sample(item.nodeid, one_in=12)
-        if "vulkan-discrete" in params.values() and "case" in params:
+        if "case" in params and "vulkan-discrete" in item.name:
             return is_in_sample(item.nodeid, one_in=3)
         is_generated = "case" in params or "format" in params
         if is_generated and params.get("isa") in NATIVE[:-1]:  # all but the fastest

@@ -1,12 +1,14 @@
 """The table of cases, edge values and a tiny model, on each GPU back end."""
 
 import dataclasses
+import os
 
 import numpy as np
 import pytest
 
 import fastq4
 from fastq4 import Q8, KVCache, QTensor, llm
+from fastq4._gpu import open_device
 from fastq4.testing import Case, Reference, cases
 from sampling import EVERYTHING, sample
 from tiny_models import TOKENS, through_the_cache, tiny, worst_error
@@ -26,6 +28,14 @@ def run_on_gpu_alone(function):
         result = function()
     assert {kernel.backend for kernel in measured.kernels} == {fastq4.info()["backend"]}
     return result
+
+
+@pytest.mark.vulkan
+@pytest.mark.slow
+def test_lavapipe_has_the_subgroup_size_that_was_asked_for(validated):
+    if not (bits := os.environ.get("LP_NATIVE_VECTOR_WIDTH")):
+        pytest.skip("LP_NATIVE_VECTOR_WIDTH is not set")
+    assert open_device("vulkan").facts.simd_width == int(bits) // 32
 
 
 @pytest.mark.parametrize("case", sample(WITHOUT_WEIGHTS, 50) + sample(WITH_WEIGHTS, 70), ids=str)
