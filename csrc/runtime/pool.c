@@ -55,7 +55,8 @@ static struct {
   _Alignas(128) atomic_bool taken; /* by the one caller who may change the pool */
   atomic_int holds;
   bell caller;
-  int cpus, worker_count;
+  atomic_int cpus; /* 0 until a worker is started */
+  int worker_count;
   int64_t next_start_ns;
   worker *workers[FQ_MAX_THREADS];
 } pool;
@@ -141,7 +142,8 @@ static void sleep_until(condition *holds, uint64_t seen, bell *b) {
 /* Chunks shrink as the work runs out: long streams first, and an even finish. */
 static void claim_chunks(void *scratch) {
   const fq_work *work = &pool.work;
-  int64_t shares = 2 * (atomic_load(&pool.helpers) + 1), begin = atomic_load(&pool.next_item);
+  int64_t shares = 2 * fq_pool_at_once(atomic_load(&pool.helpers) + 1);
+  int64_t begin = atomic_load(&pool.next_item);
   while (begin < work->items) {
     int64_t size = fq_max(fq_min((work->items - begin) / shares, pool.max_chunk), pool.min_chunk);
     int64_t end = fq_min(begin + fq_round_up(size, work->grain), work->items);
@@ -281,6 +283,11 @@ void fq_pool_run(const fq_work *work, int threads, void *scratch) {
   if (!spin_until(is_empty, 0))
     sleep_until(is_empty, 0, &pool.caller);
   atomic_store(&pool.taken, false);
+}
+
+int fq_pool_at_once(int threads) {
+  const int cpus = pool.cpus;
+  return cpus > 0 && cpus < threads ? cpus : threads;
 }
 
 void fq_pool_hold(int change) { atomic_fetch_add(&pool.holds, change); }

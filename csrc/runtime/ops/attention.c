@@ -294,9 +294,11 @@ fq_status fq_run_attention(const fq_attention *step, fq_context *context) {
   if (!in.partials)
     return FQ_NO_MEMORY;
   double products = (double)((in.group + 1) * fq_min(seen, SPAN_KEYS) * s->dim);
-  fq_parallel(context, (fq_work){attend_spans, &in, in.spans * s->kv_heads * s->queries,
-                                 .grain = in.spans >= 2 * context->threads ? s->kv_heads : 1,
-                                 .item_ns = 200 + 0.1 * products});
+  fq_parallel(
+      context,
+      (fq_work){attend_spans, &in, in.spans * s->kv_heads * s->queries,
+                .grain = in.spans >= 2 * fq_pool_at_once(context->threads) ? s->kv_heads : 1,
+                .item_ns = 200 + 0.1 * products});
   fq_parallel(context, (fq_work){merge_spans, &in, s->queries * s->heads,
                                  .item_ns = (double)in.spans * (10 + 0.2 * (double)s->dim)});
   return FQ_OK;

@@ -188,7 +188,7 @@ fq_status fq_run_vecmat(const fq_vecmat *step, fq_context *context) {
       in.cols = fq_min(most_cols, cols - in.col);
       in.strips = fq_ceil_div(in.cols, STRIP);
       double weights = (double)(fq_min(in.slab_rows, rows) + 1) * (double)fq_min(STRIP, cols);
-      bool whole_rows = in.slabs >= 4 * context->threads; /* they stream best */
+      bool whole_rows = in.slabs >= 4 * fq_pool_at_once(context->threads); /* they stream best */
       fq_parallel(context, (fq_work){sum_slabs, &in, in.slabs * in.strips,
                                      .grain = whole_rows ? in.strips : 1,
                                      .item_ns = weights * 0.03 * (double)(in.vectors + 1)});
