@@ -1,6 +1,7 @@
 """Other libraries' tensors, through DLPack, as weights and activations."""
 
 import ctypes
+import pickle
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import fastq4
 from fastq4 import QTensor
 from fastq4._arrays import as_array
+from fastq4.torch import Linear
 
 
 class Minimal:
@@ -86,9 +88,7 @@ def test_a_tensor_on_the_left_of_at(normal):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(
-    "name", ["tensor", "parameter", "minimal", *PRODUCERS.keys() & {"read-only"}]
-)
+@pytest.mark.parametrize("name", ["minimal", *PRODUCERS.keys() & {"read-only"}])
 def test_weights_are_viewed_and_kept_alive(name, dtype):
     tensor = torch.full((64, 1024), 2, dtype=dtype)
     format = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}[dtype]
@@ -102,11 +102,74 @@ def test_weights_are_viewed_and_kept_alive(name, dtype):
     assert memory.expired()
 
 
+def unpickled_over(tensor):
+    w = fastq4.quantize(tensor, "f32")
+    header = pickle.dumps(w, protocol=5, buffer_callback=lambda buffer: None)
+    return pickle.loads(header, buffers=[tensor])
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda tensor: QTensor.from_buffer(tensor, "f32", tensor.shape),
+        lambda tensor: Linear(torch.nn.Parameter(tensor)).qtensor,
+        unpickled_over,
+    ],
+)
+def test_weights_are_copied_from_a_tensor_whose_memory_may_move(keep):
+    tensor = torch.ones(32, 32)
+    w = keep(tensor)
+    assert not np.shares_memory(w.data, as_array("test", "tensor", tensor))
+    tensor.share_memory_().zero_()
+    assert (fastq4.dequantize(w) == 1).all()
+
+
+def layer_of(w, norm):
+    matrices = dict.fromkeys(("q", "k", "v", "o", "gate", "up", "down"), w)
+    return fastq4.Layer(**matrices, attn_norm=norm, heads=1, kv_heads=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "view", [lambda t: t[:32, :32].contiguous(), lambda t: t[1:, 1:], lambda t: t[1:, 1:].T]
+)
+def test_captured_tensors_and_a_layers_are_viewed_afresh(view, dtype, normal):
+    w, norm = (torch.from_numpy(normal(*shape)).to(dtype) for shape in ((33, 33), (32,)))
+    w, x, ids = view(w), normal(2, 32), torch.tensor([3, 1])
+    layer = layer_of(w, norm)
+
+    def product(x):
+        return fastq4.q4_matvec(w, fastq4.rms_norm(x, norm)) + fastq4.dequantize(w, ids)
+
+    compiled = fastq4.compile(lambda x: (product(x), fastq4.full_layer(layer, x)))
+    compiled(x)
+    for tensor in (w, norm, ids):
+        tensor.share_memory_().mul_(2)
+    expected = fastq4.full_layer(layer_of(w, norm), x)
+    np.testing.assert_equal(compiled(x), (product(x), expected))
+    np.testing.assert_equal(fastq4.full_layer(layer, x), expected)
+    norm.data = torch.ones(64)
+    with pytest.raises(ValueError, match="captured tensor whose shape, type or strides have"):
+        compiled(x)
+
+
+def test_an_out_that_overlaps_a_layers_tensor_is_seen():
+    w = torch.ones(32, 32)
+    with pytest.raises(ValueError, match="out overlaps"):
+        fastq4.full_layer(layer_of(w, None), np.ones(32), out=w.numpy()[0])
+
+
+def test_a_list_of_tensors_that_numpy_cannot_join_says_what_to_do():
+    with pytest.raises(TypeError, match=r"x cannot be read.*join its tensors with torch\.stack"):
+        fastq4.q4_matvec(np.ones((2, 32)), list(torch.ones(3, 32).bfloat16()))
+
+
 def test_affine_arrays_and_indices_from_tensors(normal):
     w = fastq4.quantize(torch.from_numpy(normal(8, 128)).bfloat16(), "affine4")
     scales, biases = (torch.from_numpy(a).view(torch.bfloat16) for a in (w.scales, w.biases))
     view = QTensor.from_affine(torch.from_numpy(w.data).view(torch.uint32), scales, biases)
-    assert np.shares_memory(view.data, w.data) and np.shares_memory(view.biases, w.biases)
+    for plane in ("data", "scales", "biases"):
+        assert not np.shares_memory(getattr(view, plane), getattr(w, plane))
     rows = fastq4.dequantize(view, torch.tensor([7, 0]))
     np.testing.assert_array_equal(rows, fastq4.dequantize(w)[[7, 0]])
 

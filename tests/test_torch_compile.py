@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import fastq4
@@ -86,3 +87,11 @@ def test_an_exported_program_is_saved_with_the_standard_bytes(strict, model):
     assert b"first_packed_row" not in file.getvalue()
     file.seek(0)
     assert_close(torch.export.load(file).module()(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*:DeprecationWarning")
+def test_jit_tracing_is_refused(model):
+    weight = model.up.weight
+    for function in (model.up, lambda x: x @ model.up.weight.T, lambda x: F.linear(x, weight)):
+        with pytest.raises(RuntimeError, match=r"trace is not supported; use torch\.export"):
+            torch.jit.trace(function, torch.ones(3, 64))

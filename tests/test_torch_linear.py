@@ -1,12 +1,13 @@
 """`fastq4.torch.Linear`: its results, gradients, conversions and weight."""
 
 import copy
+import operator
 import sys
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -189,6 +190,7 @@ def test_the_weight_reads_as_a_float_tensor(layer, randn):
     assert not [kernel for kernel in measured.kernels if "dequantize" in kernel.name]
     assert torch.equal(x @ w.T, x @ values.T) and torch.equal(torch.cat([w, w])[21:], values)
     assert w.tolist() == values.tolist() and repr(w) == repr(values)
+    assert f"{w[1, 2]:.3f}" == f"{values[1, 2]:.3f}"
     for array in (w.numpy(), np.asarray(w), fastq4.dequantize(w), copy.deepcopy(w).numpy()):
         np.testing.assert_array_equal(array, values.numpy())
 
@@ -202,17 +204,49 @@ def test_the_weight_reads_as_a_float_tensor(layer, randn):
         lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(21, 64))),
         lambda layer: torch.ones(21, 64, out=layer.weight),
         lambda layer: layer.reset_parameters(),
+        lambda layer: layer.weight[0].zero_(),
+        lambda layer: layer.weight.data[:4].mul_(0),
+        lambda layer: layer.weight.T.detach().zero_(),
+        lambda layer: layer.weight.reshape(-1).fill_(1),
+        lambda layer: layer.weight[0].__setitem__(0, 1),
+        lambda layer: layer.weight.chunk(3)[1].copy_(layer.weight[:7]),
+        lambda layer: [operator.imul(row, 0) for row in layer.weight],
     ],
 )
-def test_the_weight_refuses_changes(change, layer):
-    with pytest.raises(TypeError, match="frozen"):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_weight_refuses_changes(mode, change, layer):
+    with mode(), pytest.raises(TypeError, match="frozen"):
         change(layer)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_weights_arrays_are_read_only_and_its_copies_are_not(mode, layer):
+    with mode():
+        w, values = layer.weight, dense(layer)
+        assert not (w.numpy().flags.writeable or np.asarray(w[1]).flags.writeable)
+        for take in (
+            torch.clone,
+            Tensor.double,
+            lambda t: t.T.contiguous(),
+            lambda t: t.T.flatten(),
+        ):
+            assert torch.equal(take(w[2:]).neg_(), -take(values[2:]))
+
+
+def test_a_gradient_passes_through_a_view_of_the_weight(layer, randn):
+    x = randn(64).requires_grad_()
+    (x @ layer.weight[2:].T).sum().backward()
+    assert_near(x.grad, dense(layer)[2:].sum(0))
+
+
+def jagged():
+    return torch.nested.nested_tensor([torch.ones(3, 64), torch.ones(2, 64)], layout=torch.jagged)
 
 
 W = fastq4.quantize(np.ones((8, 64)))
 BAD_CALLS = [
     (lambda: Linear(fastq4.quantize(np.ones((2, 8, 64)))), ValueError, r"stack.*w\[e\]"),
-    (lambda: Linear(W.T), TypeError, "Linear: w cannot be read"),
+    (lambda: Linear(W.T), TypeError, "w is a transposed QTensor"),
     (lambda: Linear(W.data), TypeError, "from_buffer"),
     (lambda: Linear(np.ones(8)), ValueError, "must be a matrix"),
     (lambda: Linear(W, torch.ones(7)), ValueError, r"bias has shape \(7,\), but w has 8 rows"),
@@ -222,6 +256,7 @@ BAD_CALLS = [
     (lambda: Linear(W)(torch.ones(2, 63)), ValueError, r"\(2, 63\), but .* \(..., 64\)"),
     (lambda: Linear(W)(torch.tensor(1.0)), ValueError, r"shape \(\)"),
     (lambda: Linear(W)(torch.ones(64).long()), TypeError, "float tensor, not torch.int64"),
+    (lambda: Linear(W)(jagged()), TypeError, "nested tensor; pad it"),
     (lambda: Linear(W)(np.ones(64)), TypeError, "float tensor, not ndarray"),
     (lambda: Linear(W)(torch.ones(64, device="meta")), TypeError, "on meta, but .* CPU tensors"),
 ]

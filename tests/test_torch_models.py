@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
@@ -60,6 +61,9 @@ def test_it_says_which_layers_it_left_and_why():
             "normed": parametrizations.weight_norm(nn.Linear(64, 8)),
             "attention": nn.MultiheadAttention(64, 2),
             "embedding": nn.Embedding(8, 64),
+            "convolution": nn.Conv1d(8, 8, 3),
+            "lazy": nn.LazyBatchNorm1d(),
+            "experts": nn.ParameterDict({"up": torch.ones(2, 8, 64), "token": torch.ones(1, 1, 8)}),
             "done": Linear(fastq4.quantize(torch.ones(8, 64))),
             "block": nn.ModuleDict({"adapter_a": nn.Sequential(nn.Linear(64, 8))}),
         }
@@ -75,6 +79,8 @@ def test_it_says_which_layers_it_left_and_why():
         "subclass": "it is a Scaled, which may do more than torch.nn.Linear",
         "pruned": "its weight is not a plain parameter",
         "normed": "it is a ParametrizedLinear, which may do more than torch.nn.Linear",
+        "attention": "it is a MultiheadAttention, not a torch.nn.Linear, and keeps in_proj_weight",
+        "experts": "it is a ParameterDict, not a torch.nn.Linear, and keeps up",
         "attention.out_proj": "MultiheadAttention reads its weight and never calls it",
         "done": "it is already quantized",
         "block.adapter_a.0": "skip names it",
@@ -102,6 +108,7 @@ def test_shared_layers_and_weights_are_quantized_once():
         ({"precision": "slow"}, ValueError, "precision must be"),
         ({"skip": "lm_head"}, ValueError, "skip has 'lm_head', but no module has such a name"),
         ({"skip": [nn.Linear]}, TypeError, "skip must hold names"),
+        ({"skip": None}, TypeError, "skip must be a name or a list of names, not None"),
     ],
 )
 def test_a_failure_changes_nothing(options, error, message):
@@ -118,7 +125,7 @@ def test_pytorchs_encoder_takes_the_quantized_layers_and_not_its_fused_path():
     x, padding = torch.randn(2, 5, 64), torch.arange(5) >= torch.tensor([[5], [3]])
     with torch.no_grad(), fastq4.profile() as measured:
         y = model(x, src_key_padding_mask=padding)
-    assert list(left) == ["layers.0.self_attn.out_proj"]
+    assert list(left) == ["layers.0.self_attn", "layers.0.self_attn.out_proj"]
     assert sum(kernel.calls for kernel in measured.kernels if "matvec" in kernel.name) == 2
     assert_close(y, twin(x, src_key_padding_mask=padding))
 
@@ -156,6 +163,20 @@ def test_transformers_models_keep_their_logits_and_gradients(make):
         output = each(input_ids=tokens, labels=tokens)
         results.append((output.logits, torch.autograd.grad(output.loss, each.lm_head.weight)))
     assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_what_save_pretrained_wrote_loads_as_the_docs_say(dtype, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_llama().config, dtype=dtype).eval()
+    tokens = torch.randint(50, (2, 6))
+    quantize_(model)
+    model.save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    again = transformers.AutoModelForCausalLM.from_config(config).eval()
+    quantize_(again)
+    safetensors.torch.load_model(again, tmp_path / "model.safetensors")
+    assert torch.equal(again(tokens).logits, model(tokens).logits)
 
 
 def run_script(*command, cwd):

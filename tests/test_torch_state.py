@@ -140,6 +140,23 @@ def test_a_partial_state_dict_leaves_the_weights(make):
     assert model[0].qtensor is w and model[0].bias.eq(1).all()
 
 
+def test_functional_call_takes_parameters_and_refuses_other_weights(make):
+    model, other = make(), make()
+    y = model(X)
+    with pytest.raises(TypeError, match="weight_header can be set only by load_state_dict"):
+        torch.func.functional_call(model, other.state_dict(), X)
+    shifted = torch.func.functional_call(model, {"0.bias": model[0].bias + 1}, X)
+    torch.testing.assert_close(shifted, y + 1)
+    assert torch.equal(model(X), y)
+
+
+@pytest.mark.parametrize(("assign", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_the_weights_type_follows_a_bias_that_is_assigned(assign, dtype, make):
+    model = make()
+    model.load_state_dict(make().bfloat16().state_dict(), assign=assign)
+    assert model[0].weight.dtype == model[0].bias.dtype == dtype
+
+
 def test_version_1_still_opens():
     """The file was written by the first release, and must never be made again."""
     state = safetensors.torch.load_file(STORED / "state-dict-v1.safetensors")

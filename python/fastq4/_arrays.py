@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ._dlpack import from_dlpack
+from ._dlpack import can_move, from_dlpack
 from ._formats import BFLOAT16_BITS, DENSE_FORMATS, is_float, type_letter
 
 Array = NDArray[Any]
@@ -31,7 +31,19 @@ def as_array(function: str, name: str, value: Any) -> Array:
         return np.asarray(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as cause:
         error = ValueError if isinstance(cause, ValueError) else TypeError
-        raise error(f"{function}: {name} cannot be read as an array: {cause}") from cause
+        is_list = isinstance(value, list | tuple) and any(map(can_move, value))
+        hint = "; join its tensors with torch.stack" if is_list else ""
+        raise error(f"{function}: {name} cannot be read as an array: {cause}{hint}") from cause
+
+
+def lasting_array(function: str, name: str, value: Any) -> Array:
+    """`as_array`, for what is kept beyond the call: a copy if the memory could move."""
+    array = as_array(function, name, value)
+    if not can_move(value):
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def clean(array: Array, dtype: DTypeLike) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, Shape, as_array
+from ._arrays import Array, Shape, lasting_array
 from ._checks import integer
 
 
@@ -18,9 +18,9 @@ def read_shape(function: str, shape: Any) -> Shape:
 
 
 def bytes_of(function: str, name: str, data: Any) -> Array:
-    """A flat uint8 view."""
+    """Flat uint8, which may be kept."""
     if isinstance(data, np.ndarray) or hasattr(data, "__dlpack__"):
-        array = as_array(function, name, data)
+        array = lasting_array(function, name, data)
     else:
         try:
             array = np.asarray(memoryview(data))

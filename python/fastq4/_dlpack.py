@@ -55,6 +55,12 @@ def _has_buffer(tensor: Any) -> bool:
     return True
 
 
+def can_move(value: object) -> bool:
+    """Whether a view of it may dangle after this call. DLPack keeps a PyTorch tensor alive, but
+    `share_memory_` and `resize_` give it new memory and free the old."""
+    return hasattr(value, "untyped_storage")
+
+
 def from_dlpack(tensor: Any) -> NDArray[Any]:
     device = _device_type(tensor)
     is_unified = device == _METAL and _has_buffer(tensor)  # MLX's on a Mac, which the CPU can read

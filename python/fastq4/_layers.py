@@ -13,6 +13,7 @@ from ._attention import KVCache, causal_attention
 from ._call import Call, begin
 from ._checks import choice, integer, number
 from ._compile import Compiled
+from ._dlpack import can_move
 from ._elementwise import ROPE_STYLES, add, geglu, rms_norm, rope
 from ._primitives import ACTIVATIONS
 from ._products import ROUNDS, q4_matvec, read_activations
@@ -112,7 +113,7 @@ def _as_operand(call: Call, name: str, value: Any) -> Any:
     array = call.array(name, value)
     if isinstance(value, bytes) or array.dtype.kind in "OSU":
         check_weight_dtype(call.function, name, value, array.dtype)
-    return array
+    return value if can_move(value) else array  # such a tensor is viewed afresh on each call
 
 
 def _matrix_shape(call: Call, name: str, w: Any) -> Shape:
@@ -151,7 +152,7 @@ def _note_inputs(call: Call, value: Any) -> None:
             _note_inputs(call, item)
     elif isinstance(value, QTensor | Transposed):
         read_weights(call, "a weight", value)
-    elif isinstance(value, np.ndarray):
+    elif isinstance(value, np.ndarray) or can_move(value):
         call.array("an input", value)
 
 

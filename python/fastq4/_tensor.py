@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _fastq4, _settings
-from ._arrays import Array, Floats, Shape, aligned_empty, as_array
+from ._arrays import Array, Floats, Shape, aligned_empty, lasting_array
 from ._buffers import bytes_of, read_shape
 from ._checks import integer, is_integer, number
 from ._formats import (
@@ -58,7 +58,7 @@ class QTensor:
     ) -> QTensor:
         """A view of existing bytes: an array, `bytes` or `mmap`, read-only or unaligned too.
 
-        `scale` stands in for the 32-byte trailer of `i2_s`.
+        A PyTorch tensor is copied. `scale` stands in for the 32-byte trailer of `i2_s`.
         """
         function = "from_buffer"
         kind = find_format(function, format)
@@ -94,14 +94,16 @@ class QTensor:
 
         `codes` is uint32 `(..., rows, cols * bits / 32)`. `scales` and `biases` are
         `(..., rows, cols / group_size)` in float32, float16 or bfloat16; uint16 is bfloat16 bits.
+        PyTorch tensors are copied.
         """
         function = "from_affine"
         if integer(function, "bits", bits, 0) not in (4, 8):
             raise ValueError(f"{function}: bits must be 4 or 8, not {bits}")
         kind = find_format(function, f"affine{bits}")
         group_size = read_group_size(function, group_size)
-        codes = as_array(function, "codes", codes)
-        scales, biases = as_array(function, "scales", scales), as_array(function, "biases", biases)
+        codes = lasting_array(function, "codes", codes)
+        scales = lasting_array(function, "scales", scales)
+        biases = lasting_array(function, "biases", biases)
         if codes.dtype != np.uint32:
             raise TypeError(f"{function}: codes must be uint32, not {codes.dtype}")
         if codes.ndim < 2:
@@ -185,7 +187,7 @@ class QTensor:
         return Transposed(self)
 
     def pack(self) -> QTensor:
-        """A lossless copy in the layout that is fastest on this CPU."""
+        """A lossless copy in the layout that the CPU kernels read fastest."""
         if self._format.scaling is not Scaling.NONE:
             return wrap(relayout(self._matrix, packed=True), self._shape, is_packed=True)
         data = aligned_empty(

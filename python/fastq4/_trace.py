@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from ._arrays import FLOAT32, INT64, Array, Shape, clean
+from ._arrays import FLOAT32, INT64, Array, Shape, as_array, clean
 from ._attention import CachedSoFar, KVCache
 from ._call import Call
+from ._dlpack import can_move
 from ._elementwise import copy_into
 from ._primitives import Operand, Step
 from ._traced import Buffer, Inputs, Traced, read_view, untraceable
@@ -61,6 +63,10 @@ def _holds_traced(value: object) -> bool:
     return isinstance(value, Traced)
 
 
+def _layout_of(array: Array) -> tuple[Shape, np.dtype[Any], Shape, bool]:
+    return array.shape, array.dtype, array.strides, array.flags.aligned
+
+
 def _check_fresh(value: Traced) -> None:
     if value.buffer.is_stale:
         raise TypeError(
@@ -84,7 +90,25 @@ class TracedCall(Call):
             return value
         if type(value) in (list, tuple) and _holds_traced(value):
             return self._gather(name, value)
-        return super().array(name, value)
+        array = super().array(name, value)
+        return self._afresh(name, value, array) if can_move(value) and array.size else array
+
+    def _afresh(self, name: str, tensor: Any, first: Array) -> Traced:
+        """A captured tensor whose memory may move is viewed again at the start of each call."""
+        function, layout = self.function, _layout_of(first)
+        shape, dtype, strides, is_aligned = layout
+        span = dtype.itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+
+        def fetch(_: Inputs) -> Array:
+            array = as_array(function, name, tensor)
+            if _layout_of(array) != layout:
+                raise ValueError(
+                    f"{function}: {name} is a captured tensor whose shape, type or strides have "
+                    "changed; compile the function again"
+                )
+            return as_strided(array, (span // dtype.itemsize,), (dtype.itemsize,), writeable=False)
+
+        return Traced(self.trace, Buffer(span, fetch, is_aligned), shape, dtype, strides=strides)
 
     def _gather(self, name: str, items: Any) -> Traced:
         """A list of the call's own numbers or arrays, such as token ids, as one array."""

@@ -8,12 +8,20 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .._arrays import FLOAT32, as_array, check_real, check_weight_dtype, clean, dense_dtype
+from .._arrays import (
+    FLOAT32,
+    as_array,
+    check_real,
+    check_weight_dtype,
+    clean,
+    dense_dtype,
+    lasting_array,
+)
 from .._checks import choice
 from .._formats import DENSE_FORMATS, type_letter
 from .._products import ROUNDS
 from .._stored import read_header
-from .._tensor import QTensor
+from .._tensor import QTensor, Transposed
 from . import _ops, _state_dict
 from ._operands import Operands
 from ._weight import FrozenWeight, decode, refuse_change
@@ -24,7 +32,7 @@ class Linear(nn.Linear):
 
     The result has the type of `x`, and there is a gradient for `x`. A `bias` that is a `Parameter`
     is kept as it is, and can be trained; any other is copied and frozen. `precision` is that of
-    `q4_matvec`.
+    `q4_matvec`. A `w` that is a PyTorch tensor is copied.
     """
 
     __module__ = "fastq4.torch"
@@ -70,6 +78,11 @@ class Linear(nn.Linear):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             refuse_change()
+        if name in _state_dict.KEYS:  # torch.func.functional_call sets them, to no effect
+            raise TypeError(
+                f"Linear: {name} can be set only by load_state_dict; give functional_call "
+                "parameters and buffers, not a state dict"
+            )
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
@@ -123,6 +136,8 @@ class Linear(nn.Linear):
         )
         if len(error_msgs) == errors:
             self._weights = weights
+            if local_metadata.get("assign_to_params_buffers") and prefix + "bias" in state_dict:
+                self._dtype = self._dtype if self.bias is None else self.bias.dtype
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -138,8 +153,13 @@ class Linear(nn.Linear):
 
 def _read_weights(w: Any) -> QTensor:
     """A GGUF file's float tensors are plain arrays, so those become a view in a dense format."""
+    if isinstance(w, Transposed):
+        raise TypeError(
+            "Linear: w is a transposed QTensor, but must be stored as (out_features, "
+            "in_features); pass it without .T, or quantize the transposed floats"
+        )
     if not isinstance(w, QTensor):
-        array = as_array("Linear", "w", w)
+        array = lasting_array("Linear", "w", w)
         check_weight_dtype("Linear", "w", w, array.dtype)
         if array.ndim < 2:
             raise ValueError(f"Linear: w must be a matrix, but has shape {array.shape}")

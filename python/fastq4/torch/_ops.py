@@ -138,10 +138,11 @@ def _portable(weights: Operands) -> Arguments:
 
 
 def graph_arguments(weights: Operands) -> Arguments:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise RuntimeError("Linear: torch.jit.trace is not supported; use torch.export")
     # Older versions of torch.compile take is_exporting() to be always true, but read the flag.
     exports = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-    traces = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return _portable(weights) if exports or traces else weights.arguments
+    return _portable(weights) if exports else weights.arguments
 
 
 def is_traced() -> bool:
@@ -171,6 +172,8 @@ def linear(x: Tensor, weights: Operands, bias: Tensor | None, precision: str) ->
     if not isinstance(x, Tensor) or x.dtype not in FLOATS:
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"Linear: the input must be a float tensor, not {found}")
+    if x.is_nested:
+        raise TypeError("Linear: the input is a nested tensor; pad it, or pass its values()")
     dtype = x.dtype
     y = _product(x if dtype == torch.float32 else x.float(), weights, precision)
     if bias is not None:

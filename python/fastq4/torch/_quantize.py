@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from .._checks import choice
 from .._formats import find_format
@@ -17,6 +18,9 @@ from .._tensor import QTensor
 from ._linear import Linear
 from ._operands import Operands
 from ._ops import FLOATS
+
+# Nobody expects these to be quantized. A parametrized layer is reported under its own name.
+_UNREPORTED = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd, ParametrizationList)
 
 
 def quantize_(
@@ -30,11 +34,14 @@ def quantize_(
 ) -> dict[str, str]:
     """Makes each `torch.nn.Linear` in `model` a quantized `Linear`, in place.
 
-    Returns the names of the layers that it left, each with the reason. `skip` names layers or
-    whole submodules to leave, and may use `*`. If it raises, the model is unchanged.
+    Returns the names of the layers that it left, and of other modules that own a matrix of weights
+    (except embeddings and convolutions), each with the reason. `skip` names layers or whole
+    submodules to leave, and may use `*`. If it raises, the model is unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: model must be a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(skip, Iterable):
+        raise TypeError(f"quantize_: skip must be a name or a list of names, not {skip!r}")
     choice("quantize_", "precision", precision, ROUNDS)
     empty = _empty_sample(format, group_size)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -46,6 +53,9 @@ def quantize_(
         if reason := "skip names it" if id(layer) in skipped else _obstacle(layer, empty):
             left[name] = reason
     left |= _tied(modules, layers.keys() - left.keys())
+    for name, module in modules.items():
+        if name not in layers and (reason := _other_weights(module)):
+            left[name] = "skip names it" if id(module) in skipped else reason
 
     chosen = {id(layer): (name, layer) for name, layer in layers.items() if name not in left}
     made: dict[Hashable, Operands] = {}
@@ -60,7 +70,7 @@ def quantize_(
         layer.__class__ = Linear
         assert isinstance(layer, Linear)
         layer._adopt(made[_identity(weight)], weight.dtype, precision)
-    return {name: left[name] for name in layers if name in left}
+    return {name: left[name] for name in modules if name in left}
 
 
 def _empty_sample(format: str, group_size: int | None) -> QTensor:
@@ -105,6 +115,18 @@ def _obstacle(layer: nn.Linear, empty: QTensor) -> str | None:
     if cols % block:
         return f"it has {cols} input features, but {empty.format} needs a multiple of {block}"
     return None
+
+
+def _other_weights(module: nn.Module) -> str | None:
+    """For a module with a matrix or a stack of its own, such as GPT-2's `Conv1D` or experts."""
+    keys = [
+        key
+        for key, value in module.named_parameters(recurse=False)
+        if not nn.parameter.is_lazy(value) and sum(length > 1 for length in value.shape) > 1
+    ]
+    if not keys or isinstance(module, _UNREPORTED):
+        return None
+    return f"it is a {type(module).__name__}, not a torch.nn.Linear, and keeps {', '.join(keys)}"
 
 
 def _identity(weight: Tensor) -> Hashable:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -19,12 +20,13 @@ _READERS = (
     Tensor.__array__,
     Tensor.__deepcopy__,
     Tensor.__dlpack__,
+    Tensor.__format__,
     Tensor.__reduce_ex__,
     Tensor.__repr__,
 )
 
 
-def refuse_change() -> NoReturn:
+def refuse_change(*_: object) -> NoReturn:
     raise TypeError(
         "Linear: the quantized weight is frozen; make a new Linear from the changed values"
     )
@@ -35,11 +37,63 @@ def decode(weights: Operands, dtype: torch.dtype) -> Tensor:
 
 
 def _decoded(arguments: Any) -> Any:
-    return tree_map_only(FrozenWeight, lambda w: decode(w.weights, w.dtype), arguments)
+    return tree_map_only(_ReadOnly, lambda tensor: tensor._read(), arguments)
 
 
-class FrozenWeight(Tensor):
-    """It has no memory. `F.linear` takes the quantized product; the rest get a decoded copy.
+class _ReadOnly(Tensor):
+    """It has no memory. Operations get the values from `_read`, and its views are read-only too."""
+
+    def _read(self) -> Tensor:
+        raise NotImplementedError
+
+    # PyTorch's own would take the TypeError as a reason to compute a new tensor.
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = refuse_change
+    __ifloordiv__ = __imod__ = __ipow__ = refuse_change  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Iterable[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.linear:
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            w = given["weight"]
+            if isinstance(w, FrozenWeight) and not isinstance(given["input"], _ReadOnly):
+                return _ops.linear(given["input"], w.weights, given.get("bias"), w.precision)
+        if func in _SETTERS and isinstance(args[0], _ReadOnly):
+            refuse_change()
+        if func in _READERS or func in _SETTERS:
+            result = func(*_decoded(args), **kwargs)
+            if isinstance(result, np.ndarray) and not result.flags.owndata:
+                result.flags.writeable = False
+            return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Iterable[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _ALIASES and isinstance(args[0], FrozenWeight):  # such as .data
+            return FrozenWeight(args[0].weights, args[0].dtype, args[0].precision)
+        for place, parameter in enumerate(func._schema.arguments):
+            value = args[place] if place < len(args) else kwargs.get(parameter.name)
+            is_written = parameter.alias_info and parameter.alias_info.is_write
+            if is_written and any(isinstance(leaf, _ReadOnly) for leaf in tree_leaves(value)):
+                refuse_change()
+        plain = _decoded(args)
+        result = func(*plain, **_decoded(kwargs))
+        if not (func.is_view and isinstance(args[0], _ReadOnly)):
+            return result
+        memory = plain[0].untyped_storage()  # some, such as reshape, may have made a copy
+        return tree_map_only(
+            Tensor, lambda t: _FrozenView(t) if t.untyped_storage() is memory else t, result
+        )
+
+
+class FrozenWeight(_ReadOnly):
+    """`F.linear` takes the quantized product; the rest get a decoded copy.
 
     As a subclass, it also turns off fused paths that would bypass the layer, such as that of
     `TransformerEncoderLayer`.
@@ -54,33 +108,26 @@ class FrozenWeight(Tensor):
         self.weights, self.precision = weights, precision
         return self
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Iterable[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.nn.functional.linear:
-            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-            w = given["weight"]
-            if isinstance(w, cls) and not isinstance(given["input"], cls):
-                return _ops.linear(given["input"], w.weights, given.get("bias"), w.precision)
-        if func in _SETTERS and isinstance(args[0], cls):
-            refuse_change()
-        if func in _READERS or func in _SETTERS:
-            return func(*_decoded(args), **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+    def _read(self) -> Tensor:
+        return decode(self.weights, self.dtype)
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Iterable[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in _ALIASES:  # such as .data
-            return cls(args[0].weights, args[0].dtype, args[0].precision)
-        for place, parameter in enumerate(func._schema.arguments):
-            value = args[place] if place < len(args) else kwargs.get(parameter.name)
-            is_written = parameter.alias_info and parameter.alias_info.is_write
-            if is_written and any(isinstance(leaf, cls) for leaf in tree_leaves(value)):
-                refuse_change()
-        return func(*_decoded(args), **_decoded(kwargs))
+
+class _FrozenView(_ReadOnly):
+    """A view of a decoded copy, in which a change would be lost."""
+
+    _view: Tensor
+
+    def __new__(cls, view: Tensor) -> "_FrozenView":
+        self = Tensor._make_wrapper_subclass(
+            cls,
+            view.shape,
+            view.stride(),
+            view.storage_offset(),
+            dtype=view.dtype,
+            device=view.device,
+        )
+        self._view = view
+        return self
+
+    def _read(self) -> Tensor:
+        return self._view
