@@ -1,8 +1,11 @@
-"""ggml's Q4_0 product, through the C API of the libraries that llama-cpp-python builds."""
+"""ggml's product, through the C API of the libraries that llama-cpp-python builds."""
 
 import ctypes
 import functools
 import importlib.util
+import resource
+import subprocess
+import sys
 import weakref
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -10,7 +13,11 @@ from typing import Any
 
 import numpy as np
 
-_F32, _Q4_0 = 0, 2
+import fastq4
+
+_F32 = 0
+TYPES = {"q4_0": 2, "q4_1": 3, "q4_k": 12, "iq4_nl": 20, "iq4_xs": 23, "mxfp4": 39}
+TYPES |= {"q5_0": 6, "q5_1": 7, "q5_k": 13, "q6_k": 14, "q8_0": 8}
 _CONTEXT_BYTES = 8 << 20  # for descriptions only
 
 
@@ -68,22 +75,32 @@ def _repacking_buffer_type(ggml: ctypes.CDLL, backend: int) -> int:
     address = ggml.ggml_backend_reg_get_proc_address(
         ggml.ggml_backend_dev_backend_reg(device), b"ggml_backend_dev_get_extra_bufts"
     )
-    # Asking for a layout that ggml lacks on this CPU crashes it.
-    if address and (ggml.ggml_cpu_has_avx2() or ggml.ggml_cpu_has_dotprod()):
+    if address:
         extras = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(device)
         index = 0
         while extras[index]:
             if b"REPACK" in ggml.ggml_backend_buft_name(extras[index]):
                 return int(extras[index])
             index += 1
-    raise ImportError("this build of ggml has no repacked Q4_0")
+    raise ImportError("this build of ggml has no repacked layouts")
+
+
+@functools.cache
+def can_repack(format: str) -> bool:
+    """Asking for a layout that ggml lacks on this CPU crashes it, so another process asks."""
+    _library()
+    probe = subprocess.run([sys.executable, __file__, format], capture_output=True)
+    return probe.returncode == 0
 
 
 class Product:
-    """One graph that multiplies `x` by each of `copies` copies of the Q4_0 bytes."""
+    """One graph that multiplies `x` by each of `copies` copies of `w`."""
 
-    def __init__(self, data: Any, x: Any, *, copies: int, threads: int, repack: bool) -> None:
+    def __init__(
+        self, w: fastq4.QTensor, x: Any, *, copies: int, threads: int, repack: bool
+    ) -> None:
         ggml = self._ggml = _library()
+        data, kind = w.data, TYPES[w.format]
         self._shape = len(x), len(data)
         self._backend = self._owned(ggml.ggml_backend_cpu_init(), ggml.ggml_backend_free)
         ggml.ggml_backend_cpu_set_n_threads(self._backend, threads)
@@ -93,15 +110,15 @@ class Product:
         settings = _ContextSettings(_CONTEXT_BYTES, None, True)
         model, work = (self._owned(ggml.ggml_init(settings), ggml.ggml_free) for _ in range(2))
         cols = x.shape[1]
-        weights = [ggml.ggml_new_tensor_2d(model, _Q4_0, cols, len(data)) for _ in range(copies)]
+        weights = [ggml.ggml_new_tensor_2d(model, kind, cols, len(data)) for _ in range(copies)]
         inputs = ggml.ggml_new_tensor_2d(work, _F32, cols, len(x))
         self._outputs = [ggml.ggml_mul_mat(work, tensor, inputs) for tensor in weights]
         self._graph = ggml.ggml_new_graph(work)
         for output in self._outputs:
             ggml.ggml_build_forward_expand(self._graph, output)
 
-        for context, kind in ((model, weight_kind), (work, plain)):
-            buffer = ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, kind)
+        for context, memory in ((model, weight_kind), (work, plain)):
+            buffer = ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, memory)
             self._owned(buffer, ggml.ggml_backend_buffer_free)
         for tensor, array in [(inputs, x), *((tensor, data) for tensor in weights)]:
             ggml.ggml_backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
@@ -120,3 +137,9 @@ class Product:
         y = np.empty(self._shape, np.float32)
         self._ggml.ggml_backend_tensor_get(self._outputs[-1], y.ctypes.data, 0, y.nbytes)
         return y
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ones = np.ones((16, 256), np.float32)
+    Product(fastq4.quantize(ones, sys.argv[1]), ones, copies=1, threads=1, repack=True).run()

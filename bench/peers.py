@@ -12,7 +12,7 @@ import numpy as np
 
 import fastq4
 import ggml
-from fastq4.testing import BoundCall
+from fastq4.testing._case import BoundCall
 from timing import Contestant, in_turn
 
 Peer = Callable[[BoundCall, int, int], tuple[Contestant, Any]]  # (call, copies, threads)
@@ -36,7 +36,9 @@ def _codes_and_scales(w: fastq4.QTensor) -> tuple[Any, Any]:
 
 def _ggml(call: BoundCall, copies: int, threads: int, repack: bool) -> tuple[Contestant, Any]:
     w, x = call.args
-    product = ggml.Product(w.data, x, copies=copies, threads=threads, repack=repack)
+    if repack and not ggml.can_repack(w.format):
+        raise ImportError("this build of ggml does not repack Q4_0")
+    product = ggml.Product(w, x, copies=copies, threads=threads, repack=repack)
     return Contestant(product.run, copies, _SPINS_FOR), product.result()
 
 

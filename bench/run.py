@@ -4,6 +4,7 @@ suites:
   main        each operation at hidden size 2560, beside NumPy and the memory limit (the default)
   ops         every operation over formats, layouts and activation types
   peers       beside ggml, ONNX Runtime and PyTorch, or on Metal MLX, where they are installed
+  formats     each of ggml's formats beside ggml, for 1 and 128 vectors
   fusion      fused steps against their parts
   strategies  each register tiling at each thread count, on a BitNet b1.58 2B prompt
   threads     16 threads, or --threads, against one for each core

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import fastq4
 from baseline import numpy_call
 from checking import Checker, kernels_of
-from fastq4.testing import ACTIVATION_DTYPES, BoundCall, Case, cases
+from fastq4.testing import Case, cases
+from fastq4.testing._case import ACTIVATION_DTYPES, BoundCall
+from formats import formats_suite
 from gpu import gpu_suite, shader_rows
 from models import model_suite
 from peers import METAL_PEERS, PEERS
@@ -254,6 +256,9 @@ SUITES = {
         ops_suite, Chart("GB/s", "GB/s inside the kernels", ("case", "weights", "activations"))
     ),
     "peers": Suite(peers_suite, Chart("speed-up", "fastq4's speed-up, in place", ("case", "peer"))),
+    "formats": Suite(
+        formats_suite, Chart("packed speed-up", "speed-up over ggml", ("weights", "vectors"))
+    ),
     "fusion": Suite(fusion_suite, Chart("speed-up", "fused speed-up over separate", ("case",))),
     "strategies": Suite(
         strategies_suite,

@@ -59,6 +59,14 @@ def test_each_suite_writes_its_files(suite, words, count, tmp_path):
     assert (tmp_path / f"{suite}.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.llama_cpp
+def test_the_formats_suite(tmp_path):
+    pytest.importorskip("llama_cpp")
+    run([*BENCH, "formats", "--filter", "q5_ 128", "--json"], tmp_path)
+    rows = json.loads((tmp_path / "formats.json").read_text())["rows"]
+    assert [row["weights"] for row in rows] == ["q5_0", "q5_1", "q5_k"]
+
+
 def test_the_suites_that_take_a_model(tmp_path):
     folder = tiny("llama").write_folder(tmp_path / "llama")
     printed = run([*BENCH, "model", folder, "--backend", "cpu", "--json"], tmp_path)
