@@ -2,6 +2,7 @@
 
 need /usr/include/vulkan libvulkan-dev
 need /usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json vulkan-validationlayers
+need "/usr/share/vulkan/icd.d/radeon_icd.$(uname -m).json" mesa-vulkan-drivers
 need glslangValidator glslang-tools
 need spirv-opt spirv-tools
 

@@ -8,19 +8,15 @@ from fastq4 import KVCache
 from fastq4.testing import reference
 
 
-@pytest.mark.parametrize("queries", [1, 40])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_scores_of_a_thousand(queries, sign, normal, isa):
-    q, k, v = normal(queries, 2, 16), normal(600, 2, 16), normal(600, 2, 16)
+def check_scores_of_a_thousand(normal, queries, sign, keys, atol):
+    q, k, v = normal(queries, 2, 16), normal(keys, 2, 16), normal(keys, 2, 16)
     q[..., 0], k[..., 0] = 100, 40 * sign
     np.testing.assert_allclose(
-        fastq4.causal_attention(q, k, v), reference.causal_attention(q, k, v), atol=1e-3
+        fastq4.causal_attention(q, k, v), reference.causal_attention(q, k, v), atol=atol
     )
 
 
-@pytest.mark.parametrize("seq", [5, 120])
-@pytest.mark.parametrize("which", [0, 1, 2], ids="qkv")
-def test_nan_reaches_only_the_queries_that_see_it(seq, which, normal, isa):
+def check_reach_of_nan(normal, seq, which):
     arrays = normal(3, seq, 24)
     good = fastq4.causal_attention(*arrays, window=2)
     arrays[which, 2] = np.nan
@@ -28,6 +24,24 @@ def test_nan_reaches_only_the_queries_that_see_it(seq, which, normal, isa):
     spoiled = [2] if which == 0 else [2, 3]
     assert np.isnan(y[spoiled]).all()
     np.testing.assert_allclose(np.delete(y, spoiled, 0), np.delete(good, spoiled, 0), atol=1e-5)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_of_a_thousand(queries, sign, normal, isa):
+    check_scores_of_a_thousand(normal, queries, sign, keys=600, atol=1e-3)
+
+
+@pytest.mark.parametrize("seq", [5, 120])
+@pytest.mark.parametrize("which", [0, 1, 2], ids="qkv")
+def test_nan_reaches_only_the_queries_that_see_it(seq, which, normal, isa):
+    check_reach_of_nan(normal, seq, which)
+
+
+def test_the_rows_that_append_returns_are_read_only(normal):
+    for rows in KVCache(4, 1, 8).append(*normal(2, 3, 8)):
+        with pytest.raises(ValueError, match="read-only"):
+            rows[0] = 0
 
 
 def test_a_window_of_one_returns_the_values(normal):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from fastq4 import Q8, KVCache, QTensor, llm
 from fastq4._gpu import open_device
 from fastq4.testing import Case, Reference, cases
 from sampling import EVERYTHING, sample
+from test_attention import check_reach_of_nan, check_scores_of_a_thousand
 from tiny_models import TOKENS, through_the_cache, tiny, worst_error
 
 exact = Reference(rounds=False)
@@ -177,26 +179,29 @@ def test_extreme_values_between_the_products(normal, gpu):
     np.testing.assert_allclose(fastq4.rope(x, 5, out=x), expected, atol=1e-5)
 
 
+def test_results_that_later_steps_read_as_weights_or_keys(normal, gpu):
+    def function(q, k, v):
+        k, v = fastq4.rope(k), fastq4.scale(v, 2)
+        return fastq4.causal_attention(q, k, v), fastq4.matmul_transb(q, k), k, v
+
+    compiled = fastq4.compile(function)
+    for arrays in normal(2, 3, 5, 8):
+        with fastq4.options(backend="cpu"):
+            expected = function(*arrays)
+        for got, wanted in zip(compiled(*arrays), expected, strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
 @pytest.mark.parametrize("queries", [1, 40])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_attention_scores_of_a_thousand(queries, sign, normal, gpu_in_any_order):
-    q, k, v = normal(queries, 2, 16), normal(200, 2, 16), normal(200, 2, 16)
-    q[..., 0], k[..., 0] = 100, 40 * sign
-    np.testing.assert_allclose(
-        fastq4.causal_attention(q, k, v), exact.causal_attention(q, k, v), atol=2e-3
-    )
+    check_scores_of_a_thousand(normal, queries, sign, keys=200, atol=2e-3)
 
 
 @pytest.mark.parametrize("seq", [5, 70])
 @pytest.mark.parametrize("which", [0, 1, 2], ids="qkv")
 def test_nan_reaches_only_the_queries_that_see_it(seq, which, normal, gpu):
-    arrays = normal(3, seq, 24)
-    good = fastq4.causal_attention(*arrays, window=2)
-    arrays[which, 2] = np.nan
-    y = fastq4.causal_attention(*arrays, window=2)
-    spoiled = [2] if which == 0 else [2, 3]
-    assert np.isnan(y[spoiled]).all()
-    np.testing.assert_allclose(np.delete(y, spoiled, 0), np.delete(good, spoiled, 0), atol=1e-5)
+    check_reach_of_nan(normal, seq, which)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -220,8 +225,10 @@ def test_strided_views_in_a_program(function, normal, gpu):
     np.testing.assert_array_equal(fastq4.compile(function)(x), function(x))
 
 
-def test_a_captured_view_of_a_cache_shows_what_the_program_appends(gpu):
+@pytest.mark.parametrize("is_unpickled", [False, True])
+def test_a_captured_view_of_a_cache_shows_what_the_program_appends(is_unpickled, gpu):
     cache, sevens = KVCache(8, 1, 4, "float32"), np.full((2, 4), 7, "f4")
+    cache = pickle.loads(pickle.dumps(cache, 5)) if is_unpickled else cache
     keys, _ = cache.append(0 * sevens, sevens)
 
     def function(x):

@@ -59,7 +59,7 @@ class Gpu:
 
     def __init__(self):
         self.host = rig.load()
-        self.device, self.facts = self.host.open()
+        [self.facts], self.device = self.host.devices(), self.host.open(0)
 
     def compile(self, source):
         # The host has only its own modules, so this comes before one of them.
@@ -68,17 +68,19 @@ class Gpu:
         )
 
     def allocate(self, count):
-        buffer, address = self.host.allocate(self.device, 4 * count)
+        buffer, address = self.host.allocate(self.device, 4 * count, False)
         return buffer, np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
 
     def run(self, kernel, x=range(128), *, groups=1, threads=64, arguments=None, operands=None):
-        pipeline, _, _ = self.host.pipeline(self.device, self.compile(KERNELS), kernel)
+        pipeline, _, _ = self.host.pipeline(self.device, self.compile(KERNELS), kernel, [])
         (x_buffer, x_view), (y_buffer, y) = self.allocate(len(x)), self.allocate(len(x))
         x_view[:] = x
         commands = self.host.Commands()
         arguments = struct.pack("II", len(x), 0) if arguments is None else arguments
-        commands.add(pipeline, groups, threads, arguments, operands or [(0, 0), (1, 0)])
-        commands.run(self.device, [(x_buffer, 0), (y_buffer, 0)], False)
+        bound = [(place, offset, 4) for place, offset in operands or [(0, 0), (1, 0)]]
+        commands.add(pipeline, groups, threads, True, arguments, bound)
+        places = [(x_buffer, 0), (y_buffer, 0)]
+        self.host.Recording(commands, places, None, None, False).run(self.device)
         return y.copy()
 
 
@@ -267,7 +269,7 @@ def test_work_waits_to_be_waited_for(misuse):
 
 def test_a_violation_fails_the_test(gpu):
     with pytest.raises(AssertionError, match="0 bytes is empty"), rig.double.checked():
-        gpu.host.allocate(gpu.device, 0)
+        gpu.host.allocate(gpu.device, 0, False)
 
 
 def test_no_copy_buffers_are_whole_pages(gpu):
@@ -287,12 +289,12 @@ def test_memory_limits(gpu):
     gc.collect()
     used = gpu.host.allocated_bytes(gpu.device)
     rig.double.configure(memory_bytes=used + 1000, max_buffer_bytes=800)
-    buffer, _ = gpu.host.allocate(gpu.device, 800)
-    assert gpu.host.allocate(gpu.device, 800) == (None, 0)
+    buffer, _ = gpu.host.allocate(gpu.device, 800, False)
+    assert gpu.host.allocate(gpu.device, 800, False) == (None, 0)
     del buffer
-    assert gpu.host.allocate(gpu.device, 800)[0]
+    assert gpu.host.allocate(gpu.device, 800, False)[0]
     assert not rig.double.violations()
-    assert gpu.host.allocate(gpu.device, 801) == (None, 0)
+    assert gpu.host.allocate(gpu.device, 801, False) == (None, 0)
     assert "over maxBufferLength" in rig.double.violations()[0]
 
 

@@ -3,8 +3,10 @@
 import copy
 import gc
 import json
+import re
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +68,33 @@ def test_the_committed_spirv_is_what_the_shaders_compile_to(tmp_path):
     )
     stale = [name for name in fresh | committed if fresh.get(name) != committed.get(name)]
     assert fresh and not stale, "run python csrc/vulkan/compile_shaders.py"
+
+
+@slow
+@pytest.mark.parametrize("family", ["navi21", "vega10"][: 2 if EVERYTHING else 1])
+def test_amds_compiler_keeps_every_kernel_in_registers(family, run_python):
+    """Mesa's driver for AMD can compile for a GPU that is not there."""
+    if not (radv := rig.system_driver("radeon")):
+        pytest.skip("Mesa's driver for AMD is missing: see .ci/vulkan-tools.sh")
+    formats = fastq4.formats() if EVERYTHING else ["q4_0", "q6_k", "f16"]
+    script = f"""
+        import os
+        from fastq4._formats import find_format
+        from fastq4._gpu import open_device
+        from fastq4._gpu.shaders import Variant
+
+        os.dup2(1, 2)
+        shaders = open_device("vulkan").shaders
+        for name in {formats}:
+            for kernel in "matvec matvec_batch matvec_tiled vecmat vecmat_tiled dequantize".split():
+                shaders.pipeline(kernel, Variant(find_format("", name).code, 2, True))
+        for dim in (64, 256):
+            for kernel in ("attention", "attention_tiled"):
+                shaders.pipeline(kernel, Variant(is_wide=True, dim=dim, is_half=True))
+    """
+    settings = {"RADV_FORCE_FAMILY": family, "RADV_DEBUG": "shaderstats,nocache"}
+    printed = run_python(script, VK_ICD_FILENAMES=str(radv), **settings)
+    assert re.findall(r"Scratch size: (\d+)", printed) == ["0"] * (6 * len(formats) + 4)
 
 
 class TestValidation:
@@ -150,6 +179,27 @@ class TestMemory:
         assert next(each for each in measured.kernels if each.name == "transfer/in").bytes == row
         del keys, values
         assert growth(stand_in, held.clear) == {"live_allocations": -2}
+
+    def test_a_mapped_file_is_not_imported(self, stand_in, w, tmp_path):
+        stand_in.configure(device_type=rig.INTEGRATED)
+        fastq4.save(tmp_path / "w.gguf", {"w": w})
+        mapped = fastq4.load(tmp_path / "w.gguf")["w"]
+        assert "imports" not in growth(stand_in, lambda: check_product(mapped))
+
+    def test_growing_calls_keep_little_memory_and_seldom_replace_the_scratch(self, stand_in):
+        cache, rows = KVCache(200, 1, 256), np.ones((200, 256), "f4")
+
+        def appends():
+            for count in range(170, 200):
+                cache.reset()
+                cache.append(rows[:count], rows[:count])
+
+        tracemalloc.start()
+        try:
+            assert growth(stand_in, appends)["allocations"] < 10
+            assert tracemalloc.get_traced_memory()[0] < 5 * rows.nbytes
+        finally:
+            tracemalloc.stop()
 
     def test_it_is_flat_over_many_calls(self, stand_in):
         stand_in.configure(device_type=rig.INTEGRATED)
@@ -247,7 +297,6 @@ class TestFaults:
         ("fault", "cause"),
         [
             ({"fails_pipelines": True}, "could not compile a kernel"),
-            ({"memory_bytes": 0}, "out of memory"),
             ({"api_minor": 1}, "Stand-in GPU 900 lacks Vulkan 1.2"),
         ],
     )

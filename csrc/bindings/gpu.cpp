@@ -69,7 +69,8 @@ py::list devices() {
         "is_discrete"_a = f.is_discrete, "shares_memory"_a = f.shares_memory,
         "has_simd_groups"_a = f.has_simd_groups, "simd_width"_a = f.simd_width,
         "working_set_bytes"_a = f.working_set_bytes, "max_buffer_bytes"_a = f.max_buffer_bytes,
-        "max_operand_bytes"_a = f.max_operand_bytes, "page_bytes"_a = f.page_bytes));
+        "max_operand_bytes"_a = f.max_operand_bytes, "page_bytes"_a = f.page_bytes,
+        "wraps_files"_a = f.wraps_files));
   return described;
 }
 

@@ -56,6 +56,7 @@ void describe(id<MTLDevice> device, fq_gpu_facts *facts) {
   facts->max_buffer_bytes = facts->max_operand_bytes = int64_t(device.maxBufferLength);
   facts->working_set_bytes = int64_t(device.recommendedMaxWorkingSetSize);
   facts->page_bytes = int64_t(NSPageSize());
+  facts->wraps_files = true;
 }
 
 MTLCompileOptions *compile_options() {

@@ -25,6 +25,7 @@ typedef struct {
   int64_t simd_width, working_set_bytes;
   int64_t max_buffer_bytes, max_operand_bytes;
   int64_t page_bytes; /* for fq_gpu_wrap; 0 if it never works */
+  bool wraps_files;   /* whether it may be given pages that are read-only or a file's */
 } fq_gpu_facts;
 
 /* `offset` is a multiple of 4. An operand that the launch does not use has no bytes. */

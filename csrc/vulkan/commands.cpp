@@ -23,11 +23,14 @@ public:
   ~Recording() override {
     vk.vkDestroyCommandPool(device->handle, command_pool_, nullptr);
     vk.vkDestroyDescriptorPool(device->handle, descriptor_pool_, nullptr);
+    vk.vkDestroyFence(device->handle, fence_, nullptr);
     vk.vkDestroyQueryPool(device->handle, query_pool_, nullptr);
   }
 
   void record(const fq_gpu_program &program, const Buffer &unused) {
     make_pools(program);
+    const VkFenceCreateInfo unsignalled{VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
+    fence_ = device->create(vk.vkCreateFence, unsignalled, "record");
     const VkCommandBufferBeginInfo begin{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
     check(vk.vkBeginCommandBuffer(commands_, &begin), "record");
     if (query_pool_)
@@ -55,11 +58,11 @@ public:
     VkSubmitInfo info{VK_STRUCTURE_TYPE_SUBMIT_INFO};
     info.commandBufferCount = 1;
     info.pCommandBuffers = &commands_;
-    check(vk.vkResetFences(device->handle, 1, &device->fence), "run the program");
-    VkResult result = vk.vkQueueSubmit(device->queue, 1, &info, device->fence);
+    check(vk.vkResetFences(device->handle, 1, &fence_), "run the program");
+    VkResult result = vk.vkQueueSubmit(device->queue, 1, &info, fence_);
     if (result == VK_SUCCESS)
       do
-        result = vk.vkWaitForFences(device->handle, 1, &device->fence, VK_TRUE, UINT64_MAX);
+        result = vk.vkWaitForFences(device->handle, 1, &fence_, VK_TRUE, UINT64_MAX);
       while (result == VK_TIMEOUT);
     if (result != VK_SUCCESS)
       vk.vkQueueWaitIdle(device->queue); // the caller is about to free what it may be using
@@ -184,6 +187,7 @@ private:
   VkCommandPool command_pool_ = VK_NULL_HANDLE;
   VkDescriptorPool descriptor_pool_ = VK_NULL_HANDLE;
   VkQueryPool query_pool_ = VK_NULL_HANDLE;
+  VkFence fence_ = VK_NULL_HANDLE;
   VkCommandBuffer commands_ = VK_NULL_HANDLE;
   uint32_t stamps_ = 0;
 };
@@ -195,11 +199,13 @@ using namespace fq;
 
 bool fq_gpu_run(void *handle, const fq_gpu_program *program, void **recording, int64_t *ns,
                 fq_gpu_error *error) {
-  const Opened &opened = from_handle<Opened>(handle);
+  Opened &opened = from_handle<Opened>(handle);
   return guarded(error, [&] {
     if (opened.device->is_lost)
       check(VK_ERROR_DEVICE_LOST, "run the program");
     if (!*recording) {
+      if (!opened.unused)
+        opened.unused = allocate(opened.device, 256, false);
       auto made = std::make_unique<Recording>(opened.device);
       made->record(*program, *opened.unused);
       *recording = to_handle(std::move(made));

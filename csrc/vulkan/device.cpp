@@ -69,6 +69,8 @@ const char *examine(const Instance &vk, VkPhysicalDevice device, uint32_t versio
                           (v11.subgroupSupportedOperations & used) == used;
   facts.simd_width = v11.subgroupSize;
   facts.page_bytes = int64_t(host.minImportedHostPointerAlignment);
+  // Intel's driver accepts read-only pages, and then loses the device when it pins them.
+  facts.wraps_files = !facts.is_hardware;
   const VkDeviceSize most = std::min(v11.maxMemoryAllocationSize, v13.maxBufferSize);
   facts.max_buffer_bytes = int64_t(std::min<VkDeviceSize>(most, INT64_MAX)) / 256 * 256;
   // A binding starts up to 255 bytes before its operand, and ends on a multiple of 16.
@@ -137,9 +139,6 @@ void Device::start() {
     host_pointer_properties = reinterpret_cast<PFN_vkGetMemoryHostPointerPropertiesEXT>(
         vk.vkGetDeviceProcAddr(handle, "vkGetMemoryHostPointerPropertiesEXT"));
 
-  const VkFenceCreateInfo unsignalled{VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
-  fence = create(vk.vkCreateFence, unsignalled, "make a fence");
-
   VkDescriptorSetLayoutBinding bindings[FQ_GPU_MAX_OPERANDS];
   for (uint32_t i = 0; i < FQ_GPU_MAX_OPERANDS; i++)
     bindings[i] = {i, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT};
@@ -161,7 +160,6 @@ Device::~Device() {
     return;
   vk.vkDestroyPipelineLayout(handle, pipeline_layout, nullptr);
   vk.vkDestroyDescriptorSetLayout(handle, set_layout, nullptr);
-  vk.vkDestroyFence(handle, fence, nullptr);
   vk.vkDestroyDevice(handle, nullptr);
 }
 
@@ -183,7 +181,6 @@ void *fq_gpu_open(int index, fq_gpu_error *error) {
   return guarded(error, [&] {
     auto opened = std::make_unique<Opened>(std::make_shared<Device>(index));
     opened->device->start();
-    opened->unused = allocate(opened->device, 256, false);
     return to_handle(std::move(opened));
   });
 }

@@ -42,7 +42,6 @@ struct Device {
   const Survey survey;
   VkDevice handle = VK_NULL_HANDLE;
   VkQueue queue = VK_NULL_HANDLE;
-  VkFence fence = VK_NULL_HANDLE;
   VkDescriptorSetLayout set_layout = VK_NULL_HANDLE; // all kernels share these two
   VkPipelineLayout pipeline_layout = VK_NULL_HANDLE;
   PFN_vkGetMemoryHostPointerPropertiesEXT host_pointer_properties = nullptr;

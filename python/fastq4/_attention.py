@@ -127,6 +127,13 @@ class KVCache:
             f"head_dim={self.head_dim}, dtype='{self.dtype}', position={self.position})"
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickled rows may be views, but programs know a cache's own views by their `base`."""
+        vars(self).update(state)
+        self._keys, self._values = (
+            np.require(rows, None, ["O", "W"]) for rows in self._snapshot()[:2]
+        )
+
     def _snapshot(self) -> CacheSnapshot:
         return CacheSnapshot(self._keys, self._values, self._position)
 

@@ -36,12 +36,15 @@ def _find(pattern):
     return [path for folder in SHARED for path in sorted(folder.glob(pattern))]
 
 
+def system_driver(name):
+    return next(iter(_find(f"icd.d/{name}_icd*{os.uname().machine}.json")), None)
+
+
 @functools.cache
 def lavapipe():
     """Its manifest: the one that VK_ICD_FILENAMES names, or the system's."""
     named = [Path(name) for name in os.environ.get("VK_ICD_FILENAMES", "").split(":")]
-    found = [path for path in named if "lvp" in path.name]
-    return next(iter(found + _find(f"icd.d/lvp_icd*{os.uname().machine}.json")), None)
+    return next((path for path in named if "lvp" in path.name), system_driver("lvp"))
 
 
 def missing(stand_in=False):

@@ -29,6 +29,11 @@ float meet(Piece piece, mat4 held, vec2 totals) {
   return HAS_BIAS ? sum + dot(piece.bias, totals) : sum;
 }
 
+// Rows beyond the end repeat the last.
+Piece decode_row(int expert, uint row, uint piece) {
+  return decode(open_row(expert + int(min(row, a.rows - 1))), piece);
+}
+
 void main() {
   if (group_id() >= a.items)
     return;
@@ -49,9 +54,12 @@ void main() {
     sums[v] = vec4(0);
   }
   for (uint piece = WORKER; piece < piece_count(); piece += THREADS) {
-    Piece pieces[ROWS];
-    EACH(r, ROWS) { // those beyond the end repeat the last
-      pieces[r] = decode(open_row(expert + int(min(first_row + r, a.rows - 1))), piece);
+    Piece pieces[4]; // with no loop, which AMD's compiler would not unroll for dense rows
+    pieces[0] = decode_row(expert, first_row, piece);
+    pieces[1] = decode_row(expert, first_row + 1, piece);
+    if (ROWS == 4) {
+      pieces[2] = decode_row(expert, first_row + 2, piece);
+      pieces[3] = decode_row(expert, first_row + 3, piece);
     }
     EACH(v, VECTORS) {
       if (v > 0 && v >= vectors)

@@ -28,3 +28,4 @@ class Facts:
     max_operand_bytes: int
     working_set_bytes: int
     page_bytes: int
+    wraps_files: bool

@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from .._arrays import Array
 from .facts import Facts
 
@@ -27,6 +29,14 @@ class Place(NamedTuple):
 
 def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
+
+
+def _is_on_the_heap(owner: object) -> bool:
+    while isinstance(owner, np.ndarray | memoryview):
+        if isinstance(owner, np.ndarray) and owner.flags.owndata:
+            return True
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return isinstance(owner, bytes | bytearray)
 
 
 class Memory:
@@ -73,7 +83,7 @@ class Memory:
     def wrap(self, array: Array, low: int, high: int) -> Place | None:
         """Bytes `low` to `high` from the array's first element, in place, if the device allows."""
         address, page = address_of(array), self._facts.page_bytes
-        if not page:
+        if not (page and (self._facts.wraps_files or _is_on_the_heap(array))):
             return None
         first = (address + low) // page * page
         size = -(-(address + high - first) // page) * page
@@ -118,6 +128,8 @@ class Memory:
         if self._reused.get(purpose, (0,))[0] < size:
             if self._reused.pop(purpose, None):
                 self._recorded.clear()
+            # With room to grow, since new scratch makes every program record again.
+            size = max(size, min(1 << (size - 1).bit_length(), self._facts.max_buffer_bytes))
             self._reused[purpose] = size, self.allocate(0, size, is_staging)
         return self._reused[purpose][1]
 
@@ -129,5 +141,5 @@ class Memory:
 def too_large(size: int, limit: int) -> MemoryError:
     return MemoryError(
         f"it needs a GPU buffer of {size:,} bytes, but this device's limit is {limit:,}; "
-        "use a smaller batch or cache"
+        "use a smaller batch or cache, and give large weights as a QTensor"
     )

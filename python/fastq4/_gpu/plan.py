@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .._arrays import Array
 from .._primitives import Matrix, Operand
 from .device import Device
@@ -69,6 +67,12 @@ class Use:
     is_written: bool = False
     stays_in_place: bool = False
     is_constant: bool = False
+    is_appended: bool = False
+
+    @property
+    def is_lasting(self) -> bool:
+        """Weights or a cache, unlike a result that a later step reads as such."""
+        return self.is_appended or (self.stays_in_place and not self.is_written)
 
 
 class IndexCheck(NamedTuple):
@@ -85,7 +89,8 @@ class Append(NamedTuple):
     slot: int
     position: tuple[int, int]  # a slot and an offset
     row_bytes: int
-    rows: Array  # gets their bytes too
+    size: int
+    echo: Part  # a result that gets their bytes too
 
 
 def aligned(size: int) -> int:
@@ -124,7 +129,7 @@ class Plan:
         self.packed: dict[tuple[int, ...], Matrix] = {}  # by the slots of the matrix's arrays
         self.checks: list[IndexCheck] = []
         self.appends: list[Append] = []
-        self.own: list[Array] = []
+        self.own: list[Array | None] = []
         self.scratch_bytes = aligned(max(arena_bytes, 1))
         self._locate_given, self._shifts = locate, dict(layout.shifts)
         self._own_slots: dict[int, int] = {}
@@ -158,6 +163,7 @@ class Plan:
             use.is_written |= writes
             use.stays_in_place |= in_place
             use.is_constant |= constant
+            use.is_appended |= writes and in_place
         self.parts.setdefault(part, len(self.parts))
         lead = (self._shifts.get(part, 0) + offset + low) % 4
         return Ref(part, offset + low - lead, lead - low, lead + high - low, high - low, writes)
@@ -186,14 +192,18 @@ class Plan:
 
     def note_append(self, storage: Operand, position: Operand, size: int) -> Ref:
         """Where to write the `size` bytes a second time, for the CPU's cache."""
-        rows = self._take_over(np.empty(size, np.uint8))
+        self.own.append(None)
+        echo = -len(self.own), None
+        self.uses[echo], self.parts[echo] = Use(0, size, False, is_written=True), len(self.parts)
         slot, row_bytes = self._locate(storage)[0], storage.strides[0]
-        self.appends.append(Append(slot, self._locate(position), row_bytes, rows))
-        return self.result(rows)
+        self.appends.append(Append(slot, self._locate(position), row_bytes, size, echo))
+        return Ref(echo, 0, 0, size, size, writes=True)
 
     def table(self, key: Any, make: Callable[[], Array]) -> Ref:
         if key not in self._tables:
-            self._tables[key] = self._take_over(make())
+            self._tables[key] = values = make()
+            self.own.append(values)
+            self._own_slots[id(values)] = -len(self.own)
         return self.refer(self._tables[key])
 
     def temporary(self, floats: int) -> Ref:
@@ -248,12 +258,7 @@ class Plan:
     @functools.cached_property
     def lasting_slots(self) -> list[int]:
         """Those whose arrays a recording depends on. For when the plan is complete."""
-        return sorted({slot for (slot, _), use in self.uses.items() if use.stays_in_place})
-
-    def _take_over(self, array: Array) -> Array:
-        self.own.append(array)
-        self._own_slots[id(array)] = -len(self.own)
-        return array
+        return sorted({slot for (slot, _), use in self.uses.items() if use.is_lasting})
 
     def _locate(self, operand: Operand) -> tuple[int, int]:
         slot = self._own_slots.get(id(operand))

@@ -53,7 +53,7 @@ class Recording:
     ) -> tuple[dict[Part, Place], Layout]:
         """Weights and caches, which are bound where they are, or else uploaded once."""
         given = [(part, use, slots[part[0]]) for part, use in plan.uses.items() if part[0] > 0]
-        caches = [(use, array) for _, use, array in given if use.is_written and use.stays_in_place]
+        caches = [(use, array) for _, use, array in given if use.is_appended]
         for use, storage in caches:
             if not (find_copy(storage, device) or _lasting(device.memory, storage, use)):
                 add_copy(storage, device, device.memory.allocate(0, storage.nbytes))
@@ -62,7 +62,7 @@ class Recording:
         places: dict[Part, Place] = {}
         for part, use, array in given:
             # A copy of a cache's rows would miss what the program appends.
-            if not (use.stays_in_place or id(array.base) in appended):
+            if not (use.is_lasting or id(array.base) in appended):
                 continue
             storage = array if find_copy(array, device) else array.base
             if copy := find_copy(storage, device):
@@ -110,7 +110,10 @@ class Recording:
                 end - first,
             )
 
-        return [transfer(self._inputs, window, scratch), transfer(self._results, scratch, window)]
+        results = self._results
+        self._results = [staged for staged in results if staged.slot > 0]
+        self._echoes = [base + offsets[append.echo] for append in plan.appends]
+        return [transfer(self._inputs, window, scratch), transfer(results, scratch, window)]
 
     def run(self, device: Device, slots: list[Any]) -> list[Timing]:
         """Nothing of the caller's is written unless it succeeds, but for a cache's unused rows."""
@@ -127,18 +130,19 @@ class Recording:
         start = time.perf_counter_ns()
         for slot, low, size, address in self._results:
             ctypes.memmove(address_of(slots[slot]) + low, address, size)
-        for (slot, _, _, rows), at in zip(self._appends, rows_at, strict=True):
-            ctypes.memmove(address_of(slots[slot]) + at, address_of(rows), rows.size)
+        for append, at, echo in zip(self._appends, rows_at, self._echoes, strict=True):
+            ctypes.memmove(address_of(slots[append.slot]) + at, echo, append.size)
         for copy, size in current:
             copy.current_bytes = max(copy.current_bytes, size)
         if not ns:
             return []
         bytes_in = device.memory.uploaded_bytes - uploaded + sum(s.size for s in self._inputs)
+        bytes_out = sum(s.size for s in self._results) + sum(a.size for a in self._appends)
         ns_out = ns[-1] + time.perf_counter_ns() - start
         return [
             ("transfer/in", ns_in + ns[0], bytes_in),
             *((name, t, size) for (name, size), t in zip(self._launches, ns[1:-1], strict=True)),
-            ("transfer/out", ns_out, sum(staged.size for staged in self._results)),
+            ("transfer/out", ns_out, bytes_out),
         ]
 
     def _update_caches(
@@ -147,7 +151,7 @@ class Recording:
         """Uploads what was appended elsewhere. Returns what will be current after the run."""
         written: dict[int, tuple[int, int]] = {}
         for append, at in zip(self._appends, rows_at, strict=True):
-            written[append.slot] = written.get(append.slot, (at,))[0], at + append.rows.size
+            written[append.slot] = written.get(append.slot, (at,))[0], at + append.size
         current = []
         for slot, copy, is_view, needed in self._mirrored:
             first, end = written.get(slot, (needed, needed))
