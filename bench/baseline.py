@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 import fastq4
-from fastq4.testing import BoundCall, Reference
+from fastq4.testing import Reference
+from fastq4.testing._case import BoundCall
 
 
 def numpy_call(call: BoundCall) -> BoundCall:

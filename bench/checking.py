@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import fastq4
-from fastq4.testing import BoundCall, Case
+from fastq4.testing import Case
+from fastq4.testing._case import BoundCall
 
 
 def kernels_of(profile: Any) -> list[Any]:

@@ -11,7 +11,8 @@ import numpy as np
 import fastq4
 from checking import Checker
 from fastq4 import _gpu
-from fastq4.testing import BoundCall, Reference
+from fastq4.testing import Reference
+from fastq4.testing._case import BoundCall
 from plan import Plan
 from report import Row
 from timing import Contestant, race, with_copied_weights

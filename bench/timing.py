@@ -13,7 +13,7 @@ import numpy as np
 
 import fastq4
 from fastq4 import _fastq4, _settings
-from fastq4.testing import BoundCall
+from fastq4.testing._case import BoundCall
 
 STREAM_BYTES = 400_000_000  # more than a last-level cache holds
 _SAMPLE_SECONDS = 0.004

@@ -22,6 +22,7 @@ class Storage(ctypes.Structure):
         ("scales", c_void_p),
         ("biases", c_void_p),
         ("scale_bytes", c_size_t),
+        ("reserved", ctypes.c_uint64 * 4),
     )
 
 

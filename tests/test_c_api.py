@@ -122,6 +122,7 @@ def test_a_view_of_mlx_arrays(make, normal):
         ({"group_size": 16}, "32, 64 or 128, not 16"),
         ({"scale_format": b"f8"}, "f32, f16 or bf16, not 'f8'"),
         ({"scale_format": b"f32"}, "scale_bytes is 80, but must be 160"),
+        ({"reserved": (0, 0, 0, 1)}, "reserved must be zero"),
         ({"biases": None}, "affine4 needs scales and biases"),
     ],
 )

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import fastq4
-from fastq4.testing import ACTIVATION_DTYPES, cases
+from fastq4.testing import cases
+from fastq4.testing._case import ACTIVATION_DTYPES
 
 CASES = cases("test")
 VARIANTS = [variant for case in CASES for variant in case.variants()]

@@ -1,6 +1,7 @@
 """Being imported into someone else's program, and being built against."""
 
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -27,6 +28,9 @@ with threadpoolctl.threadpool_limits(1):
 with threadpoolctl.threadpool_limits(3, user_api="fastq4"):
     assert ours()[0]["num_threads"] == 3 and (sys.platform != "linux" or workers() == 2)
 assert fastq4.info()["threads"] == 4
+os.environ["FASTQ4_THREADS"] = "5"
+fastq4.configure()
+assert ours()[0]["num_threads"] == 5, "the default that was restored is still a default"
 assert type(threadpoolctl.__loader__) is type(numpy.__loader__)
 """
 
@@ -43,6 +47,20 @@ def test_threadpoolctl_sees_and_limits_the_pool(order):
     assert run(sys.executable, "-c", script, env=os.environ | {"FASTQ4_THREADS": "4"}) == "end"
 
 
+def test_subpackages_load_when_they_are_named(run_python):
+    assert (
+        run_python("print(fastq4.llm.load.__name__, fastq4.testing.cases.__name__)") == "load cases"
+    )
+
+
+def test_a_loaded_file_refuses_to_be_pickled_whole(tmp_path):
+    fastq4.save(tmp_path / "a.gguf", {"w": fastq4.quantize([[1.0] * 32])})
+    loaded = fastq4.load(tmp_path / "a.gguf")
+    with pytest.raises(TypeError, match="load its path again"):
+        pickle.dumps(loaded)
+    assert pickle.loads(pickle.dumps(dict(loaded)))["w"].shape == (1, 32)
+
+
 def test_import_loads_only_the_standard_library_and_no_gpu():
     script = """if True:
         import os, sys, numpy
@@ -54,7 +72,7 @@ def test_import_loads_only_the_standard_library_and_no_gpu():
     loaded = run(sys.executable, "-c", script).split()
     packages = {name.split(".")[0] for name in loaded} - sys.stdlib_module_names
     assert packages - {"numpy"} == {"fastq4"}
-    assert not [n for n in loaded if re.match(r"fastq4\.(_gpu|_metal|_vulkan|llm|files)", n)]
+    assert not [n for n in loaded if re.match(r"fastq4\.(_gpu|_metal|_vulkan|llm|_files)", n)]
     assert all(name in dir(fastq4) and hasattr(fastq4, name) for name in fastq4.__all__)
 
 

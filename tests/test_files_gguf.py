@@ -18,8 +18,8 @@ import pytest
 import fastq4
 import model_files as files
 from fastq4 import FileFormatError, QTensor
-from fastq4.files._ggml_types import GGML_TYPES
-from fastq4.files._mapping import release_pages
+from fastq4._files._ggml_types import GGML_TYPES
+from fastq4._files._mapping import release_pages
 from model_files import assert_same_tensors, gguf_bytes, is_mapped, record, write_with_gguf
 
 

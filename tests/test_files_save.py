@@ -12,7 +12,7 @@ import pytest
 import fastq4
 import model_files as files
 from fastq4 import _tensor
-from fastq4.files import _save
+from fastq4._files import _save
 from model_files import assert_same_tensors, gguf_bytes, write_with_gguf
 
 

@@ -130,6 +130,8 @@ fastq4_status fastq4_view(const fastq4_storage *storage, fastq4_tensor **tensor)
   FQ_REQUIRE(tensor, "tensor is null");
   *tensor = NULL;
   FQ_REQUIRE(storage, "storage is null");
+  for (size_t i = 0; i < sizeof storage->reserved / sizeof *storage->reserved; i++)
+    FQ_REQUIRE(storage->reserved[i] == 0, "reserved must be zero");
   fastq4_tensor w = {0};
   FQ_TRY(find_format(function, storage->format, &w.matrix.format));
   const char *name = fq_format_of(w.matrix.format)->name;

@@ -3,7 +3,8 @@
  * No function aborts, prints, touches signal handlers or is a cancellation point. One that fails
  * returns a status, leaves a message for fastq4_last_error, and writes nothing but a null tensor.
  * Any thread may call any function, and many may use one tensor at once. Arrays are row-major and
- * contiguous, and each comes with its length, which is checked. */
+ * contiguous, and each comes with its length, which is checked. Floating-point exceptions must be
+ * masked, as they are by default. */
 #ifndef FASTQ4_H
 #define FASTQ4_H
 
@@ -64,6 +65,8 @@ typedef struct {
   const char *scale_format; /* "f32", "f16" or "bf16" */
   const void *scales, *biases;
   size_t scale_bytes; /* of each, (rows, cols / group_size) */
+
+  uint64_t reserved[4]; /* zero; room for later formats */
 } fastq4_storage;
 
 /* Makes a tensor of the caller's bytes, without a copy. They must outlive it, and not change. */

@@ -17,14 +17,16 @@ from ._settings import BackendUnavailable, configure, info, options
 from ._tensor import QTensor
 
 if _typing.TYPE_CHECKING:
-    from .files import FileFormatError, load, save
+    from ._files import FileFormatError, load, save
 else:
 
     def __getattr__(name: str) -> object:
         """The file readers would double the time to import fastq4, so they wait until used."""
         if name in ("FileFormatError", "load", "save"):
             with _imports.late_import():
-                return getattr(_importlib.import_module(".files", __name__), name)
+                return getattr(_importlib.import_module("._files", __name__), name)
+        if name in ("llm", "testing", "torch"):
+            return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

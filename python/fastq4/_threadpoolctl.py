@@ -31,7 +31,10 @@ def _register(threadpoolctl: Any) -> None:
             return threads.value
 
         def set_num_threads(self, threads: int) -> None:
-            self.dynlib.fastq4_set_threads(min(max(int(threads), 0), _fastq4.MAX_THREADS))
+            """It restores a count by setting it. The default must stay one that can change."""
+            for count in (0, min(max(int(threads), 0), _fastq4.MAX_THREADS)):
+                if self.get_num_threads() != threads:
+                    self.dynlib.fastq4_set_threads(count)
 
         def get_version(self) -> str:
             self.dynlib.fastq4_version.restype = ctypes.c_char_p

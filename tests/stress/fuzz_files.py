@@ -18,10 +18,10 @@ import numpy as np
 
 import fastq4
 
-with atheris.instrument_imports(include=["fastq4.files", "fastq4._cli.inspect"]):
+with atheris.instrument_imports(include=["fastq4._files", "fastq4._cli.inspect"]):
     from fastq4._cli import inspect
-    from fastq4.files import FileFormatError, load, save
-    from fastq4.files._gguf_values import Strings
+    from fastq4._files import FileFormatError, load, save
+    from fastq4._files._gguf_values import Strings
 
 NEXT_FILE = b"\n--next--\n"
 FILE_NAMES = {

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..files import FileFormatError, load
-from ..files._checkpoint import Checkpoint
-from ..files._errors import printable
+from .._files import FileFormatError, load
+from .._files._checkpoint import Checkpoint
+from .._files._errors import printable
 
 HELP = "list the tensors and metadata of a GGUF file, a safetensors file or a model folder"
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import KVCache, Layer, QTensor
 from .._arrays import Floats, Shape
-from ..files._mapping import release_pages
+from .._files._mapping import release_pages
 from ._architectures import MATRICES
 from ._config import Config
 from ._convert import FLOAT_FORMATS, head_format, quantize_to_fit

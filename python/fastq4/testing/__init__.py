@@ -6,8 +6,8 @@
 >>> case.verify(call)
 """
 
-from ._case import ACTIVATION_DTYPES, BoundCall, Case
+from ._case import Case
 from ._reference import Reference, reference
 from ._table import cases
 
-__all__ = ["ACTIVATION_DTYPES", "BoundCall", "Case", "Reference", "cases", "reference"]
+__all__ = ["Case", "Reference", "cases", "reference"]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -146,6 +146,12 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "the result of load is a map of files, and cannot be pickled or copied; "
+            "load its path again, or take the tensors with dict(...)"
+        )
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors from {str(self._path)!r}>"
