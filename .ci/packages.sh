@@ -27,7 +27,7 @@ packages() {
   runs_the_main_job "git+file://$PWD"
 
   cmake -G Ninja -S . -B build/c -DFASTQ4_WERROR=ON -DCMAKE_DISABLE_FIND_PACKAGE_Python=ON \
-    -DCMAKE_CXX_COMPILER=false --no-warn-unused-cli --log-level=WARNING
+    -DCMAKE_CXX_COMPILER=false --log-level=WARNING
   cmake --build build/c -- --quiet
   cmake --install build/c --prefix "$work/prefix"
   cmake -G Ninja -S examples/c -B "$work/c" -DCMAKE_PREFIX_PATH="$work/prefix" --log-level=WARNING

@@ -1,5 +1,6 @@
 """Fixtures and helpers that the test files share."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import fastq4
 from cross import runner
+from metal.tools import SANITIZED
 from sampling import is_in_sample
 
 pytest_plugins = ["gpus"]
@@ -62,7 +64,7 @@ def pytest_collection_modifyitems(config, items):
         if "case" in params and "vulkan-discrete" in item.name:
             return is_in_sample(item.nodeid, one_in=3)
         is_generated = "case" in params or "format" in params
-        if is_generated and params.get("isa") in NATIVE[:-1]:  # all but the fastest
+        if is_generated and (SANITIZED or params.get("isa") in NATIVE[:-1]):  # the slow ways
             return is_in_sample(item.nodeid, one_in=4)
         return True
 
@@ -71,6 +73,11 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("cross") and not wants_cross(config):
             reason = runner.missing() or "cross builds take minutes: run pytest -m cross"
             item.add_marker(pytest.mark.skip(reason))
+
+
+def pytest_collection_finish():
+    """Tests of leaks call gc.collect, which would go through every test and PyTorch each time."""
+    gc.freeze()
 
 
 @pytest.fixture
