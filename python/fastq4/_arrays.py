@@ -39,11 +39,23 @@ def as_array(function: str, name: str, value: Any) -> Array:
 def lasting_array(function: str, name: str, value: Any) -> Array:
     """`as_array`, for what is kept beyond the call: a copy if the memory could move."""
     array = as_array(function, name, value)
-    if not can_move(value):
-        return array
+    return aligned_copy(array) if can_move(value) else array
+
+
+def aligned_copy(array: Array) -> Array:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def owner_of(array: Array) -> object:
+    """What holds the memory behind any views: an array, a map, bytes or the like."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        if isinstance(owner, np.ndarray) and owner.flags.owndata:
+            break
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner
 
 
 def clean(array: Array, dtype: DTypeLike) -> Array:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, Shape, aligned_empty
+from ._arrays import Array, Shape, aligned_copy
 from ._buffers import bytes_of, read_shape
 from ._checks import choice
 from ._formats import Format, Scaling, check_columns, find_format
@@ -87,8 +87,7 @@ def copied(matrix: Matrix) -> Matrix:
     copies: dict[str, Any] = {}
     for name in PLANES:
         if (plane := getattr(matrix, name)) is not None:
-            copies[name] = aligned_empty(plane.shape, plane.dtype)
-            copies[name][...] = plane
+            copies[name] = aligned_copy(plane)
     return matrix._replace(**copies)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, owner_of
 from .._tensor import QTensor
 from ._errors import FileFormatError, file_error, printable
 
@@ -59,9 +59,7 @@ def release_pages(tensor: object) -> None:
         return
     if not (isinstance(tensor, np.ndarray) and tensor.size and hasattr(mmap, "MADV_DONTNEED")):
         return
-    owner: object = tensor
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    owner = owner_of(tensor)
     if not isinstance(owner, _FileMap):
         return
 

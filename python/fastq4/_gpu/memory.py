@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, owner_of
 from .facts import Facts
 
 T = TypeVar("T")
@@ -31,12 +31,8 @@ def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def _is_on_the_heap(owner: object) -> bool:
-    while isinstance(owner, np.ndarray | memoryview):
-        if isinstance(owner, np.ndarray) and owner.flags.owndata:
-            return True
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    return isinstance(owner, bytes | bytearray)
+def _is_on_the_heap(array: Array) -> bool:
+    return isinstance(owner_of(array), np.ndarray | bytes | bytearray)
 
 
 class Memory:
