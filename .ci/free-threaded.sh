@@ -8,5 +8,5 @@ free_threaded() {
   building free-threaded "FASTQ4_ISAS=$isa" \
     "$python" -m pip install -q --no-compile . hypothesis pytest pytest-xdist
   "$python" -c "import sys, fastq4; assert not sys._is_gil_enabled(), 'the GIL is on'"
-  "$python" -m pytest -n 0 -m "not (slow or emulated)" tests/test_{processes,stress_threads}.py
+  "$python" -m pytest -n 0 -m "not (slow or emulated)" tests/native/test_processes.py tests/native/test_stress_threads.py
 }

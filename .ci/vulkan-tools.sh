@@ -13,5 +13,5 @@ export VK_ICD_FILENAMES MESA_SHADER_CACHE_DIR=$work/shaders
 
 # cases_on_lavapipe SUBGROUP_SIZE
 cases_on_lavapipe() {
-  LP_NATIVE_VECTOR_WIDTH=$((32 * $1)) pytest -m vulkan -k "not discrete" tests/test_gpu_cases.py
+  LP_NATIVE_VECTOR_WIDTH=$((32 * $1)) pytest -m vulkan -k "not discrete" tests/backends/gpu/test_gpu_cases.py
 }

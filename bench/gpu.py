@@ -10,7 +10,7 @@ import numpy as np
 
 import fastq4
 from checking import Checker
-from fastq4 import _gpu
+from fastq4._backends import gpu as _gpu
 from fastq4.testing import Reference
 from fastq4.testing._case import BoundCall
 from plan import Plan

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fastq4
-from fastq4 import _fastq4, _settings
+from fastq4 import _fastq4
+from fastq4._core import settings as _settings
 from fastq4.testing._case import BoundCall
 
 STREAM_BYTES = 400_000_000  # more than a last-level cache holds

@@ -11,13 +11,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fastq4
-from cross import runner
-from metal.tools import SANITIZED
-from sampling import is_in_sample
+from support.cross import runner
+from support.metal.tools import SANITIZED
+from support.sampling import is_in_sample
 
-pytest_plugins = ["gpus"]
+pytest_plugins = ["support.gpus"]
 
-NATIVE = list(fastq4._settings._USABLE_ISAS)  # as in info(), which would open the GPU
+NATIVE = list(fastq4._core.settings._USABLE_ISAS)  # as in info(), which would open the GPU
 
 settings.register_profile(
     "seeded",

@@ -3,18 +3,20 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _fastq4, _imports, _threadpoolctl
-from ._attention import KVCache, causal_attention
-from ._compile import compile
-from ._elementwise import add, geglu, multiply, rms_norm, rope, scale
-from ._formats import formats
-from ._layers import Layer, full_layer, multi_layer_ffn, q4_matvec_pair
-from ._paths import get_cmake_dir, get_include
-from ._products import matmul, matmul_transb, q4_matvec, q4_vecmat
-from ._profile import profile
-from ._quantize import Q8, dequantize, quantize, quantize_q8
-from ._settings import BackendUnavailable, configure, info, options
-from ._tensor import QTensor
+from . import _fastq4
+from ._backends.profiler import profile
+from ._compiler.compile import compile
+from ._core import imports as _imports
+from ._core import threadpoolctl as _threadpoolctl
+from ._core.formats import formats
+from ._core.settings import BackendUnavailable, configure, info, options
+from ._info.paths import get_cmake_dir, get_include
+from ._layers.transformer import Layer, full_layer, multi_layer_ffn, q4_matvec_pair
+from ._ops.attention import KVCache, causal_attention
+from ._ops.elementwise import add, geglu, multiply, rms_norm, rope, scale
+from ._ops.products import matmul, matmul_transb, q4_matvec, q4_vecmat
+from ._ops.quantize import Q8, dequantize, quantize, quantize_q8
+from ._tensor.qtensor import QTensor
 
 if _typing.TYPE_CHECKING:
     from ._files import FileFormatError, load, save

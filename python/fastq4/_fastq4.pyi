@@ -4,8 +4,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._primitives import Matrix, Step
-from ._settings import Settings
+from ._core.primitives import Matrix, Step
+from ._core.settings import Settings
 
 _Timings = list[tuple[str, int, int]] | None
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .._settings import BACKEND_NAMES
+from .._core.settings import BACKEND_NAMES
 
 HELP = "check that a hardware GPU runs fastq4's kernels and gives the CPU's numbers"
 
@@ -56,7 +56,7 @@ def _lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .._gpu import check
+    from .._info.gpu_check import check
 
     report = check(None if arguments.backend == "auto" else arguments.backend, arguments.probe)
     if arguments.json:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from .._files import FileFormatError, load
-from .._files._checkpoint import Checkpoint
-from .._files._errors import printable
+from .._files.checkpoint import Checkpoint
+from .._files.errors import printable
 
 HELP = "list the tensors and metadata of a GGUF file, a safetensors file or a model folder"
 

@@ -1,7 +1,7 @@
 """Model files: reads GGUF and safetensors in place, and writes GGUF."""
 
-from ._errors import FileFormatError
-from ._load import load
-from ._save import save
+from .errors import FileFormatError
+from .reader import load
+from .writer import save
 
 __all__ = ["FileFormatError", "load", "save"]

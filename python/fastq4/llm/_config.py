@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .. import FileFormatError
-from .._arrays import Floats
-from .._checks import FLOAT32_MAX, is_integer
+from .._core.arrays import Floats
+from .._core.checks import FLOAT32_MAX, is_integer
 from ._architectures import Architecture
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .. import QTensor, quantize
-from .._files._mapping import release_pages
-from .._formats import find_format
+from .._core.formats import find_format
+from .._files.mapping import release_pages
 
 FLOAT_FORMATS = ("f32", "f16", "bf16")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Floats
+from .._core.arrays import Floats
 from ._architectures import BY_GGUF_NAME, GEMMA3, MATRICES, Architecture
 from ._config import MAX_HEAD_DIM, MAX_LAYERS, Attention, Config, Names, Settings
 

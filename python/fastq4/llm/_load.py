@@ -1,11 +1,11 @@
 """`load`: from a file, a folder or a name to a model."""
 
 from .. import load as load_tensors
-from .._checks import choice, integer
-from .._dispatch import device_for
-from .._formats import find_format
-from .._products import ROUNDS
-from .._settings import for_call
+from .._backends.dispatch import device_for
+from .._core.checks import choice, integer
+from .._core.formats import find_format
+from .._core.settings import for_call
+from .._ops.products import ROUNDS
 from . import _gguf, _transformers
 from ._config import Config
 from ._model import Model

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import KVCache, Layer, QTensor, compile, dequantize, full_layer, q4_matvec, rms_norm
-from .._arrays import Floats
-from .._checks import integer
+from .._core.arrays import Floats
+from .._core.checks import integer
 from ._sampling import Sampler
 
 CHUNK = 256  # the prompt tokens that go through the layers together, which bounds the scratch

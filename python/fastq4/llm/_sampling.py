@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from .._arrays import Floats
-from .._checks import integer, number
+from .._core.arrays import Floats
+from .._core.checks import integer, number
 
 
 class Sampler:

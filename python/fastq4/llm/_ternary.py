@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from .. import QTensor, dequantize, quantize
-from .._arrays import Floats, Shape
-from .._formats import find_format
+from .._core.arrays import Floats, Shape
+from .._core.formats import find_format
 from ._convert import row_chunks
 
 ROWS_PER_BYTE = 4

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._arrays import Array, Floats
+from .._core.arrays import Array, Floats
 from ._architectures import BY_MODEL_TYPE, MATRICES, Architecture
 from ._config import MAX_HEAD_DIM, MAX_LAYERS, Attention, Config, Names, Settings, read_json
 

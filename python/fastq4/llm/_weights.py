@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import KVCache, Layer, QTensor
-from .._arrays import Floats, Shape
-from .._files._mapping import release_pages
+from .._core.arrays import Floats, Shape
+from .._files.mapping import release_pages
 from ._architectures import MATRICES
 from ._config import Config
 from ._convert import FLOAT_FORMATS, head_format, quantize_to_fit

@@ -14,8 +14,8 @@ import numpy as np
 
 import fastq4
 
-from .._arrays import Array
-from .._formats import find_format
+from .._core.arrays import Array
+from .._core.formats import find_format
 from ._reference import Reference
 
 ACTIVATION_DTYPES = ("float32", "float16", "float64") + (

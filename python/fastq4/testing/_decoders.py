@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
-from .._tensor import QTensor
+from .._core.arrays import Array
+from .._tensor.qtensor import QTensor
 
 
 def _floats(array: Any) -> Array:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._arrays import Array
-from .._attention import KVCache
-from .._layers import Layer
-from .._quantize import Q8
-from .._tensor import QTensor
+from .._core.arrays import Array
+from .._layers.transformer import Layer
+from .._ops.attention import KVCache
+from .._ops.quantize import Q8
+from .._tensor.qtensor import QTensor
 from ._decoders import decode
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .._checks import choice
+from .._core.checks import choice
 from ._builders import builder, multiply_adds
 from ._case import Case
 

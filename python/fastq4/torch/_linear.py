@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .._arrays import (
+from .._core.arrays import (
     FLOAT32,
     as_array,
     check_real,
@@ -17,11 +17,11 @@ from .._arrays import (
     dense_dtype,
     lasting_array,
 )
-from .._checks import choice
-from .._formats import DENSE_FORMATS, type_letter
-from .._products import ROUNDS
-from .._stored import read_header
-from .._tensor import QTensor, Transposed
+from .._core.checks import choice
+from .._core.formats import DENSE_FORMATS, type_letter
+from .._ops.products import ROUNDS
+from .._tensor.qtensor import QTensor, Transposed
+from .._tensor.stored import read_header
 from . import _ops, _state_dict
 from ._operands import Operands
 from ._weight import FrozenWeight, decode, refuse_change

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from .. import _fastq4
-from .._arrays import Array
-from .._checks import integer
-from .._formats import Scaling
-from .._stored import PLANES, Header, header_of, planes_of, read_header, restore
-from .._tensor import QTensor, take_rows, wrap
+from .._core.arrays import Array
+from .._core.checks import integer
+from .._core.formats import Scaling
+from .._tensor.qtensor import QTensor, take_rows, wrap
+from .._tensor.stored import PLANES, Header, header_of, planes_of, read_header, restore
 
 Arguments = tuple[Tensor, Tensor | None, Tensor | None, str]  # data, scales, biases, layout
 

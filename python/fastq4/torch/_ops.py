@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import _products, _quantize
-from .._tensor import QTensor
+from .._ops import products as _products
+from .._ops import quantize as _quantize
+from .._tensor.qtensor import QTensor
 from ._operands import Arguments, Operands, shape_in, tensor_from
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

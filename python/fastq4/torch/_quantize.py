@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from .._checks import choice
-from .._formats import find_format
-from .._products import ROUNDS
-from .._quantize import quantize
-from .._stored import header_of
-from .._tensor import QTensor
+from .._core.checks import choice
+from .._core.formats import find_format
+from .._ops.products import ROUNDS
+from .._ops.quantize import quantize
+from .._tensor.qtensor import QTensor
+from .._tensor.stored import header_of
 from ._linear import Linear
 from ._operands import Operands
 from ._ops import FLOATS

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._stored import PLANES, Header, copied, planes_of, read_header, restore
-from .._tensor import wrap
+from .._tensor.qtensor import wrap
+from .._tensor.stored import PLANES, Header, copied, planes_of, read_header, restore
 from ._operands import Operands
 
 _PARTS = ("header", *PLANES)

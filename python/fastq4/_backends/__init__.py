@@ -1,0 +1,1 @@
+"""Runs steps on the CPU or a GPU, and times them."""

@@ -1,0 +1,152 @@
+"""Runs a list of steps on a GPU: plans them once, and records once for each set of weights."""
+
+import ctypes
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import _primitives as steps
+from ..._core.arrays import Array, Shape
+from ..._core.primitives import Matrix, Step
+from ..._tensor.qtensor import relayout
+from . import elementwise, products
+from .attention import attention
+from .device import Device
+from .memory import Memory, address_of
+from .plan import IndexCheck, Layout, Locate, Plan
+from .recording import Recording, Timing
+
+_MOST_PLANS, _MOST_SINGLE_STEPS = 16, 512
+
+_PLANNERS: dict[type, Any] = {
+    steps.Matvec: products.matvec,
+    steps.ExpertMatvec: products.expert_matvec,
+    steps.Vecmat: products.vecmat,
+    steps.Dequantize: products.dequantize,
+    steps.QuantizeQ8: elementwise.quantize_q8,
+    steps.Geglu: elementwise.geglu_step,
+    steps.Combine: elementwise.combine,
+    steps.Scale: elementwise.scale,
+    steps.RmsNorm: elementwise.rms_norm,
+    steps.Rope: elementwise.rope,
+    steps.Attention: attention,
+    steps.Copy: elementwise.copy,
+}
+
+
+class Program:
+    """Takes what the CPU's program does. Slot `i` of a run is `arrays[i - 1]`."""
+
+    def __init__(self, steps: Sequence[Step], locate: Locate, arena_bytes: int) -> None:
+        self._steps, self._locate, self._arena_bytes = steps, locate, arena_bytes
+        self._plans: dict[tuple[Device, Layout], Plan] = {}
+
+    def run(self, device: Device, arrays: Sequence[Array], timed: bool) -> list[Timing]:
+        """A bad index raises `IndexError(name, index, limit)` before anything is written."""
+        with device.lock:
+            plan, memory = self._plan(device, Layout()), device.memory
+            slots: list[Any] = [None, *arrays]
+            for check in plan.checks:
+                _check_indices(check, slots[check.slot])
+            before = memory.uploaded_bytes, memory.upload_ns
+            for planes, layout in plan.packed.items():
+                _unpack(memory, layout, planes, arrays, slots)
+
+            lasting = [slots[slot] for slot in plan.lasting_slots]
+            key, first_time = (id(self), timed, *map(id, lasting)), []
+            recording = memory.recorded(key)
+            if recording is None:
+                recording = Recording(device, functools.partial(self._plan, device), slots, timed)
+                memory.keep_recorded(key, recording, recording.scratch_bytes, [self, *lasting])
+                size, ns = memory.uploaded_bytes - before[0], memory.upload_ns - before[1]
+                first_time = [("transfer/weights", ns, size)] * (timed and ns > 0)
+            return first_time + recording.run(device, slots)
+
+    def _plan(self, device: Device, layout: Layout) -> Plan:
+        """Weights that are aligned otherwise need other kernels, and so a plan of their own."""
+        if (device, layout) not in self._plans:
+            plan = Plan(device, self._locate, self._arena_bytes, layout)
+            for step in self._steps:
+                _PLANNERS[type(step)](plan, step)
+                plan.end_step()
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[device, layout] = plan
+        return self._plans[device, layout]
+
+
+@dataclasses.dataclass(frozen=True)
+class _StandIn:
+    """All that a plan asks of an array."""
+
+    slot: int
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def _with_stand_ins(field: Any, arrays: dict[int, Array]) -> Any:
+    """Collects the arrays by id, in the order of their slots."""
+    if isinstance(field, tuple):
+        return getattr(type(field), "_make", tuple)([_with_stand_ins(f, arrays) for f in field])
+    if not isinstance(field, np.ndarray):
+        return field
+    arrays[id(field)] = field
+    return _StandIn(1 + list(arrays).index(id(field)), field.shape, field.strides, field.dtype)
+
+
+def single_step(device: Device, step: Step) -> tuple[Program, list[Array]]:
+    """A direct call's program, which serves every call like it, and the arrays of this one."""
+    arrays: dict[int, Array] = {}
+    pattern = _with_stand_ins(step, arrays)
+    key = type(step), pattern, *(f.hex() for f in step if isinstance(f, float))  # -0.0 is not 0.0
+    with device.lock:
+        programs = device.single_steps
+        if key not in programs:
+            if len(programs) >= _MOST_SINGLE_STEPS:
+                del programs[next(iter(programs))]
+            programs[key] = Program([pattern], lambda operand: (operand.slot, 0), 0)
+        return programs[key], list(arrays.values())
+
+
+def _check_indices(check: IndexCheck, array: Array) -> None:
+    memory = (ctypes.c_int64 * check.size).from_address(address_of(array) + check.offset)
+    indices = np.ctypeslib.as_array(memory)
+    outside = indices[(indices < 0) | (indices >= check.limit)]
+    if outside.size:
+        raise IndexError(check.name, int(outside[0]), check.limit)
+
+
+def _unpack(
+    memory: Memory,
+    layout: Matrix,
+    planes: tuple[int, ...],
+    arrays: Sequence[Array],
+    slots: list[Any],
+) -> None:
+    """Swaps in the standard layout of every stored panel, in which each row has the same offset."""
+    packed = dict(
+        zip(("data", "scales", "biases"), (arrays[slot - 1] for slot in planes), strict=False)
+    )
+
+    def unpack() -> Matrix:
+        whole = layout._replace(first_row=0, rows=len(packed["data"]), **packed)  # type: ignore[arg-type]
+        start = time.perf_counter_ns()
+        standard = relayout(whole, packed=False)
+        memory.upload_ns += time.perf_counter_ns() - start
+        return standard
+
+    data = packed["data"]  # often a view that lasts for one call, such as w[e]
+    owner = data.base if isinstance(data.base, np.ndarray) else data
+    standard = memory.kept_with(owner, ("unpacked", address_of(data), len(data)), unpack)
+    for slot, name in zip(planes, packed, strict=True):
+        slots[slot] = getattr(standard, name)

@@ -1,0 +1,1 @@
+"""`compile`: traces a function, fuses its steps and plans their memory."""

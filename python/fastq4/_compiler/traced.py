@@ -1,0 +1,275 @@
+"""The values that a function sees while it is being compiled."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from .._core.arrays import INT64, Array, Shape
+from .._ops.call import begin
+from .._ops.elementwise import add, multiply, scale
+from .._ops.products import at_operator
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+Inputs = list[Any]  # one call's flattened arguments, then the caches that the function captured
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that a program uses: made from a call's inputs by `fetch`, or else by its steps."""
+
+    nbytes: int
+    fetch: Callable[[Inputs], Array] | None = None
+    is_aligned: bool = True
+    is_stale: bool = False  # since the function changed it in place, as with +=
+
+
+def untraceable(what: str) -> TypeError:
+    return TypeError(
+        f"{what} cannot be traced: a traced value has no contents until the compiled function "
+        "runs. Use fastq4's operations on it, or do this outside fastq4.compile"
+    )
+
+
+def _refuse(what: str) -> Callable[..., NoReturn]:
+    def refusal(*_: object, **__: object) -> NoReturn:
+        raise untraceable(what)
+
+    return refusal
+
+
+class _Opaque:
+    """Refuses, by name, whatever would need the value itself."""
+
+    trace: Trace
+    _is_traced = True
+
+    __bool__ = _refuse("a branch on a traced value")
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse("a comparison or branch on a traced value")
+    __eq__ = __ne__ = _refuse("a comparison or branch on a traced value")
+    __int__ = __float__ = __index__ = _refuse("using a traced value as a Python number")
+    __array__ = _refuse("a NumPy call on a traced value")
+    __setitem__ = _refuse("assigning into a traced value")
+    __pow__ = __rpow__ = __abs__ = __truediv__ = __rtruediv__ = _refuse("this arithmetic")
+    __and__ = __or__ = __xor__ = __invert__ = __lshift__ = __rshift__ = _refuse("this arithmetic")
+    __rfloordiv__ = __rmod__ = __round__ = _refuse("this arithmetic")
+    __hash__ = object.__hash__
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        # `array + traced` and the like arrive here
+        name = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.matmul: "matmul"}.get(
+            ufunc
+        )
+        if name is None or method != "__call__" or options:
+            raise untraceable(f"the NumPy call np.{ufunc.__name__}")
+        left, right = inputs
+        if left is self:
+            return getattr(self, f"__{name}__")(right)
+        return getattr(self, f"__r{name}__")(left)
+
+    def __array_function__(self, function: Callable[..., Any], *_: object) -> Any:
+        if function is np.shape:
+            return self.shape
+        raise untraceable(f"the NumPy call np.{function.__name__}")
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            raise untraceable(f"the NumPy call .{name}")
+        raise AttributeError(f"a traced value has no attribute {name!r}")
+
+
+def contiguous_strides(shape: Shape, itemsize: int) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Traced(_Opaque):
+    """A strided view of a buffer. As in NumPy, `offset` and `strides` count bytes."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        buffer: Buffer,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        offset: int = 0,
+        strides: Shape | None = None,
+    ) -> None:
+        self.trace, self.buffer, self.shape, self.dtype = trace, buffer, shape, dtype
+        self.offset = offset
+        self.strides = contiguous_strides(shape, dtype.itemsize) if strides is None else strides
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        wanted = contiguous_strides(self.shape, self.dtype.itemsize)
+        return all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
+        )
+
+    @property
+    def T(self) -> Traced:
+        return self._view(self.shape[::-1], self.strides[::-1])
+
+    def _view(self, shape: Shape, strides: Shape | None, moved: int = 0) -> Traced:
+        return Traced(self.trace, self.buffer, shape, self.dtype, self.offset + moved, strides)
+
+    def _stand_in(self) -> Array:
+        """An array of this shape with no memory, on which NumPy checks shapes and indices."""
+        return np.broadcast_to(np.int8(0), self.shape)
+
+    def swapaxes(self, first: int, second: int) -> Traced:
+        shape = self._stand_in().swapaxes(first, second).shape
+        strides = list(self.strides)
+        strides[first], strides[second] = strides[second], strides[first]
+        return self._view(shape, tuple(strides))
+
+    def reshape(self, *shape: Any) -> Traced:
+        new_shape = self._stand_in().reshape(*shape).shape
+        return begin("reshape", None).convert(self, self.dtype)._view(new_shape, None)
+
+    def expanded(self, shape: Shape) -> Traced:
+        """As `np.broadcast_to`."""
+        own = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return self._view(shape, (0,) * (len(shape) - self.ndim) + tuple(own))
+
+    def __getitem__(self, key: Any) -> Traced:
+        parts = list(key) if isinstance(key, tuple) else [key]
+        for part in parts:
+            is_index = isinstance(part, numbers.Integral) and not isinstance(part, bool)
+            if not (is_index or part is None or part is ... or isinstance(part, slice)):
+                raise untraceable("indexing with anything but constant integers and slices")
+        shape = self._stand_in()[key].shape
+        named = sum(part is not None and part is not ... for part in parts)
+        place = parts.index(...) if ... in parts else len(parts)
+        parts[place : place + 1] = [slice(None)] * (self.ndim - named)
+
+        axes = zip(self.shape, self.strides, strict=True)
+        strides, moved = [], 0
+        for part in parts:
+            if part is None:
+                strides.append(0)
+                continue
+            length, stride = next(axes)
+            if isinstance(part, slice):
+                start, _, step = part.indices(length)
+                strides.append(stride * step)
+                moved += stride * start
+            else:
+                moved += stride * (int(part) % length)
+        return self._view(shape, tuple(strides), moved if math.prod(shape) else 0)
+
+    def __len__(self) -> int:
+        return len(self._stand_in())
+
+    def __add__(self, other: Any) -> Any:
+        return self._on_host(operator.add, other) if self._are_integers(other) else add(self, other)
+
+    def __mul__(self, other: Any) -> Any:
+        if self._are_integers(other):
+            return self._on_host(operator.mul, other)
+        if isinstance(other, numbers.Real) and math.isfinite(other):
+            return scale(self, float(other))
+        return multiply(self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __pos__(self) -> Any:
+        return self * 1
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        if self._are_integers(other):
+            return self._on_host(operator.sub, other)
+        return add(self, scale(other, -1))
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __iadd__(self, other: Any) -> Any:
+        return self._replaced_by(self + other)
+
+    def __isub__(self, other: Any) -> Any:
+        return self._replaced_by(self - other)
+
+    def __imul__(self, other: Any) -> Any:
+        return self._replaced_by(self * other)
+
+    def _replaced_by(self, result: Traced) -> Traced:
+        """`x += y` makes a new value. Another name for the old one would miss the change, so using
+        it from now on is an error."""
+        if self.ndim == 0 and self.buffer.nbytes == self.nbytes:  # a Python number
+            return result
+        if self.buffer.fetch is not None:
+            raise TypeError("changing an argument in place cannot be traced; write x = x + y")
+        self.buffer.is_stale = True
+        return result
+
+    def __matmul__(self, other: Any) -> Any:
+        return at_operator(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return at_operator(other, self)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return self._on_host(operator.floordiv, other)
+
+    def __mod__(self, other: Any) -> Any:
+        return self._on_host(operator.mod, other)
+
+    def _are_integers(self, other: Any) -> bool:
+        """Whether both are integers that are known when a call starts."""
+        if isinstance(other, Traced):
+            return self._are_integers(0) and other._are_integers(0)
+        is_integer = type(other) is int or (
+            isinstance(other, np.ndarray | np.generic) and other.dtype.kind in "iu"
+        )
+        return is_integer and self.dtype.kind in "iu" and self.buffer.fetch is not None
+
+    def _on_host(self, function: Callable[[Any, Any], Any], other: Any) -> Traced:
+        """Arithmetic on positions and ids is done in Python, just before each dispatch."""
+        if not self._are_integers(other):
+            raise untraceable("this arithmetic")
+
+        def fetch(inputs: Inputs) -> Array:
+            right = read_view(other, inputs) if isinstance(other, Traced) else other
+            with np.errstate(divide="raise"):
+                result = function(read_view(self, inputs).astype(INT64), np.asarray(right, INT64))
+            return np.array(result, INT64, order="C")
+
+        return self.trace.fetched(fetch, np.broadcast_shapes(self.shape, np.shape(other)), INT64)
+
+    def __repr__(self) -> str:
+        return f"Traced(shape={self.shape}, dtype={self.dtype})"
+
+
+def read_view(view: Traced, inputs: Inputs) -> Array:
+    """The contents of a view of one of a call's inputs."""
+    assert view.buffer.fetch is not None
+    whole = view.buffer.fetch(inputs)
+    if view.size == 0:
+        return np.empty(view.shape, view.dtype)
+    return np.ndarray(
+        view.shape, view.dtype, whole.reshape(-1).view(np.uint8), view.offset, view.strides
+    )

@@ -1,0 +1,1 @@
+"""The bottom layer: arrays, argument checks, the format table, primitive steps and settings."""

@@ -1,0 +1,155 @@
+"""The primitive steps that a back end runs. csrc/runtime/primitives.h says what each one does."""
+
+from typing import Any, NamedTuple
+
+from .. import _fastq4
+
+Operand = Any  # a NumPy array, a traced value, or None
+
+GROUP = 32  # activations that share an int8 scale
+F32, F16, BF16 = range(3)
+ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "relu2": 3}
+
+
+class Matrix(NamedTuple):
+    format: int
+    packed: bool
+    first_row: int
+    rows: int
+    cols: int
+    row_bytes: int
+    group_size: int
+    scale_type: int
+    data: Operand
+    scales: Operand = None
+    biases: Operand = None
+
+
+class Activations(NamedTuple):
+    floats: Operand
+    values: Operand = None
+    scales: Operand = None
+
+
+class Matvec(NamedTuple):
+    w: tuple[Matrix, ...]
+    y: tuple[Operand, ...]
+    x: Activations
+    vectors: int
+    round: bool
+    gate: int = 0
+
+
+class ExpertMatvec(NamedTuple):
+    w: Matrix
+    experts: int
+    expert_step: int
+    ids: Operand
+    slots: int
+    slots_per_vector: int
+    x: Activations
+    y: Operand
+    round: bool
+
+
+class Vecmat(NamedTuple):
+    w: Matrix
+    a: Operand
+    y: Operand
+    vectors: int
+    skip_zeros: bool
+
+
+class Dequantize(NamedTuple):
+    w: Matrix
+    rows: Operand
+    row_count: int
+    scale: float
+    y: Operand
+
+
+class QuantizeQ8(NamedTuple):
+    x: Operand
+    values: Operand
+    scales: Operand
+    groups: int
+
+
+class Geglu(NamedTuple):
+    gate: Operand
+    up: Operand
+    y: Operand
+    size: int
+    activation: int
+
+
+class Combine(NamedTuple):
+    a: Operand
+    b: Operand
+    y: Operand
+    rows: int
+    cols: int
+    multiply: bool
+
+
+class Scale(NamedTuple):
+    x: Operand
+    factor: float
+    y: Operand
+    size: int
+
+
+class RmsNorm(NamedTuple):
+    x: Operand
+    weight: Operand
+    y: Operand
+    rows: int
+    cols: int
+    eps: float
+
+
+class Rope(NamedTuple):
+    x: Operand
+    positions: Operand
+    one_for_each_row: bool
+    freq_factors: Operand
+    y: Operand
+    rows: int
+    heads: int
+    dim: int
+    base: float
+    interleaved: bool
+
+
+class Attention(NamedTuple):
+    q: Operand
+    k: Operand
+    v: Operand
+    kv_type: int
+    position: Operand
+    keys: int
+    y: Operand
+    queries: int
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float
+    window: int
+
+
+class Copy(NamedTuple):
+    x: Operand
+    from_type: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    y: Operand
+    to_type: int
+    position: Operand = None
+    position_stride: int = 0
+
+
+Step = tuple[Any, ...]
+
+CODES: dict[type, int] = {
+    globals()[name.title().replace("_", "")]: code for code, name in enumerate(_fastq4.PRIMITIVES)
+}

@@ -1,0 +1,204 @@
+"""Where and how calls run: the back end, threads, instruction set and strategy."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import os
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import _fastq4
+from .checks import choice, integer
+from .imports import late_import
+
+if TYPE_CHECKING:
+    from .._backends.gpu import Unusable
+    from .._backends.profiler import Profile
+    from .._compiler.trace import Trace
+
+
+class BackendUnavailable(RuntimeError):
+    """The named back end cannot run here. fastq4 never falls back from a named one."""
+
+    __module__ = "fastq4"
+
+
+class Settings(NamedTuple):
+    """As the native code reads them."""
+
+    isa: int
+    threads: int  # 0 for the process's count, which the C API and threadpoolctl can change too
+    strategy: int
+    backend: str
+
+
+_ISA_NAMES = ("scalar", "avx2", "avxvnni", "avx512vnni", "neon", "dotprod", "i8mm")
+_ISAS = _fastq4.isas()
+_USABLE_ISAS = {name: code for code, (name, built, runs) in enumerate(_ISAS) if built and runs}
+_STRATEGIES = {"auto": 4, "activation-parallel": 1, "weight-parallel": 2, "no-parallel": 3}
+BACKEND_NAMES = dict.fromkeys(("cpu", "metal", "vulkan", "auto"))
+_UNCHANGED: Any = object()
+
+
+class ThreadState(threading.local):
+    overrides: tuple[dict[str, Any], ...] = ()  # of the open `options` blocks
+    resolved: tuple[object, Settings] | None = None  # with the `_configured` that it came from
+    trace: Trace | None = None
+    profiles: tuple[Profile, ...] = ()
+
+
+state = ThreadState()
+_configured: dict[str, Any] = {}  # replaced, never changed, so that threads notice
+_configuring = threading.Lock()
+
+
+def _isa_code(function: str, name: str, isa: object) -> int:
+    choice(function, name, isa, dict.fromkeys(_ISA_NAMES))
+    if isa in _USABLE_ISAS:
+        return _USABLE_ISAS[str(isa)]
+    is_built = any(built for known, built, _ in _ISAS if known == isa)
+    cause = "this CPU lacks it" if is_built else "this build has no kernels for it"
+    usable = ", ".join(_USABLE_ISAS)
+    raise ValueError(f"{function}: {name} is {isa!r}, but {cause}; usable here: {usable}")
+
+
+def _parse(function: str, key: str, value: Any, name: str | None = None) -> Any:
+    name = name or key
+    if key == "threads":
+        return integer(function, name, value, 1, _fastq4.MAX_THREADS)
+    if key == "isa":
+        return _isa_code(function, name, value)
+    if key == "strategy":
+        return choice(function, name, value, _STRATEGIES)
+    choice(function, name, value, BACKEND_NAMES)
+    return value
+
+
+@functools.cache
+def _default(key: str) -> Any:
+    variable = f"FASTQ4_{key.upper()}"
+    text = os.environ.get(variable, "").strip().lower() if key in ("isa", "backend") else ""
+    if text:
+        return _parse("fastq4", key, text, variable)
+    fastest = max(_USABLE_ISAS.values())
+    return {"isa": fastest, "threads": 0, "strategy": _STRATEGIES["auto"], "backend": "cpu"}[key]
+
+
+def _forget_defaults() -> None:
+    """A forked worker is often given an affinity mask or an environment of its own."""
+    global _configured, _configuring
+    _default.cache_clear()
+    _configured, _configuring = dict(_configured), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_defaults)
+
+
+def current() -> Settings:
+    """The calling thread's settings."""
+    resolved, configured = state.resolved, _configured
+    if resolved is None or resolved[0] is not configured:
+        given = functools.reduce(operator.or_, state.overrides, configured)
+        values = (given[key] if key in given else _default(key) for key in Settings._fields)
+        state.resolved = resolved = (configured, Settings(*values))
+    return resolved[1]
+
+
+def for_call(function: str, backend: str | None) -> Settings:
+    """The calling thread's settings, with the call's own back end if it names one."""
+    settings = current()
+    if backend is None or backend is settings.backend:
+        return settings
+    choice(function, "backend", backend, BACKEND_NAMES)
+    return settings._replace(backend=backend)
+
+
+def unavailable(function: str, backend: str, fault: Unusable) -> BackendUnavailable:
+    return BackendUnavailable(
+        f"{function}: cannot run on {backend!r}: {fault.reason} ({fault.remedy})"
+    )
+
+
+def configure(
+    *,
+    backend: str | None = _UNCHANGED,
+    threads: int | None = _UNCHANGED,
+    isa: str | None = _UNCHANGED,
+    strategy: str | None = _UNCHANGED,
+) -> None:
+    """Sets process-wide defaults. They override FASTQ4_BACKEND, FASTQ4_THREADS and FASTQ4_ISA.
+
+    An omitted argument stays as it is; `None` returns it to the environment's or built-in value.
+    Those are looked up again, so `configure()` notices a new affinity mask.
+    """
+    global _configured
+    given = {"backend": backend, "threads": threads, "isa": isa, "strategy": strategy}
+    changes = {
+        key: None if value is None else _parse("configure", key, value)
+        for key, value in given.items()
+        if value is not _UNCHANGED
+    }
+    with _configuring:
+        _default.cache_clear()
+        _fastq4.forget_defaults()
+        if "threads" in changes:
+            _fastq4.set_threads(changes.pop("threads") or 0)
+        _configured = {k: new for k, new in (_configured | changes).items() if new is not None}
+
+
+@contextlib.contextmanager
+def options(
+    *,
+    backend: str | None = None,
+    threads: int | None = None,
+    isa: str | None = None,
+    strategy: str | None = None,
+) -> Iterator[None]:
+    """Overrides `configure` in the calling thread, for a `with` block. A call's `backend` wins."""
+    if state.trace is not None:
+        raise TypeError("options: cannot be traced; put it around the compiled function's call")
+    given = {"backend": backend, "threads": threads, "isa": isa, "strategy": strategy}
+    parsed = {k: _parse("options", k, value) for k, value in given.items() if value is not None}
+    state.overrides, state.resolved = (*state.overrides, parsed), None
+    try:
+        yield
+    finally:  # blocks in coroutines need not end in order
+        state.overrides = tuple(other for other in state.overrides if other is not parsed)
+        state.resolved = None
+
+
+def _describe_backends() -> dict[str, dict[str, Any]]:
+    with late_import():
+        from .._backends import gpu as _gpu
+
+    backends: dict[str, dict[str, Any]] = {"cpu": {"available": True, "reason": "always available"}}
+    for name in _gpu.BACKENDS:
+        try:
+            found = _gpu.find_device(name)
+        except _gpu.Unusable as fault:
+            backends[name] = {"available": False, "reason": fault.reason}
+            continue
+        kind = "" if found.facts.is_hardware else ", which is software"
+        backends[name] = {
+            "available": True,
+            "reason": f"found {found.facts.name}{kind}",
+            "is_hardware": found.facts.is_hardware,
+            "devices": [facts.name for facts in found.devices],
+        }
+    return backends
+
+
+def info() -> dict[str, Any]:
+    """The version, the calling thread's settings, and what is usable here. It loads GPU drivers."""
+    settings = current()
+    return {
+        "version": _fastq4.VERSION,
+        "isa": _ISAS[settings.isa][0],
+        "isas": list(_USABLE_ISAS),
+        "threads": settings.threads or _fastq4.threads(),
+        "backend": settings.backend,
+        "backends": _describe_backends(),
+    }

@@ -1,0 +1,149 @@
+"""Parses a GGUF header, trusting none of its counts and lengths.
+
+| "GGUF" | version u32 | tensors u64 | keys u64 | each key: name, type u32, value |
+| each tensor: name, dimensions u32, lengths u64 (columns first), type u32, offset u64 |
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+from .._core.arrays import Array, Shape
+from . import limits
+from .checkpoint import check_dimensions, count_elements
+from .errors import quoted
+from .gguf_values import (
+    ARRAY,
+    BOOL,
+    LENGTH,
+    NUMBER_TYPES,
+    STRING,
+    Strings,
+    decode_text,
+    python_number,
+)
+from .mapping import File
+
+ALIGNMENT_KEY, DEFAULT_ALIGNMENT = "general.alignment", 32
+SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS = "split.no", "split.count", "split.tensors.count"
+
+
+class Record(NamedTuple):
+    shape: Shape
+    elements: int
+    type_id: int
+    offset: int  # from the first aligned byte after the header
+
+
+class Header(NamedTuple):
+    metadata: dict[str, Any]
+    records: dict[str, Record]
+    size: int
+
+
+def read_header(file: File) -> Header:
+    return _Parser(file).header()
+
+
+class _Parser:
+    def __init__(self, file: File) -> None:
+        self.file, self.at = file, 0
+        self.memory = file.data[: limits.GGUF_HEADER_BYTES].data
+        self.subject = "the header"  # what is being read, for errors
+        self.values = self.strings = 0
+
+    def header(self) -> Header:
+        _, version = self.unpack("<4sI")
+        self.check_version(version)
+        tensors, keys = self.unpack("<QQ")
+        self.check_limit(tensors, limits.GGUF_TENSORS, "tensors")
+        self.count_values(keys)
+
+        metadata: dict[str, Any] = {}
+        for index in range(keys):
+            key = self.name("key", index, metadata)
+            metadata[key] = self.value(*self.unpack("<I"))
+        records: dict[str, Record] = {}
+        for index in range(tensors):
+            name = self.name("tensor", index, records)
+            (dimensions,) = self.unpack("<I")
+            check_dimensions(self.file, name, dimensions)
+            *lengths, type_id, offset = self.unpack(f"<{dimensions}QIQ")
+            shape = tuple(reversed(lengths))
+            records[name] = Record(shape, count_elements(self.file, name, shape), type_id, offset)
+        return Header(metadata, records, self.at)
+
+    def check_version(self, version: int) -> None:
+        if version in (1 << 24, 2 << 24, 3 << 24):
+            raise self.file.error(
+                "this is big-endian GGUF, and fastq4 reads only little-endian files"
+            )
+        if version not in (2, 3):
+            raise self.file.error(f"this is GGUF version {version}, and fastq4 reads 2 and 3")
+
+    def check_limit(self, count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise self.file.error(f"{self.subject} claims {count} {what}; the limit is {limit}")
+
+    def count_values(self, count: int) -> None:
+        self.values += count
+        self.check_limit(self.values, limits.GGUF_VALUES, "keys and inner arrays")
+
+    def take(self, size: int) -> Array:
+        start, self.at = self.at, self.at + size
+        if self.at > self.file.data.size:
+            raise self.file.cut_off(self.subject, self.at)
+        self.check_limit(self.at, limits.GGUF_HEADER_BYTES, "bytes of header")
+        return self.file.data[start : self.at]
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(layout, self.take(struct.calcsize(layout)).data)
+
+    def text(self) -> str:
+        return decode_text(self.take(*self.unpack("<Q")).tobytes())
+
+    def name(self, kind: str, index: int, seen: dict[str, Any]) -> str:
+        self.subject = f"the name of {kind} {index}"
+        (size,) = self.unpack("<Q")
+        self.check_limit(size, limits.GGUF_NAME_BYTES, "bytes")
+        name = decode_text(self.take(size).tobytes())
+        self.subject = f"{kind} {quoted(name)}"
+        if name in seen:
+            raise self.file.error(f"{self.subject} appears twice")
+        return name
+
+    def value(self, code: int) -> Any:
+        if code == STRING:
+            return self.text()
+        if code == ARRAY:
+            return self.array(depth=1)
+        return python_number(self.numbers(code, 1).item(), code)
+
+    def array(self, depth: int) -> Any:
+        self.check_limit(depth, limits.GGUF_NESTING, "levels of nesting")
+        code, count = self.unpack("<IQ")
+        if code == STRING:
+            return self.string_array(count)
+        if code == ARRAY:
+            self.count_values(count)
+            return tuple(self.array(depth + 1) for _ in range(count))
+        return self.numbers(code, count)
+
+    def numbers(self, code: int, count: int) -> Array:
+        if code not in NUMBER_TYPES:
+            raise self.file.error(f"{self.subject} has the unknown value type {code}")
+        raw = self.take(count * NUMBER_TYPES[code].itemsize)
+        if code == BOOL and raw.max(initial=0) > 1:
+            raise self.file.error(f"{self.subject} holds {raw.max()} as a bool")
+        return raw.view(NUMBER_TYPES[code])
+
+    def string_array(self, count: int) -> Strings:
+        """Only finds the end. This loop is most of the time that opening a model takes."""
+        self.strings += count
+        self.check_limit(self.strings, limits.GGUF_STRINGS, "strings")
+        end, memory, read_length = self.at, self.memory, LENGTH.unpack_from
+        try:
+            for _ in range(count):
+                end += 8 + read_length(memory, end)[0]
+        except (struct.error, OverflowError):
+            end += 8  # beyond the file or the limit, which `take` reports
+        return Strings(self.take(end - self.at), count)

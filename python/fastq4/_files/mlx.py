@@ -1,0 +1,106 @@
+"""Joins each quantized MLX layer's `weight`, `scales` and `biases` into one affine tensor."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._core.arrays import Shape
+from .._core.formats import GROUP_SIZES
+from .._tensor.qtensor import QTensor
+from .checkpoint import Entry, Stored
+from .errors import quoted
+from .json_files import is_count, read_json
+from .mapping import File, map_file
+
+_DEFAULTS = {"mode": "affine", "bits": 4, "group_size": 64}
+
+
+class _Layer(NamedTuple):
+    codes: Stored
+    scales: Stored
+    biases: Stored | None
+    settings: dict[str, Any] | None  # None if config.json says that it is not quantized
+
+    @property
+    def file(self) -> File:
+        return self.codes.file
+
+    @property
+    def format(self) -> str:
+        if self.settings is None:
+            return self.codes.format
+        mode, bits = self.settings["mode"], self.settings["bits"]
+        return f"affine{bits}" if mode == "affine" else f"mlx {mode}"
+
+    @property
+    def shape(self) -> Shape:
+        if self.settings is None:
+            return self.codes.shape
+        return (*self.codes.shape[:-1], self.codes.shape[-1] * 32 // self.settings["bits"])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes or 0 for part in (self.codes, self.scales, self.biases) if part)
+
+    def view(self) -> QTensor:
+        if self.settings is None:
+            raise ValueError("it has scales, but config.json says that it is not quantized")
+        mode, bits, group_size = (self.settings[key] for key in _DEFAULTS)
+        if mode != "affine" or bits not in (4, 8) or group_size not in GROUP_SIZES:
+            raise ValueError(
+                f"it has mode {quoted(mode)} with {bits} bits in groups of {group_size}, and "
+                "fastq4 reads mode 'affine' with 4 or 8 bits in groups of 32, 64 or 128"
+            )
+        if self.biases is None:
+            raise ValueError("it has scales, but no biases")
+        for part in (self.scales, self.biases):
+            if part.format not in ("f32", "f16", "bf16"):
+                raise ValueError(f"its scales and biases must be floats, not {part.format}")
+        arrays = (self.codes.array(), self.scales.array(), self.biases.array())
+        return QTensor.from_affine(*arrays, group_size=group_size, bits=bits)
+
+
+def join_affine(tensors: dict[str, Stored], folder: Path) -> Mapping[str, Entry]:
+    """Only config.json can tell 4 bits in groups of 64 from 8 bits in groups of 32."""
+    layers = [
+        layer
+        for name, codes in tensors.items()
+        if codes.format == "u32" and codes.shape and name.endswith(".weight")
+        if f"{(layer := name.removesuffix('.weight'))}.scales" in tensors
+    ]
+    if not layers or not (folder / "config.json").exists():
+        return tensors
+    config = map_file(folder / "config.json")
+    quantization = read_json(config, "the file", unique_keys=False).get("quantization")
+    if quantization is None:
+        return tensors
+    if not isinstance(quantization, dict):
+        raise config.error(f'"quantization" must be a JSON object, not {quoted(quantization)}')
+
+    joined: dict[str, Entry] = dict(tensors)
+    for layer in layers:
+        codes, scales = tensors[f"{layer}.weight"], tensors[f"{layer}.scales"]
+        biases, settings = tensors.get(f"{layer}.biases"), _settings(config, quantization, layer)
+        joined[f"{layer}.weight"] = _Layer(codes, scales, biases, settings)
+        del joined[f"{layer}.scales"]
+        joined.pop(f"{layer}.biases", None)
+    return joined
+
+
+def _settings(config: File, quantization: dict[str, Any], layer: str) -> dict[str, Any] | None:
+    """As in MLX, what an override leaves out comes from the defaults, not from the model's."""
+    override = quantization.get(layer, True)
+    if override is False:
+        return None
+    given = quantization if override is True else override
+    if not isinstance(given, dict):
+        raise config.error(
+            f"the quantization of {quoted(layer)} must be true, false or a JSON object, "
+            f"not {quoted(given)}"
+        )
+    settings = {key: given.get(key, default) for key, default in _DEFAULTS.items()}
+    for key, value in settings.items():
+        if not (isinstance(value, str) if key == "mode" else is_count(value) and value):
+            wanted = "a string" if key == "mode" else "a positive integer"
+            raise config.error(f'"{key}" for {quoted(layer)} must be {wanted}, not {quoted(value)}')
+    return settings

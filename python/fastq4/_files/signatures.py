@@ -1,0 +1,56 @@
+"""Tells a file's kind from its first bytes, and says what a wrong one really is."""
+
+import os
+from pathlib import Path
+
+from .errors import file_error, quoted
+from .mapping import File, map_file
+
+GGUF_MAGIC = b"GGUF"
+
+_OTHER_KINDS = {
+    (b"version https://git-lfs",): "a Git LFS pointer, not the weights; run `git lfs pull`",
+    (b"<!doctype", b"<html", b"<head", b"<!--"): (
+        "an HTML page, not the weights; download the file itself, not the page that links to it"
+    ),
+    (b"<?xml",): "an XML page, not the weights; the download may have been refused",
+    (b"pk\x03\x04",): "a zip archive, such as a PyTorch checkpoint; convert it to safetensors",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle; convert it to safetensors",
+    (b"\x1f\x8b",): "compressed with gzip; unpack it first",
+    (b"lmgg", b"fmgg", b"tjgg"): "in a GGML format from before GGUF; convert the model again",
+    (b"fugg",): "big-endian GGUF, and fastq4 reads only little-endian files",
+}
+
+
+def identify(file: File) -> str:
+    """Returns "GGUF" or "safetensors". The name of the file is not trusted."""
+    head = file.data[:256].tobytes()
+    if GGUF_MAGIC.startswith(head[:4]):
+        return "GGUF"
+    # Safetensors has no magic. It opens with a length, which could pass for any signature below.
+    opens_json = head[8:].lstrip().startswith(b"{")
+    if opens_json and head[4:8] == bytes(4):
+        return "safetensors"
+
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    for signatures, kind in _OTHER_KINDS.items():
+        if text.lower().startswith(signatures):
+            raise file.error(f"this is {kind}")
+    if len(head) > 8 and not any(head):
+        raise file.error("the file starts with zeros, as an unfinished download does")
+    if len(head) > 8 and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in text[:32]):
+        start = quoted(text[:60].decode(errors="replace"))
+        raise file.error(f"this is text, not GGUF or safetensors: it starts with {start}")
+    if opens_json or file.path.suffix == ".safetensors":
+        return "safetensors"  # a damaged one, of which its reader can say more
+    raise file.error(f"this is neither GGUF nor safetensors: it starts with {head[:8]!r}")
+
+
+def map_shard(path: Path, kind: str, asked_for: Path) -> File:
+    """One of the files of a model that is split."""
+    if not os.path.isfile(path):  # unlike Path's, it never raises for an impossible name
+        raise file_error(asked_for, f"the shard {quoted(path.name)} is missing")
+    file = map_file(path)
+    if (found := identify(file)) != kind:
+        raise file.error(f"this shard is {found}, not {kind}")
+    return file

@@ -1,0 +1,1 @@
+"""What this installation can do: `info()`, the GPU self-check, and the C library's paths."""

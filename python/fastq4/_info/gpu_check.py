@@ -1,0 +1,153 @@
+"""Whether a GPU gives the CPU's numbers: the self-check behind "auto", and `fastq4 gpu-check`."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import fastq4
+
+from .._backends.gpu.device import BACKENDS, Device, find_device, open_device
+from .._backends.gpu.facts import Unusable
+from .._core.arrays import Floats
+from .._core.settings import state
+
+TOLERANCE = 1e-3  # of the largest result; float32 sums in another order differ by far less
+_SELF_CHECK_SIZE = 96
+
+_Probe = Callable[..., Floats]  # takes `backend`
+
+
+def _probes(size: int) -> dict[str, _Probe]:
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> Floats:
+        return rng.standard_normal(shape, dtype=np.float32)
+
+    width = -(-size // 32) * 32
+    w, x = fastq4.quantize(normal(size, width)), normal(6, width)
+
+    def quantized(backend: str) -> Floats:
+        batches = (x[:1], x, np.tile(x, (6, 1)))  # one for each kernel
+        return np.vstack(
+            [fastq4.q4_matvec(w, b, precision="float32", backend=backend) for b in batches]
+        )
+
+    q, k, v = normal(3, 40, 2, 64)
+
+    def attention(backend: str) -> Floats:
+        turned = fastq4.rope(fastq4.rms_norm(q, backend=backend), backend=backend)
+        return np.vstack(
+            [fastq4.causal_attention(p, k, v, backend=backend) for p in (turned, q[-1:])]
+        )
+
+    matmul = functools.partial(fastq4.matmul, normal(size, size), normal(size, size))
+    return {"matmul": matmul, "quantized": quantized, "attention": attention}
+
+
+def _run_probe(device: Device, probe: _Probe) -> dict[str, Any]:
+    before, times, results = device.allocated_bytes(), [], []
+    for _ in range(2):
+        start = time.perf_counter()
+        results.append(probe(backend=device.backend))
+        times.append((time.perf_counter() - start) * 1e3)
+    expected = probe(backend="cpu")
+    with np.errstate(all="ignore"):
+        error = float(np.abs(np.array(results) - expected).max() / np.abs(expected).max())
+        checksum = float(results[-1].sum(dtype=np.float64))
+    return {
+        "cold_ms": times[0],
+        "warm_ms": times[1],
+        "memory_growth_bytes": device.allocated_bytes() - before,
+        "checksum": checksum if np.isfinite(checksum) else None,
+        "cpu_checksum": float(expected.sum(dtype=np.float64)),
+        "error": error if np.isfinite(error) else None,
+        "matches_cpu": error <= TOLERANCE,
+    }
+
+
+def _examine(backend: str, size: int, report: dict[str, Any]) -> None:
+    """Fills in what it learns, and raises Unusable at the reason to fail."""
+    if backend not in BACKENDS:
+        raise Unusable(f"{backend} is not a GPU back end", "leave out --backend")
+    report["devices"] = [facts.name for facts in find_device(backend).devices]
+    device = open_device(backend)
+    facts = device.facts
+    report["device"] = dataclasses.asdict(facts)
+    try:
+        for name, probe in _probes(size).items():
+            report["probes"][name] = _run_probe(device, probe)
+    except fastq4.BackendUnavailable as error:
+        report["shaders"]["state"] = "failed"
+        raise error.__cause__ or error from None
+    except MemoryError as error:
+        raise Unusable(str(error), "free some memory, or use a smaller --probe") from None
+    except RuntimeError as error:
+        raise Unusable(str(error), "close other GPU work, or restart, and try again") from None
+    finally:
+        so_far = report["shaders"]["state"]
+        report["shaders"] = {
+            "state": "compiled" if device.shaders.libraries and so_far != "failed" else so_far,
+            "libraries": len(device.shaders.libraries),
+            "compile_ms": device.shaders.compile_seconds * 1e3,
+        }
+
+    wrong = [name for name, result in report["probes"].items() if not result["matches_cpu"]]
+    if wrong:
+        reason = f"the GPU's numbers differ from the CPU's in: {', '.join(wrong)}"
+        raise Unusable(reason, 'use backend="cpu", and report this output')
+    if not facts.is_hardware:
+        raise Unusable(f"{facts.name} is emulated or software, not a GPU", "run it on a real GPU")
+
+
+def check(backend: str | None, size: int) -> dict[str, Any]:
+    """The report of `fastq4 gpu-check`. By default it is about the first back end with a device."""
+    for candidate in () if backend else BACKENDS:
+        with contextlib.suppress(Unusable):
+            find_device(candidate)
+            backend = backend or candidate
+    report: dict[str, Any] = {
+        "verdict": "PASS",
+        "reason": None,
+        "remedy": None,
+        "backend": backend or ("metal" if sys.platform == "darwin" else "vulkan"),
+        "devices": [],
+        "device": None,
+        "total_memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "shaders": {"state": "not compiled", "libraries": 0, "compile_ms": 0.0},
+        "probe_size": size,
+        "probes": {},
+    }
+    try:
+        _examine(report["backend"], size, report)
+    except Unusable as fault:
+        report |= {"verdict": "FAIL", "reason": fault.reason, "remedy": fault.remedy}
+    return report
+
+
+def choose_device() -> Device | None:
+    """For "auto": a hardware GPU that passed the self-check."""
+    for backend in BACKENDS:
+        try:
+            facts = find_device(backend).facts
+            reads_over_a_bus = facts.page_bytes and not facts.shares_memory  # on every call
+            if reads_over_a_bus or not facts.is_hardware:
+                continue
+            device = open_device(backend)
+        except Unusable:
+            continue
+        if device.passed_self_check is None:
+            profiles, state.profiles = state.profiles, ()  # the probes are not the caller's work
+            try:
+                device.passed_self_check = check(backend, _SELF_CHECK_SIZE)["verdict"] == "PASS"
+            finally:
+                state.profiles = profiles
+        if device.passed_self_check:
+            return device
+    return None

@@ -1,0 +1,1 @@
+"""Composite operations: short functions over the public operations, each run as one program."""

@@ -1,0 +1,182 @@
+"""Operations that make one pass over their data."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .. import _fastq4
+from .._core.arrays import FLOAT32, Floats
+from .._core.checks import choice, number
+from .._core.primitives import ACTIVATIONS, F32, Combine, Copy, Geglu, Operand, RmsNorm, Rope, Scale
+from .._core.settings import state
+from .call import Call, begin
+
+ROPE_STYLES = {"half": False, "interleaved": True}
+
+
+def geglu(
+    gate: ArrayLike,
+    up: ArrayLike,
+    activation: str,
+    *,
+    out: Floats | None = None,
+    backend: str | None = None,
+) -> Floats:
+    """`activation(gate) * up`, with `"silu"`, `"gelu_tanh"` or `"relu2"`."""
+    call = begin("geglu", backend)
+    code = choice(call.function, "activation", activation, ACTIVATIONS)
+    gates, ups = call.floats("gate", gate), call.floats("up", up)
+    if gates.shape != ups.shape:
+        raise call.error(f"gate has shape {gates.shape}, but up has {ups.shape}")
+    y: Floats = call.result(gates.shape, out, ("gate", "up"))
+    call.run(Geglu(gates, ups, y, gates.size, code))
+    return y
+
+
+def add(
+    a: ArrayLike, b: ArrayLike, *, out: Floats | None = None, backend: str | None = None
+) -> Floats:
+    """`a + b`, broadcast as in NumPy."""
+    return _combine(begin("add", backend), a, b, False, out)
+
+
+def multiply(
+    a: ArrayLike, b: ArrayLike, *, out: Floats | None = None, backend: str | None = None
+) -> Floats:
+    """`a * b`, broadcast as in NumPy."""
+    return _combine(begin("multiply", backend), a, b, True, out)
+
+
+def scale(
+    x: ArrayLike, factor: float, *, out: Floats | None = None, backend: str | None = None
+) -> Floats:
+    """`x * factor`, for one finite number."""
+    if is_run_time_value(factor):
+        return multiply(x, factor, out=out, backend=backend)
+    call = begin("scale", backend)
+    floats = call.floats("x", x)
+    factor = number(call.function, "factor", factor)
+    y: Floats = call.result(floats.shape, out, ("x",))
+    call.run(Scale(floats, factor, y, floats.size))
+    return y
+
+
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    eps: float = 1e-6,
+    out: Floats | None = None,
+    backend: str | None = None,
+) -> Floats:
+    """`x / sqrt(mean(x**2) + eps) * weight` along the last axis."""
+    call = begin("rms_norm", backend)
+    floats = call.floats("x", x)
+    if floats.ndim == 0:
+        raise call.error("x is a scalar, but must be (..., cols)")
+    cols = floats.shape[-1]
+    weights = read_vector(call, "weight", weight, cols, f"x has {cols} columns")
+    eps = number(call.function, "eps", eps, least=0)
+    y: Floats = call.result(floats.shape, out, ("x",))
+    call.run(RmsNorm(floats, weights, y, math.prod(floats.shape[:-1]), cols, eps))
+    return y
+
+
+def rope(
+    x: ArrayLike,
+    position: ArrayLike = 0,
+    *,
+    base: float = 10000.0,
+    style: str = "half",
+    freq_factors: ArrayLike | None = None,
+    out: Floats | None = None,
+    backend: str | None = None,
+) -> Floats:
+    """Rotary embedding of `(seq, heads, dim)` or `(seq, dim)`.
+
+    Pair `i` turns by `position * base ** (-2 * i / dim) / freq_factors[i]`. It is elements
+    `(i, i + dim / 2)` for `style="half"`, and `(2 * i, 2 * i + 1)` for `"interleaved"`.
+    `position` is the first row's, or one for each row.
+    """
+    call = begin("rope", backend)
+    floats = call.floats("x", x)
+    seq, heads, dim = split_heads(call, "x", floats.shape)
+    if dim % 2 or dim > _fastq4.MAX_ROPE_DIM:
+        raise call.error(f"dim must be even and at most {_fastq4.MAX_ROPE_DIM}, but x has {dim}")
+    positions = call.integers("position", position)
+    if positions.shape not in ((), (seq,)):
+        raise call.error(f"position has shape {positions.shape}, but x has {seq} rows")
+    factors = read_vector(call, "freq_factors", freq_factors, dim // 2, f"x has {dim // 2} pairs")
+    if isinstance(factors, np.ndarray) and not (factors > 0).all():
+        raise call.error(f"freq_factors must be positive, but holds {factors.min()}")
+    base = number(call.function, "base", base, least=1)
+    interleaved = choice(call.function, "style", style, ROPE_STYLES)
+    y: Floats = call.result(floats.shape, out, ("x",))
+    each = positions.ndim == 1
+    call.run(Rope(floats, positions, each, factors, y, seq, heads, dim, base, interleaved))
+    return y
+
+
+def _combine(call: Call, a: Any, b: Any, multiplies: bool, out: Floats | None) -> Floats:
+    whole, part = call.floats("a", a), call.floats("b", b)
+    shape = whole.shape
+    if part.shape != shape:
+        try:
+            shape = np.broadcast_shapes(shape, part.shape)
+        except ValueError:
+            raise call.error(f"a has shape {shape}, but b has {part.shape}") from None
+    y: Floats = call.result(shape, out, ("a", "b"))
+    if whole.size < part.size:
+        whole, part = part, whole
+    if whole.size != y.size:
+        whole = call.broadcast(whole, shape)
+    # The step repeats `part` down the leading axes; it is expanded along the others.
+    first = next((axis for axis, length in enumerate(part.shape) if length > 1), part.ndim - 1)
+    tail = shape[first - part.ndim :] if y.size else shape
+    cols = math.prod(tail)
+    if part.size != cols and y.size:
+        part = call.broadcast(part.reshape(part.shape[max(first, 0) :]), tail)
+    call.run(Combine(whole, part, y, y.size // max(cols, 1), cols, multiplies))
+    return y
+
+
+def is_run_time_value(value: object) -> bool:
+    """Whether a scalar may differ from one run of the function being compiled to the next."""
+    is_array = getattr(value, "shape", None) == () and not isinstance(value, np.generic)
+    return is_array and state.trace is not None
+
+
+def read_vector(call: Call, name: str, value: Any, length: int, reason: str) -> Operand:
+    if value is None:
+        return None
+    vector = call.floats(name, value)
+    if vector.shape != (length,):
+        raise call.error(f"{name} has shape {vector.shape}, but {reason}")
+    return vector
+
+
+def split_heads(call: Call, name: str, shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """(seq, heads, dim)"""
+    if len(shape) not in (2, 3):
+        raise call.error(f"{name} must be (seq, heads, dim) or (seq, dim), but has shape {shape}")
+    return shape[0], shape[1] if len(shape) == 3 else 1, shape[-1]
+
+
+def copy_into(call: Call, source: Operand, target: Operand) -> Floats:
+    """Copies float32 of any strides into a contiguous array of the same size."""
+    shape: list[int] = []
+    strides: list[int] = []
+    for length, stride in zip(source.shape, source.strides, strict=True):
+        stride //= FLOAT32.itemsize
+        if shape and strides[-1] == length * stride:  # one run with the axis before
+            shape[-1], strides[-1] = shape[-1] * length, stride
+        elif length != 1:
+            shape.append(length)
+            strides.append(stride)
+    if len(shape) > _fastq4.MAX_AXES:
+        raise call.error(f"cannot gather {len(shape)} strided axes; the most is {_fastq4.MAX_AXES}")
+    call.run(Copy(source, F32, tuple(shape), tuple(strides), target, F32))
+    result: Floats = target
+    return result

@@ -1,0 +1,175 @@
+"""From floats to weights and back, and activations to int8."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .. import _fastq4
+from .._core import settings as _settings
+from .._core.arrays import FLOAT32, INT8, Array, Floats, Shape, aligned_empty, as_array, clean
+from .._core.checks import number
+from .._core.formats import (
+    SCALE_TYPES,
+    Format,
+    Scaling,
+    check_columns,
+    find_format,
+    is_float,
+    type_letter,
+)
+from .._core.primitives import GROUP, Dequantize, QuantizeQ8
+from .._tensor.qtensor import QTensor, assemble, read_group_size, row_chunks, take_rows
+from .call import Call, begin
+from .elementwise import copy_into, is_run_time_value, multiply
+from .weights import Weight, read_weights
+
+_RowReader = Callable[[int, int], Floats]
+
+
+class Q8(NamedTuple):
+    """Activations in int8: `values` is `(..., cols)`, with one of `scales` for each 32."""
+
+    values: NDArray[np.int8]
+    scales: Floats
+
+
+Q8.__module__ = "fastq4"
+
+
+def quantize(
+    w: QTensor | ArrayLike, format: str = "q4_0", *, group_size: int | None = None
+) -> QTensor:
+    """Encodes floats of shape `(..., rows, cols)`, or another QTensor's values.
+
+    `group_size` (32, 64 or 128; default 64) is for the affine formats, whose scales and biases
+    take the type of `w` as in MLX. `i2_s` keeps weights that are already ternary, and otherwise
+    rounds to multiples of the mean magnitude, as BitNet b1.58 does.
+    """
+    kind = find_format("quantize", format)
+    if kind.scaling is Scaling.GROUP:
+        group_size = read_group_size("quantize", 64 if group_size is None else group_size)
+    elif group_size is not None:
+        raise ValueError(f"quantize: group_size is for the affine formats, not {kind.name}")
+    shape, dtype, read_rows = _open_source(w)
+    rows, cols = math.prod(shape[:-1]), shape[-1]
+    check_columns("quantize", kind, cols, group_size or kind.block_weights)
+
+    scales = biases = None
+    if group_size:
+        scale_dtype = dtype if type_letter(dtype) in SCALE_TYPES and dtype.isnative else FLOAT32
+        scales, biases = (np.empty((rows, cols // group_size), scale_dtype) for _ in range(2))
+    elif kind.scaling is Scaling.TENSOR:
+        scales = np.array(_ternary_scale(read_rows, rows, cols), np.float32)
+    data = aligned_empty((rows, kind.row_bytes(cols)), np.uint8)
+    tensor = assemble(kind, shape, data, scales, biases, group_size or 0)
+
+    for first, count in row_chunks(rows, 4 * cols):
+        floats = read_rows(first, count)
+        try:
+            _fastq4.encode(take_rows(tensor._matrix, first, count), floats, _settings.current())
+        except OverflowError as fault:
+            row = fault.args[0]
+            raise _refusal(kind, shape, first + row, floats[row]) from None
+    return tensor
+
+
+def _open_source(w: Any) -> tuple[Shape, np.dtype[Any], _RowReader]:
+    """Rows are converted to float32 a chunk at a time."""
+    if isinstance(w, QTensor):
+
+        def decode_rows(first: int, count: int) -> Floats:
+            floats = np.empty((count, w.shape[-1]), np.float32)
+            step = Dequantize(take_rows(w._matrix, first, count), None, count, 1.0, floats)
+            Call("quantize", "cpu").run(step)
+            return floats
+
+        return w.shape, FLOAT32, decode_rows
+
+    array = as_array("quantize", "w", w)
+    if not is_float(array.dtype):
+        hint = "; QTensor.from_buffer views quantized bytes" if array.dtype == np.uint8 else ""
+        raise TypeError(f"quantize: w must hold floats, not {array.dtype}{hint}")
+    if array.ndim < 2:
+        raise ValueError(f"quantize: w must be (..., rows, cols), but has shape {array.shape}")
+    matrix = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+    def convert_rows(first: int, count: int) -> Floats:
+        with np.errstate(over="ignore"):  # the encoder names the row
+            return clean(matrix[first : first + count], FLOAT32)
+
+    return array.shape, array.dtype, convert_rows
+
+
+def _ternary_scale(read_rows: _RowReader, rows: int, cols: int) -> float:
+    total, peak, least = 0.0, 0.0, math.inf
+    for chunk in row_chunks(rows, 4 * cols):
+        sizes: Array = np.abs(read_rows(*chunk))
+        total += float(sizes.sum(dtype=np.float64))
+        peak = max(peak, float(sizes.max(initial=0)))
+        if least >= peak:  # still ternary, as far as is known
+            least = min(least, float(sizes.min(initial=math.inf, where=sizes > 0)))
+    return peak if least >= peak else total / (rows * cols)
+
+
+def _refusal(format: Format, shape: Shape, row: int, values: Floats) -> ValueError:
+    *expert, within = (int(index) for index in np.unravel_index(row, shape[:-1]))
+    place = f"row {within} of w" + (str(expert) if expert else "")
+    if np.isnan(values).any():
+        return ValueError(f"quantize: {place} holds NaN")
+    if np.isinf(values).any():
+        return ValueError(f"quantize: {place} holds infinity, or a value too large for float32")
+    peak = np.abs(values).max()
+    return ValueError(f"quantize: {place} reaches {peak:g}, which overflows {format.name}")
+
+
+def dequantize(
+    w: Weight,
+    rows: ArrayLike | None = None,
+    *,
+    scale: float = 1.0,
+    out: Floats | None = None,
+    backend: str | None = None,
+) -> Floats:
+    """`scale * w` in float32, or `scale * w[rows]` for an index or an index array.
+
+    A negative index is an error, since in an embedding look-up it is a bad token id.
+    """
+    if is_run_time_value(scale):
+        return multiply(dequantize(w, rows, backend=backend), scale, out=out, backend=backend)
+    call = begin("dequantize", backend)
+    weights = read_weights(call, "w", w)
+    matrix, factor = weights.matrix, number(call.function, "scale", scale)
+    if weights.transposed:
+        upright = call.new(weights.shape[::-1])
+        call.run(Dequantize(matrix, None, matrix.rows, factor, upright))
+        if rows is not None:
+            return dequantize(call.convert(upright.T, FLOAT32), rows, out=out, backend=backend)
+        return copy_into(call, upright.T, call.result(weights.shape, out))
+
+    ids, shape, count = None, weights.shape, matrix.rows
+    if rows is not None:
+        if len(shape) != 2:
+            raise call.error(f"rows needs a matrix, but w has shape {shape}; take w[e] first")
+        ids = call.integers("rows", rows)
+        shape, count = (*ids.shape, matrix.cols), ids.size
+    y: Floats = call.result(shape, out)
+    call.run(Dequantize(matrix, ids, count, factor, y))
+    return y
+
+
+def quantize_q8(x: ArrayLike, *, backend: str | None = None) -> Q8:
+    """Rounds `(..., cols)` to int8: scale = max|x| / 127 for each 32, value = round(x / scale).
+
+    A NaN or an infinity makes its group's scale, and so every product with it, not finite.
+    """
+    call = begin("quantize_q8", backend)
+    floats = call.floats("x", x)
+    if floats.ndim == 0 or floats.shape[-1] % GROUP:
+        raise call.error(f"x must end in a multiple of {GROUP}, but has shape {floats.shape}")
+    values = call.new(floats.shape, INT8)
+    scales = call.new((*floats.shape[:-1], floats.shape[-1] // GROUP))
+    call.run(QuantizeQ8(floats, values, scales, scales.size))
+    return Q8(values, scales)

@@ -1,0 +1,73 @@
+"""Reads a weight argument, QTensor or plain array, as a matrix that steps can name."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._core.arrays import Shape, check_weight_dtype, dense_dtype
+from .._core.formats import DENSE_FORMATS, is_float, type_letter
+from .._core.primitives import Matrix, Operand
+from .._tensor.qtensor import QTensor, Transposed
+from .call import Call
+
+Weight = QTensor | Transposed | ArrayLike
+
+
+class Weights(NamedTuple):
+    matrix: Matrix
+    shape: Shape
+    transposed: bool = False  # `matrix` holds the transpose of `shape`
+
+    @property
+    def T(self) -> "Weights":
+        return Weights(self.matrix, self.shape[::-1], not self.transposed)
+
+
+def read_weights(call: Call, name: str, w: Any) -> Weights:
+    if isinstance(w, QTensor):
+        matrix = w._matrix
+        for plane in (matrix.data, matrix.scales, matrix.biases):
+            if plane is not None:
+                call.array(name, plane)
+        return Weights(matrix, w._shape)
+    if isinstance(w, Transposed):
+        return read_weights(call, name, w.T).T
+    array = call.array(name, w)
+    check_weight_dtype(call.function, name, w, array.dtype)
+    if array.ndim < 2:
+        raise call.error(f"{name} must be (..., rows, cols), but has shape {array.shape}")
+    return dense_weights(call, array)
+
+
+def read_experts(call: Call, w: Any) -> tuple[Matrix, int, int]:
+    """A stack's first expert, how many there are, and the rows from one to the next."""
+    if not isinstance(w, QTensor | Transposed):
+        array = call.array("w", w)
+        if array.ndim == 3 and array.size and is_float(array.dtype):
+            between, row_bytes, step = array.strides
+            is_readable = array.dtype == dense_dtype(array.dtype) and step == array.dtype.itemsize
+            if is_readable and row_bytes and between % row_bytes == 0:  # such as half of each
+                return dense_weights(call, array[0]).matrix, len(array), between // row_bytes
+    weights = read_weights(call, "w", w)
+    if len(weights.shape) != 3:
+        raise call.error(f"experts needs a 3-D stack, but w has shape {weights.shape}")
+    count, rows, _ = weights.shape
+    return weights.matrix._replace(rows=rows), count, rows
+
+
+def dense_weights(call: Call, array: Operand) -> Weights:
+    """In place whenever the rows, or the columns, are contiguous."""
+    dtype = dense_dtype(array.dtype)
+    rows, cols = math.prod(array.shape[:-1]), array.shape[-1]
+    row_bytes = cols * dtype.itemsize
+    is_readable = array.ndim == 2 and array.dtype == dtype
+    if is_readable and (array.strides[1] == dtype.itemsize or cols <= 1):
+        row_bytes = array.strides[0]
+    elif is_readable and array.strides[0] == dtype.itemsize:
+        return dense_weights(call, array.T).T
+    elif not (isinstance(array, np.ndarray) and array.dtype == dtype and array.flags.c_contiguous):
+        array = call.convert(array, dtype)
+    code = DENSE_FORMATS[type_letter(dtype)].code
+    return Weights(Matrix(code, False, 0, rows, cols, row_bytes, 0, 0, array), array.shape)

@@ -1,0 +1,1 @@
+"""The containers that operations read: quantized weights, and the storage of a KV cache."""

@@ -1,0 +1,369 @@
+"""What the Metal back end asks of the device, its faults, and what it shares with Vulkan."""
+
+import gc
+import json
+import os
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fastq4
+from fastq4 import BackendUnavailable, KVCache, llm
+from fastq4._backends import dispatch as _dispatch
+from fastq4._backends.gpu import open_device
+from fastq4._cli import main
+from fastq4._info import gpu_check as probes
+from fastq4.testing import Reference, cases
+from support import ROOT
+from support.sampling import EVERYTHING
+from support.tiny_models import tiny
+
+exact = Reference(rounds=False)
+HARDWARE = "Stand-in GPU"
+
+
+@pytest.fixture
+def w(normal):
+    return fastq4.quantize(normal(70, 64) / 8)
+
+
+def check_product(w, batch=1, backend="metal"):
+    x = np.random.default_rng(1).standard_normal((batch, w.shape[1]), dtype="f4")
+    with fastq4.profile() as measured:
+        y = fastq4.q4_matvec(w, x, precision="float32", backend=backend)
+    np.testing.assert_allclose(y, exact.q4_matvec(w, x), atol=2e-5)
+    return measured.kernels
+
+
+def growth(double, function):
+    gc.collect()
+    before = double.counters()
+    function()
+    gc.collect()
+    return {name: count - before[name] for name, count in double.counters().items()}
+
+
+def layer_case():
+    return next(case for case in cases() if case.label == "with every option, float32")
+
+
+@pytest.mark.parametrize("what", ["q4_matvec_pair", "multi_layer_ffn", "full_layer", "token"])
+def test_a_program_is_one_command_buffer_and_makes_nothing_new(what, double, normal, tmp_path):
+    with fastq4.options(backend="metal"):
+        if what == "token":
+            model = llm.load(tiny("llama").write_folder(tmp_path), format="q4_0")
+            call = lambda: model.forward([5])  # noqa: E731
+        elif what == "multi_layer_ffn":
+            layers = [[fastq4.quantize(normal(64, 64)).pack() for _ in range(3)] for _ in range(21)]
+            call = lambda: fastq4.multi_layer_ffn(layers, np.zeros(64))  # noqa: E731
+        else:
+            call = next(case for case in cases() if case.operation == what).call()
+        call()
+        change = growth(double, call)
+    assert change.pop("command_buffers") == 1 and change.pop("dispatches") > 1
+    assert not any(change.values()), change
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_weights_are_bound_once_without_a_copy_and_freed_with_their_tensor(
+    packed, double, w, normal
+):
+    check_product(w)
+    held = [fastq4.quantize(normal(70, 64) / 8)]
+    held[0] = held[0].pack() if packed else held[0]
+    change = growth(double, lambda: [check_product(held[0]) for _ in range(3)])
+    assert change["no_copy_buffers_made"] == change["live_buffers"] == 1
+    assert growth(double, held.clear)["live_buffers"] == -1
+
+
+def test_an_expert_of_a_packed_stack_is_unpacked_once(double, normal):
+    stack = fastq4.quantize(normal(3, 20, 64) / 8).pack()
+    for expert in (0, 1):
+        check_product(stack[expert])
+    assert growth(double, lambda: [check_product(w) for w in stack[:2]])["buffers_made"] == 0
+
+
+def test_memory_is_flat_over_many_calls(double, w):
+    x, dense = np.ones(64, "f4"), np.ones((1, 64), "f4")
+
+    def calls(count):
+        for _ in range(count):
+            fastq4.q4_matvec(dense[:], x, backend="metal")  # a new view each time
+
+    calls(1)
+    change = growth(double, lambda: calls(100_000 if EVERYTHING else 1000))
+    assert change["live_objects"] == change["live_buffers"] == 0
+    assert len(open_device("metal").memory._kept) == 0
+
+
+def test_a_device_that_refuses_no_copy_buffers_gets_copies(double, w, normal):
+    double.configure(refuses_no_copy=True)
+    check_product(w)
+    assert growth(double, lambda: check_product(w))["buffers_made"] == 0
+    dense = normal(5, 64) / 8
+    for _ in range(2):
+        check_product(dense)
+        dense *= -1
+    (layer, x), cache = layer_case().call().args, KVCache(19, 2, 32, "float32")
+    parts = [fastq4.full_layer(layer, part, cache, backend="metal") for part in (x[:9], x[9:])]
+    np.testing.assert_allclose(np.vstack(parts), exact.full_layer(layer, x), atol=1e-4)
+
+
+def test_the_device_list_serves_when_there_is_no_default(double, w):
+    double.configure(default_device=False)
+    assert fastq4.info()["backends"]["metal"]["available"]
+    check_product(w)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"default_device": False, "listed_device": False}, "no device"),
+        ({"fails_compile": True}, "shaders did not compile"),
+        ({"fails_pipeline": True}, "did not compile for this device"),
+    ],
+)
+def test_a_named_back_end_raises_rather_than_fall_back(fault, cause, double, w, capsys):
+    double.configure(**fault)
+    with pytest.raises(BackendUnavailable, match=f"q4_matvec: cannot run on 'metal'.*{cause}"):
+        check_product(w)
+    check_product(w, backend="cpu")
+    assert main(["gpu-check", "--json", "--probe", "8", "--backend", "metal"]) == 2
+    report = json.loads(capsys.readouterr().out)
+    assert report["verdict"] == "FAIL" and cause in report["reason"] and report["remedy"]
+    assert report["shaders"]["state"] == ("failed" if "compile" in cause else "not compiled")
+
+
+def test_a_failed_command_buffer_raises_and_changes_nothing(double):
+    (layer, x), cache = layer_case().call().args, KVCache(19, 2, 32, "float32")
+    out = np.full_like(x, 7)
+    double.configure(fails_commands=True)
+    with pytest.raises(RuntimeError, match="full_layer: on 'metal', the command buffer failed"):
+        fastq4.full_layer(layer, x, cache, out=out, backend="metal")
+    assert cache.position == 0 and (out == 7).all()
+    double.configure(fails_commands=False)
+    y = fastq4.full_layer(layer, x, cache, backend="metal")
+    np.testing.assert_allclose(y, exact.full_layer(layer, x), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("limits", "variant"),
+    [
+        ({}, "tiled"),
+        ({"max_threads": 96}, "small-batch"),
+        ({"max_threads": 40}, "small-batch"),
+        ({"max_threads": 7}, "small-batch"),
+        ({"simd_width": 64}, "small-batch"),
+        ({"simd_groups": False}, "small-batch"),
+    ],
+    ids=str,
+)
+def test_kernels_fit_the_device(limits, variant, double, w):
+    double.configure(**limits)
+    assert f"matvec/q4_0/{variant}" in [kernel.name for kernel in check_product(w, batch=20)]
+    check_product(w)
+    with fastq4.options(backend="metal"):
+        layer_case().verify(layer_case().call())
+
+
+def test_weights_over_the_limit_are_split_and_other_limits_raise(double, w, normal):
+    double.configure(max_buffer_bytes=1 << 16)
+    check_product(w)
+    large = fastq4.quantize(normal(2000, 64) / 8)
+    for batch in (1, 3):
+        check_product(large, batch)
+    a, rows = normal(2000) / 8, [1999, 0, 1000]
+    with fastq4.options(backend="metal"):
+        np.testing.assert_allclose(a @ large, exact.q4_vecmat(a, large), atol=2e-5)
+        np.testing.assert_array_equal(fastq4.dequantize(large, rows), exact.dequantize(large, rows))
+    with pytest.raises(MemoryError, match=r"q4_matvec: on 'metal'.*limit is 65,536"):
+        check_product(w, batch=300)
+    double.configure(memory_bytes=0)
+    with pytest.raises(MemoryError, match="no room"):
+        check_product(w, batch=50)
+
+
+def test_profile_has_the_time_of_each_kernel_and_transfers_apart(gpu, w):
+    assert "transfer/weights" in [kernel.name for kernel in check_product(w, backend=gpu)]
+    kernels = {kernel.name: kernel for kernel in check_product(w, backend=gpu)}
+    assert set(kernels) == {"transfer/in", "matvec/q4_0/one-vector", "transfer/out"}
+    assert all(k.backend == gpu and k.calls == 1 and k.median_ns > 0 for k in kernels.values())
+    assert (kernels["transfer/in"].bytes, kernels["transfer/out"].bytes) == (4 * 64, 4 * 70)
+    assert kernels["matvec/q4_0/one-vector"].bytes == w.nbytes + 4 * (64 + 70)
+
+
+def test_several_threads(gpu, w):
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda batch: check_product(w, batch, gpu), [1, 3, 12] * 8))
+
+
+def test_a_forked_child_gets_a_clear_error_and_keeps_the_cpu(gpu, w):
+    check_product(w, backend=gpu)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+        child = os.fork()
+    if child == 0:
+        status = 1
+        try:
+            with pytest.raises(BackendUnavailable, match=r"forked.*spawn"):
+                fastq4.scale([1], 2)
+            status = int(fastq4.scale([1], 2, backend="cpu")[0] != 2)
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    check_product(w, backend=gpu)
+
+
+def test_an_operation_in_a_program_can_name_its_back_end(metal):
+    def function(x):
+        return fastq4.scale(x, 2, backend="metal")
+
+    with fastq4.options(backend="cpu"), fastq4.profile() as measured:
+        assert fastq4.compile(function)([1.0]) == 2
+    assert {kernel.backend for kernel in measured.kernels} == {"metal"}
+    with pytest.raises(ValueError, match="names 'metal'"):
+        fastq4.compile(function, backend="cpu")([1.0])
+    with pytest.raises(ValueError, match="cannot also run on 'metal'"):
+        fastq4.compile(lambda x: fastq4.add(function(x), x, backend="cpu"))([1.0])
+
+
+class TestAuto:
+    @pytest.fixture(autouse=True)
+    def low_threshold(self, monkeypatch, w):
+        monkeypatch.setattr(_dispatch, "GPU_MULTIPLY_ADDS", 2 * 70 * 64)
+
+    def backends(self, w, batch):
+        return {kernel.backend for kernel in check_product(w, batch, "auto")}
+
+    def test_large_work_goes_to_hardware_and_small_work_opens_nothing(self, double, w, normal):
+        double.configure(name=HARDWARE)
+        assert not any(growth(double, lambda: check_product(w, 1, "auto")).values())
+        assert self.backends(w, 2) == {"metal"} and self.backends(w, 1) == {"cpu"}
+        with fastq4.profile() as measured:
+            fastq4.matmul(normal(60, 60), normal(60, 60), backend="auto")
+        assert {kernel.backend for kernel in measured.kernels} == {"metal"}
+
+    @pytest.mark.parametrize(
+        "fault",
+        [{"name": "Software Renderer"}, {"fails_compile": True}, {"fails_commands": True}],
+        ids=str,
+    )
+    def test_a_device_that_fails_the_self_check_is_not_used(self, fault, double, w):
+        double.configure(**{"name": HARDWARE} | fault)
+        assert self.backends(w, 2) == {"cpu"}
+
+    def test_nor_is_one_whose_numbers_are_wrong(self, double, w, monkeypatch):
+        double.configure(name=HARDWARE)
+        monkeypatch.setattr(
+            "fastq4._backends.gpu.products._TILE_OUTPUTS", 128
+        )  # half the tiles never run
+        assert self.backends(w, 2) == {"cpu"}
+        assert "differ from the CPU's in: matmul" in probes.check("metal", 96)["reason"]
+
+    def test_a_failed_compile_is_not_tried_again(self, double, w):
+        double.configure(name=HARDWARE)
+        assert self.backends(w, 2) == {"metal"}
+        double.configure(fails_compile=True)
+        assert self.backends(fastq4.quantize(w, "q4_1"), 2) == {"cpu"}
+        double.configure(fails_compile=False)
+        assert self.backends(w, 2) == {"cpu"}
+
+    @pytest.mark.parametrize(("name", "backend"), [(HARDWARE, "metal"), ("software", "cpu")])
+    def test_a_model_is_packed_only_if_it_stays_on_the_cpu(self, name, backend, double, tmp_path):
+        double.configure(name=name)
+        model = llm.load(tiny("llama").write_folder(tmp_path), format="q4_0", backend="auto")
+        assert model._decoder.layers[0].q.is_packed == (backend == "cpu")
+        with fastq4.profile() as measured:
+            model.forward([5])
+        assert {kernel.backend for kernel in measured.kernels} == {backend}
+
+    def test_work_that_fails_on_the_gpu_goes_on_to_the_cpu(self, double, w):
+        double.configure(name=HARDWARE)
+        assert self.backends(w, 2) == {"metal"}
+        double.configure(fails_commands=True)
+        assert self.backends(w, 2) == {"cpu"}
+
+
+class TestGpuCheck:
+    def test_an_emulated_device_is_named_and_fails_after_its_probes(self, double, capsys):
+        assert main(["gpu-check", "--probe", "70"]) == 2
+        printed = capsys.readouterr().out
+        assert printed.count("matches the CPU") == 3 and "70 x 70" in printed
+        assert (
+            "FAIL: fastq4 emulated device is emulated or software" in printed
+            and "Remedy" in printed
+        )
+
+    def test_hardware_passes(self, double, capsys):
+        double.configure(name=HARDWARE)
+        assert main(["gpu-check", "--probe", "70", "--json", "--backend", "metal"]) == 0
+        report = json.loads(capsys.readouterr().out)
+        assert (report["verdict"], report["device"]["name"]) == ("PASS", HARDWARE)
+        assert report["shaders"]["state"] == "compiled" and report["shaders"]["compile_ms"] > 0
+        matmul = report["probes"]["matmul"]
+        assert matmul["checksum"] == pytest.approx(matmul["cpu_checksum"], abs=0.01)
+        assert matmul["memory_growth_bytes"] >= 2 * 4 * 70 * 70
+
+    @pytest.mark.parametrize("backend", ["cpu", "vulkan" if sys.platform == "darwin" else "metal"])
+    def test_other_back_ends_fail_with_a_remedy(self, backend, capsys):
+        assert main(["gpu-check", "--backend", backend, "--json"]) == 2
+        report = json.loads(capsys.readouterr().out)
+        assert (
+            report["verdict"] == "FAIL" and backend in report["reason"].lower() and report["remedy"]
+        )
+
+
+class TestBenchmarks:
+    @pytest.fixture
+    def bench(self, monkeypatch, tmp_path):
+        """Runs a suite on a few small cases, and returns its rows."""
+        monkeypatch.syspath_prepend(ROOT / "bench")
+        import run
+        import suites
+
+        monkeypatch.setattr(suites, "cases", lambda suite: self.small_cases())
+        monkeypatch.setattr(suites, "pytorch_rows", lambda plan: None)
+        monkeypatch.setattr("timing.STREAM_BYTES", 1)
+
+        def rows_of(*arguments):
+            report = tmp_path / "rows.json"
+            monkeypatch.setattr(sys, "argv", ["run.py", *arguments, "--json", str(report)])
+            assert run.main() == 0
+            return json.loads(report.read_text())["rows"]
+
+        return rows_of
+
+    def small_cases(self):
+        products = [case for case in cases() if case.size.get("rows") == 49]
+        attention = [case for case in cases() if case.size.get("keys") == 258]
+        return [case for case in products if case.size["precision"] == "fast"] + attention
+
+    def test_metal_runs_beside_mlx(self, metal, bench):
+        pytest.importorskip("mlx.core")
+        peers = {row["peer"] for row in bench("peers", "--backend", "metal")}
+        assert peers == {"fastq4", "fastq4 packed", "MLX"}
+        names = {row["case"] for row in bench("main", "--backend", "metal")}
+        assert names == {case.name for case in self.small_cases()}
+
+    def test_ops_has_each_shader_with_resident_and_new_weights(self, gpu, bench):
+        rows = bench("ops", "--backend", gpu, "--filter", "q4_0 in-place float32")[:4]
+        assert rows[0]["kernel"].startswith("matvec/q4_0/")
+        assert all(row["first call us"] > 0 and row["calls"] == 1 for row in rows)
+        resident = {row["kernel"] for row in rows[1:] if row["resident us"]}
+        assert resident == {"transfer/in", "transfer/out"}
+        assert {row["kernel"] for row in rows[1:]} - resident == {"transfer/weights"}
+
+    def test_the_gpu_suite(self, gpu, bench, monkeypatch):
+        torch = pytest.importorskip("torch")
+        for name, value in {"ROWS": 64, "COLS": 256, "STREAM_BYTES": 50_000}.items():
+            monkeypatch.setattr(f"gpu.{name}", value)
+        monkeypatch.setattr("gpu._torch_device", lambda: (torch, "cpu", lambda: None))
+        rows = {row["case"]: row for row in bench("gpu", "--backend", gpu)}
+        ours, theirs = rows["q4_0 matvec"], rows["PyTorch float16 matvec"]
+        assert ours["vs PyTorch"] == pytest.approx(theirs["us"] / ours["us"])
+        assert ours["GB/s"] == pytest.approx(64 * 144 / ours["us"] / 1e3)
+        assert ("device copy" in rows) == (gpu == "vulkan")
+        assert max(row["of limit"] for row in rows.values()) == 1

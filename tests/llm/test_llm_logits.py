@@ -1,0 +1,127 @@
+"""Each architecture's logits beside transformers', at late positions and through the cache."""
+
+import copy
+import json
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from fastq4 import llm
+from support.tiny_models import CONFIGS, Tiny, logits_of, through_the_cache, tiny, worst_error
+
+with mock.patch("torch.compile", lambda function: function):  # which takes seconds to start
+    from transformers.integrations import bitnet
+
+EXACT = 1e-4
+IN_GGUF = [name for name in CONFIGS if not name.endswith(("-window", "-pattern"))]
+
+
+def exact_logits(source):
+    return through_the_cache(llm.load(source, precision="float32"))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_safetensors(name, tmp_path):
+    assert worst_error(exact_logits(tiny(name).write_folder(tmp_path)), tiny(name).logits) < EXACT
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_config_as_transformers_writes_it_now(name, tmp_path):
+    tiny(name).write_folder(tmp_path)
+    tiny(name).model.config.save_pretrained(tmp_path)
+    assert worst_error(exact_logits(tmp_path), tiny(name).logits) < EXACT
+
+
+@pytest.mark.parametrize("name", IN_GGUF)
+def test_gguf(name, tmp_path):
+    path = tiny(name).write_gguf(tmp_path / "model.gguf")
+    assert worst_error(exact_logits(path), tiny(name).logits) < EXACT
+
+
+@pytest.mark.parametrize("pattern", [2, [True, False]])
+def test_gguf_with_gemmas_optional_settings(pattern, tmp_path):
+    settings = {
+        "attention.sliding_window_pattern": pattern,
+        "attention.scale": 50**-0.5,
+        "rope.freq_base_swa": 300.0,
+    }
+    path = tiny("gemma3-pattern").write_gguf(tmp_path / "model.gguf", settings)
+    assert worst_error(exact_logits(path), tiny("gemma3-pattern").logits) < EXACT
+
+
+def test_gguf_implies_the_attention_scale_of_gemma_27b(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "head_dim": 4, "query_pre_attn_scalar": 8}
+    model = Tiny("gemma3", num_hidden_layers=62, **sizes)
+    ours = llm.load(model.write_gguf(tmp_path / "model.gguf"), precision="float32")
+    tokens = list(range(3, 33))
+    assert worst_error(ours.forward(tokens), logits_of(model.model, tokens)[-1]) < EXACT
+
+
+@pytest.mark.parametrize("body", ["language_model.model.", "model.language_model."])
+def test_gemma_inside_a_multimodal_checkpoint(body, tmp_path):
+    model = tiny("gemma3")
+    weights = {key.replace("model.", body): values for key, values in model.weights.items()}
+    weights["vision_tower.vision_model.post_layernorm.weight"] = np.ones(4, "f4")
+    weights["model.multi_modal_projector.mm_input_projection_weight"] = np.ones((4, 4), "f4")
+    model.write_folder(tmp_path, weights)
+    config = {"model_type": "gemma3", "text_config": model.config, "vision_config": {"a": 1}}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"eos_token_id": [2, 106]}))
+    assert worst_error(exact_logits(tmp_path), model.logits) < EXACT
+    assert llm.load(tmp_path).end_tokens == {2, 106}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_shards(dtype, tmp_path):
+    model = copy.deepcopy(tiny("qwen2").model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    expected = logits_of(model.float())
+    assert worst_error(exact_logits(tmp_path), expected) < EXACT
+    assert worst_error(through_the_cache(llm.load(tmp_path)), expected) < 3e-3  # a float16 cache
+
+
+def write_bitnet(folder, model, linear_class, mode="offline"):
+    """With transformers' own packing."""
+    settings = {"quant_method": "bitnet", "linear_class": linear_class, "quantization_mode": mode}
+    model.write_folder(folder, quantization_config=settings)
+    tensors = {key: torch.tensor(values) for key, values in model.weights.items()}
+    for key in [key for key in tensors if "proj" in key]:
+        scale = tensors[key].abs().max().reshape(1)
+        if mode == "online":
+            noise = torch.randn(tensors[key].shape, generator=torch.Generator().manual_seed(0))
+            tensors[key] = (tensors[key] + scale * noise).bfloat16()
+        else:
+            tensors[key] = bitnet.pack_weights(tensors[key].sign().to(torch.int8))
+            tensors[f"{key}_scale"] = 1 / scale if linear_class == "bitlinear" else scale
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("linear_class", "mode"),
+    [("bitlinear", "offline"), ("autobitlinear", "offline"), ("autobitlinear", "online")],
+)
+def test_bitnet_checkpoints(linear_class, mode, tmp_path, monkeypatch):
+    write_bitnet(tmp_path, tiny("bitnet"), linear_class, mode)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    rounded = logits_of(peer)
+    # transformers rounds each token's activations to int8, which hides small faults.
+    monkeypatch.setattr(bitnet.ActQuant, "apply", lambda x: x)
+    monkeypatch.setattr(bitnet.BitLinear, "activation_quant", lambda _, x: (x, 1.0))
+    unrounded = logits_of(peer)
+    assert worst_error(exact_logits(tmp_path), unrounded) < EXACT
+    fast = through_the_cache(llm.load(tmp_path))
+    assert worst_error(fast, unrounded) < worst_error(rounded, unrounded)
+
+
+def test_bitnet_of_a_width_that_i2_s_cannot_hold(tmp_path):
+    model = Tiny("bitnet", intermediate_size=200)
+    assert (
+        worst_error(exact_logits(write_bitnet(tmp_path, model, "bitlinear")), model.logits) < EXACT
+    )

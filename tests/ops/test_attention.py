@@ -1,0 +1,83 @@
+"""Attention at its edges, and the KV cache."""
+
+import numpy as np
+import pytest
+
+import fastq4
+from fastq4 import KVCache
+from support.attention import check_reach_of_nan, check_scores_of_a_thousand
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_of_a_thousand(queries, sign, normal, isa):
+    check_scores_of_a_thousand(normal, queries, sign, keys=600, atol=1e-3)
+
+
+@pytest.mark.parametrize("seq", [5, 120])
+@pytest.mark.parametrize("which", [0, 1, 2], ids="qkv")
+def test_nan_reaches_only_the_queries_that_see_it(seq, which, normal, isa):
+    check_reach_of_nan(normal, seq, which)
+
+
+def test_the_rows_that_append_returns_are_read_only(normal):
+    for rows in KVCache(4, 1, 8).append(*normal(2, 3, 8)):
+        with pytest.raises(ValueError, match="read-only"):
+            rows[0] = 0
+
+
+def test_a_window_of_one_returns_the_values(normal):
+    q, k, v = normal(3, 30, 8)
+    np.testing.assert_array_equal(fastq4.causal_attention(q, k, v, window=1), v)
+
+
+def test_memory_is_linear_in_the_sequence(run_python):
+    script = """
+        import resource, sys
+        x = np.ones((8192, 8), "f4")
+        fastq4.causal_attention(x[:99], x, x)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        fastq4.causal_attention(x, x, x)
+        growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+        print(growth // (1024 if sys.platform == "darwin" else 1))
+    """
+    assert (
+        int(run_python(script, FASTQ4_THREADS="2")) < 16_000
+    )  # KB; all the scores would take 262,144
+
+
+@pytest.mark.parametrize(
+    ("q", "kv", "message"),
+    [
+        ((3, 4, 8), (2, 4, 8), "3 positions, but k has only 2"),
+        ((1, 4, 8), (2, 3, 8), "4 heads, which is no multiple of the 3"),
+        ((1, 4, 8), (2, 4, 9), "size 8, but k has 9"),
+        ((1, 513), (1, 513), "from 1 to 512"),
+        ((8,), (8,), r"\(seq, heads, dim\)"),
+    ],
+)
+def test_bad_shapes(q, kv, message):
+    with pytest.raises(ValueError, match=message):
+        fastq4.causal_attention(np.ones(q), np.ones(kv), np.ones(kv))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_cache(dtype, normal, isa):
+    cache, (k, v) = KVCache(5, 2, 9, dtype), normal(2, 5, 2, 9)
+    cache.append(k[:3], v[:3])
+    keys, values = cache.append(k[3:].astype(dtype), v[3:].astype(dtype))
+    np.testing.assert_array_equal(keys, k.astype(dtype), strict=True)
+    np.testing.assert_array_equal(values, v.astype(dtype), strict=True)
+
+    with pytest.raises(ValueError, match="holds 5 of its capacity of 5"):
+        cache.append(k[:1], v[:1])
+    with pytest.raises(ValueError, match="at most 5"):
+        cache.truncate(6)
+    cache.truncate(1)
+    with pytest.raises(ValueError, match=r"\(seq, 2, 9\)"):
+        cache.append(k[:1, :1], v[:1, :1])
+    assert cache.position == 1
+    keys, _ = cache.append(keys[:3], values[:3])  # its own rows, overlapping
+    np.testing.assert_array_equal(keys, k[[0, 0, 1, 2]].astype(dtype))
+    cache.reset()
+    assert cache.position == 0
