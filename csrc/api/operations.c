@@ -45,7 +45,7 @@ static fastq4_status count_vectors(const char *function, batch x, batch y, int64
 
 static fastq4_status run(const char *function, const fq_step *step) {
   fq_context context;
-  FQ_TRY(fq_open_context(function, &context));
+  FQ_TRY(fq_default_context(function, &context));
   return fq_report(function, fq_run_step(step, &context), &context);
 }
 

@@ -67,7 +67,7 @@ static fastq4_status find_isa(const char *function, const fq_isa **isa) {
   return FASTQ4_OK;
 }
 
-fastq4_status fq_open_context(const char *function, fq_context *context) {
+fastq4_status fq_default_context(const char *function, fq_context *context) {
   *context = (fq_context){.strategy = FQ_AUTO_STRATEGY};
   FQ_TRY(find_threads(function, &context->threads));
   return find_isa(function, &context->isa);

@@ -4,7 +4,7 @@
 #include "api/errors.h"
 
 /* A context with the process's thread count and instruction set. */
-fastq4_status fq_open_context(const char *function, fq_context *context);
+fastq4_status fq_default_context(const char *function, fq_context *context);
 
 /* The next call looks at the environment and the CPUs again. */
 void fq_forget_defaults(void);

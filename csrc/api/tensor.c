@@ -180,7 +180,7 @@ fastq4_status fastq4_quantize(const char *format, int group_size, const float *v
   if (group_size == 0 && scaling_of(&w) == FQ_GROUP_SCALES)
     group_size = DEFAULT_GROUP_SIZE;
   FQ_TRY(shape(function, &w, (int64_t)count / cols, cols, group_size));
-  FQ_TRY(fq_open_context(function, &context));
+  FQ_TRY(fq_default_context(function, &context));
 
   fq_status status = allocate(&w);
   if (status == FQ_OK && scaling_of(&w) == FQ_TENSOR_SCALE)
@@ -196,7 +196,7 @@ fastq4_status fastq4_pack(const fastq4_tensor *w, fastq4_tensor **packed) {
   *packed = NULL;
   FQ_REQUIRE(w, "w is null");
   fq_context context;
-  FQ_TRY(fq_open_context(function, &context));
+  FQ_TRY(fq_default_context(function, &context));
 
   fastq4_tensor copy = *w;
   copy.is_packed = true;

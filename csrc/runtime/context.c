@@ -93,8 +93,8 @@ int64_t fq_row_size(const fq_matrix *w) {
   return bytes;
 }
 
-void fq_describe(fq_context *context, const char *operation, const fq_matrix *w, int64_t rows,
-                 const char *variant, int64_t bytes) {
+void fq_profile_step(fq_context *context, const char *operation, const fq_matrix *w, int64_t rows,
+                     const char *variant, int64_t bytes) {
   const char *layout = !w ? "" : w->packed ? "/packed" : "/in-place";
   snprintf(context->timing->kernel, sizeof context->timing->kernel, "%s%s%s%s%s%s/%s", operation,
            w ? "/" : "", w ? fq_format_of(w->format)->name : "", layout, variant ? "/" : "",

@@ -61,8 +61,8 @@ fq_status fq_check_indices(fq_context *context, const char *what, const int64_t 
 /* Names the kernel that the current step runs, as operation[/format/layout][/variant]/isa,
  * says how many bytes it must move besides `rows` rows of `w`, and starts its clock. Every step
  * calls it first when profiling, and never otherwise. */
-void fq_describe(fq_context *context, const char *operation, const fq_matrix *w, int64_t rows,
-                 const char *variant, int64_t bytes);
+void fq_profile_step(fq_context *context, const char *operation, const fq_matrix *w, int64_t rows,
+                     const char *variant, int64_t bytes);
 
 /* The bytes of one row, with its scales. */
 int64_t fq_row_size(const fq_matrix *w);

@@ -142,7 +142,7 @@ static void sleep_until(condition *holds, uint64_t seen, bell *b) {
 /* Chunks shrink as the work runs out: long streams first, and an even finish. */
 static void claim_chunks(void *scratch) {
   const fq_work *work = &pool.work;
-  int64_t shares = 2 * fq_pool_at_once(atomic_load(&pool.helpers) + 1);
+  int64_t shares = 2 * fq_pool_concurrency(atomic_load(&pool.helpers) + 1);
   int64_t begin = atomic_load(&pool.next_item);
   while (begin < work->items) {
     int64_t size = fq_max(fq_min((work->items - begin) / shares, pool.max_chunk), pool.min_chunk);
@@ -285,7 +285,7 @@ void fq_pool_run(const fq_work *work, int threads, void *scratch) {
   atomic_store(&pool.taken, false);
 }
 
-int fq_pool_at_once(int threads) {
+int fq_pool_concurrency(int threads) {
   const int cpus = pool.cpus;
   return cpus > 0 && cpus < threads ? cpus : threads;
 }

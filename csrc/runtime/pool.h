@@ -27,4 +27,4 @@ void fq_pool_hold(int change);
 int64_t fq_now_ns(void);
 
 /* How many of so many threads can run at one time. Work that is cut for more only streams worse. */
-int fq_pool_at_once(int threads);
+int fq_pool_concurrency(int threads);

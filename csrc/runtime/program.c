@@ -17,7 +17,7 @@ static fq_status timed_dispatch(const fq_step *step, fq_context *context) {
   if (!context->timing)
     return dispatch(step, context);
   fq_status status = dispatch(step, context);
-  context->timing->ns = fq_now_ns() - context->timing->ns; /* fq_describe started the clock */
+  context->timing->ns = fq_now_ns() - context->timing->ns; /* fq_profile_step started the clock */
   context->timing++;
   return status;
 }

@@ -275,8 +275,8 @@ fq_status fq_run_attention(const fq_attention *step, fq_context *context) {
   const bool few = s->queries == 1 || columns < in.kernels->tile_cols;
   if (context->timing) {
     int64_t cached = (s->keys - first_key(s, 0)) * s->kv_heads * fq_type_size(s->kv_type);
-    fq_describe(context, "attention", NULL, 0, few ? "few-queries" : "many-queries",
-                2 * s->dim * (4 * s->queries * s->heads + cached));
+    fq_profile_step(context, "attention", NULL, 0, few ? "few-queries" : "many-queries",
+                    2 * s->dim * (4 * s->queries * s->heads + cached));
   }
   if (s->queries == 0)
     return FQ_OK;
@@ -297,7 +297,7 @@ fq_status fq_run_attention(const fq_attention *step, fq_context *context) {
   fq_parallel(
       context,
       (fq_work){attend_spans, &in, in.spans * s->kv_heads * s->queries,
-                .grain = in.spans >= 2 * fq_pool_at_once(context->threads) ? s->kv_heads : 1,
+                .grain = in.spans >= 2 * fq_pool_concurrency(context->threads) ? s->kv_heads : 1,
                 .item_ns = 200 + 0.1 * products});
   fq_parallel(context, (fq_work){merge_spans, &in, s->queries * s->heads,
                                  .item_ns = (double)in.spans * (10 + 0.2 * (double)s->dim)});

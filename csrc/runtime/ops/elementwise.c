@@ -14,7 +14,7 @@ typedef struct {
 static fq_status share_out(fq_context *context, const char *name, int64_t bytes, fq_task *task,
                            const void *step, fq_work work) {
   if (context->timing)
-    fq_describe(context, name, NULL, 0, NULL, bytes);
+    fq_profile_step(context, name, NULL, 0, NULL, bytes);
   work.task = task;
   work.job = &(job){context->isa->kernels, step};
   fq_parallel(context, work);

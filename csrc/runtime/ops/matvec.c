@@ -79,8 +79,8 @@ static void describe_matvec(const fq_matvec *step, fq_context *context) {
   for (int64_t i = 0; i < step->count; i++)
     bytes += step->w[i].rows * (fq_row_size(&step->w[i]) + (step->y[i] ? 4 * step->vectors : 0));
   bool rounded = is_rounded(step->w, step->x, step->round);
-  fq_describe(context, step->gate ? "gated_matvec" : names[step->count - 1], step->w, 0,
-              fq_product_variant(context, step->w, rounded, step->vectors), bytes);
+  fq_profile_step(context, step->gate ? "gated_matvec" : names[step->count - 1], step->w, 0,
+                  fq_product_variant(context, step->w, rounded, step->vectors), bytes);
 }
 
 fq_status fq_run_matvec(const fq_matvec *step, fq_context *context) {
@@ -143,10 +143,10 @@ fq_status fq_run_expert_matvec(const fq_expert_matvec *step, fq_context *context
   const int64_t rows = step->w.rows, cols = step->w.cols;
   const int64_t most_experts = fq_min(step->experts, step->slots);
   if (context->timing)
-    fq_describe(context, "expert_matvec", &step->w, 0,
-                fq_product_variant(context, &step->w, rounded,
-                                   fq_ceil_div(step->slots, fq_max(most_experts, 1))),
-                4 * step->slots * (rows + cols / fq_max(step->slots_per_vector, 1)));
+    fq_profile_step(context, "expert_matvec", &step->w, 0,
+                    fq_product_variant(context, &step->w, rounded,
+                                       fq_ceil_div(step->slots, fq_max(most_experts, 1))),
+                    4 * step->slots * (rows + cols / fq_max(step->slots_per_vector, 1)));
 
   int64_t prepared_bytes = fq_round_up(step->slots * vector_bytes(cols, rounded), 64);
   int64_t index_count = 2 * step->slots + step->experts + 1;

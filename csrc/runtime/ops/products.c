@@ -191,7 +191,7 @@ void fq_run_products(const fq_context *context, fq_product *products, int64_t co
   }
   if (panels == 0)
     return;
-  bool plenty = panels >= 8 * fq_pool_at_once(context->threads) * BATCH_ROWS / FQ_PANEL_ROWS;
+  bool plenty = panels >= 8 * fq_pool_concurrency(context->threads) * BATCH_ROWS / FQ_PANEL_ROWS;
   fq_parallel(context, (fq_work){run_panels, &(job){context, products, count}, panels,
                                  .grain = tiled && plenty ? BATCH_ROWS / FQ_PANEL_ROWS : 1,
                                  .item_ns = ns / (double)panels});

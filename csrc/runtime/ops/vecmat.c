@@ -166,8 +166,8 @@ static int64_t rows_read(const fq_vecmat *step) {
 fq_status fq_run_vecmat(const fq_vecmat *step, fq_context *context) {
   const int64_t rows = step->w.rows, cols = step->w.cols;
   if (context->timing)
-    fq_describe(context, "vecmat", &step->w, rows_read(step), NULL,
-                4 * step->vectors * (rows + cols));
+    fq_profile_step(context, "vecmat", &step->w, rows_read(step), NULL,
+                    4 * step->vectors * (rows + cols));
   if (step->vectors == 0 || cols == 0)
     return FQ_OK;
 
@@ -188,7 +188,8 @@ fq_status fq_run_vecmat(const fq_vecmat *step, fq_context *context) {
       in.cols = fq_min(most_cols, cols - in.col);
       in.strips = fq_ceil_div(in.cols, STRIP);
       double weights = (double)(fq_min(in.slab_rows, rows) + 1) * (double)fq_min(STRIP, cols);
-      bool whole_rows = in.slabs >= 4 * fq_pool_at_once(context->threads); /* they stream best */
+      bool whole_rows =
+          in.slabs >= 4 * fq_pool_concurrency(context->threads); /* they stream best */
       fq_parallel(context, (fq_work){sum_slabs, &in, in.slabs * in.strips,
                                      .grain = whole_rows ? in.strips : 1,
                                      .item_ns = weights * 0.03 * (double)(in.vectors + 1)});

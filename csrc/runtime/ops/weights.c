@@ -55,8 +55,8 @@ static void decode_rows(const void *argument, int64_t begin, int64_t end, void *
 fq_status fq_run_dequantize(const fq_dequantize *step, fq_context *context) {
   const fq_matrix *w = &step->w;
   if (context->timing)
-    fq_describe(context, step->scale == 1 ? "dequantize" : "scaled_dequantize", w, step->count,
-                NULL, 4 * step->count * w->cols);
+    fq_profile_step(context, step->scale == 1 ? "dequantize" : "scaled_dequantize", w, step->count,
+                    NULL, 4 * step->count * w->cols);
   decoding job = {fq_kernels_for(context->isa->kernels, w), step, NULL};
   if (step->rows) { /* checked in a copy, which no other thread can change afterwards */
     int64_t *rows = fq_thread_memory(FQ_WORKSPACE, 8 * step->count);

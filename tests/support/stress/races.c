@@ -168,7 +168,7 @@ static void make_program(const fq_matrix w) {
 static fq_status run_program(result *into, bool timed) {
   fq_context context;
   fq_timing timings[COUNT(steps)];
-  CHECK(fq_open_context("races", &context) == FASTQ4_OK);
+  CHECK(fq_default_context("races", &context) == FASTQ4_OK);
   context.timing = timed ? timings : NULL;
   return fq_run_program(&program, (void *[]){NULL, into}, &context);
 }
