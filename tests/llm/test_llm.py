@@ -1,4 +1,4 @@
-"""Loading a model, its cache, sampling, and what is refused."""
+"""Tests of loading a model, its KV cache, sampling, and the errors for bad input."""
 
 import copy
 import gc
@@ -38,7 +38,7 @@ def model(folder):
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
-def test_a_copy_is_a_branch_with_its_own_cache(duplicate, model):
+def test_a_copy_has_its_own_cache(duplicate, model):
     model.forward([5, 6])
     branch = duplicate(model)
     logits = branch.forward([7])
@@ -57,7 +57,7 @@ def test_any_split_of_a_sequence_gives_the_same_logits(model):
     assert model.forward(iter([5]), all_logits=True).shape == (1, VOCAB)
 
 
-def test_a_token_is_one_dispatch(model, monkeypatch):
+def test_one_token_runs_as_one_program(model, monkeypatch):
     dispatch, calls = fastq4._backends.dispatch._run_on_cpu, []
     monkeypatch.setattr(
         fastq4._backends.dispatch, "_run_on_cpu", lambda *a: calls.append(dispatch(*a))
@@ -67,7 +67,7 @@ def test_a_token_is_one_dispatch(model, monkeypatch):
     assert len(calls) == 3
 
 
-def test_a_prompt_goes_in_chunks_and_the_head_sees_its_last_token(model, monkeypatch):
+def test_a_prompt_runs_in_chunks_and_only_its_last_token_reaches_the_head(model, monkeypatch):
     seen = []
 
     def spy(function):
@@ -122,7 +122,7 @@ def test_an_interrupted_prompt_leaves_the_cache_unchanged(model, monkeypatch):
     assert model.position == 3 and np.array_equal(model.forward(TOKENS[3:5]), expected)
 
 
-def test_the_context(folder, tmp_path):
+def test_the_default_context_and_a_full_cache(folder, tmp_path):
     assert (
         llm.load(tiny("llama").write_folder(tmp_path, max_position_embeddings=9999)).context == 4096
     )
@@ -147,7 +147,7 @@ def test_a_dropped_model_is_freed_at_once(folder):
         gc.enable()
 
 
-def test_greedy_generation_is_transformers(folder):
+def test_greedy_generation_matches_transformers(folder):
     import torch
 
     reply = tiny("llama").model.generate(torch.tensor([TOKENS[:5]]), max_new_tokens=12)[0, 5:]
@@ -197,7 +197,7 @@ def test_the_distribution_of_samples(temperature, top_p, expected):
 @pytest.mark.parametrize(
     "bad", [{"temperature": -1}, {"top_p": 0}, {"top_p": 1.5}, {"seed": -1}, {"max_tokens": -1}]
 )
-def test_bad_sampling_is_refused_at_the_call(model, bad):
+def test_bad_sampling_arguments_raise_before_iteration(model, bad):
     with pytest.raises(ValueError, match=f"generate: {next(iter(bad))} must"):
         model.generate([1], **{"max_tokens": 1} | bad)
 
@@ -213,8 +213,8 @@ def test_damaged_weights_are_not_sampled_from(tmp_path):
         llm.load(tmp_path, format="q4_0")
 
 
-def test_each_format(format, tmp_path, monkeypatch):
-    """Beside a float model that has the same values, with weights quantized in several chunks."""
+def test_quantizing_while_loading(format, tmp_path, monkeypatch):
+    """Compares with a float model that holds the same values. Each matrix takes several chunks."""
     monkeypatch.setattr(_convert, "_CHUNK_WEIGHTS", 10000)
     source = tiny("llama", hidden_size=256, num_hidden_layers=1)
     path = source.write_folder(tmp_path / "floats")
@@ -248,7 +248,7 @@ def test_each_format(format, tmp_path, monkeypatch):
         ("affine4", "affine4"),
     ],
 )
-def test_widths_that_a_format_cannot_hold(format, fallback, tmp_path):
+def test_a_width_that_does_not_fit_the_format_takes_its_fallback(format, fallback, tmp_path):
     tiny("llama", hidden_size=96, head_dim=10).write_folder(tmp_path)
     layer = llm.load(tmp_path, format=format)._decoder.layers[0]
     assert (layer.down.format, layer.up.format, layer.o.format) == (format, fallback, "f32")
@@ -312,7 +312,7 @@ def test_an_mlx_folder(tmp_path):
         ({"tie_word_embeddings": False}, "'lm_head.weight' is missing"),
         ({"attention_bias": True}, "q_proj.bias' is missing"),
         ({"num_hidden_layers": 3}, "layers.2.self_attn.q_proj.weight' is missing"),
-        ({"num_hidden_layers": 1}, r"layers.1.input_layernorm.weight' is no part .*8 more"),
+        ({"num_hidden_layers": 1}, r"layers.1.input_layernorm.weight' is not part .*8 more"),
         ({"num_key_value_heads": 4}, r"k_proj.weight' has shape \(64, 128\), .* \(128, 128\)"),
     ],
 )
@@ -321,7 +321,7 @@ def test_refused_configs(changes, message, tmp_path):
         llm.load(tiny("llama").write_folder(tmp_path, **changes))
 
 
-def test_what_changes_nothing_is_accepted(folder, tmp_path):
+def test_settings_that_cannot_change_the_logits_are_accepted(folder, tmp_path):
     source = tiny("llama")
     weights = source.weights | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(16, "f4")}
     extras = {"unsloth_fixed": True, "pad_token_id": 9, "use_mrope": False, "sliding_window": None}
@@ -340,7 +340,7 @@ def test_what_changes_nothing_is_accepted(folder, tmp_path):
         ({"settings": {"attention.causal": False}}, "attention.causal"),
         ({"settings": {"attention.head_count_kv": [2, 4]}}, r"head_count_kv' is \[2, 4\]"),
         ({"settings": {"block_count": None}}, "'llama.block_count' is missing"),
-        ({"tensors": {"blk.0.ffn_up.bias": np.ones(256, "f4")}}, "ffn_up.bias' is no part"),
+        ({"tensors": {"blk.0.ffn_up.bias": np.ones(256, "f4")}}, "ffn_up.bias' is not part"),
         ({"tensors": {"token_embd.weight": None}}, "'token_embd.weight' is missing"),
         ({"tensors": {"rope_freqs.weight": np.zeros(16, "f4")}}, "16 positive numbers"),
         ({"tensors": {"output.weight": np.ones((VOCAB, 128), "i4")}}, "holds int32"),
@@ -371,7 +371,7 @@ def test_bad_sources_and_arguments(folder, tmp_path):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Serves the folder that it returns as owner/model, into tmp_path/cache."""
+    """A fake hub. It serves the returned folder as owner/model, and downloads to tmp_path/cache."""
     served, cache = tmp_path / "served", tmp_path / "cache"
 
     def snapshot_download(repo, allow_patterns):
@@ -382,9 +382,9 @@ def hub(tmp_path, monkeypatch):
             shutil.copy(file, cache)
         return str(cache)
 
-    stand_in = types.SimpleNamespace(snapshot_download=snapshot_download)
+    fake_hub = types.SimpleNamespace(snapshot_download=snapshot_download)
     tiny("llama").write_gguf(tiny("llama").write_folder(served) / "tiny.gguf")
-    monkeypatch.setitem(sys.modules, "huggingface_hub", stand_in)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", fake_hub)
     return served
 
 

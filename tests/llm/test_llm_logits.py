@@ -1,4 +1,4 @@
-"""Each architecture's logits beside transformers', at late positions and through the cache."""
+"""Compares each architecture's logits with transformers', at late positions and with the cache."""
 
 import copy
 import json
@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from fastq4 import llm
 from support.tiny_models import CONFIGS, Tiny, logits_of, through_the_cache, tiny, worst_error
 
-with mock.patch("torch.compile", lambda function: function):  # which takes seconds to start
+with mock.patch("torch.compile", lambda function: function):  # it takes seconds to start
     from transformers.integrations import bitnet
 
 EXACT = 1e-4
@@ -30,7 +30,7 @@ def test_safetensors(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_config_as_transformers_writes_it_now(name, tmp_path):
+def test_config_as_transformers_5_writes_it(name, tmp_path):
     tiny(name).write_folder(tmp_path)
     tiny(name).model.config.save_pretrained(tmp_path)
     assert worst_error(exact_logits(tmp_path), tiny(name).logits) < EXACT
@@ -87,7 +87,7 @@ def test_half_precision_shards(dtype, tmp_path):
 
 
 def write_bitnet(folder, model, linear_class, mode="offline"):
-    """With transformers' own packing."""
+    """Writes a BitNet checkpoint, using transformers' own function to pack the weights."""
     settings = {"quant_method": "bitnet", "linear_class": linear_class, "quantization_mode": mode}
     model.write_folder(folder, quantization_config=settings)
     tensors = {key: torch.tensor(values) for key, values in model.weights.items()}
@@ -109,12 +109,12 @@ def write_bitnet(folder, model, linear_class, mode="offline"):
 )
 def test_bitnet_checkpoints(linear_class, mode, tmp_path, monkeypatch):
     write_bitnet(tmp_path, tiny("bitnet"), linear_class, mode)
-    peer = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    rounded = logits_of(peer)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    rounded = logits_of(reference)
     # transformers rounds each token's activations to int8, which hides small faults.
     monkeypatch.setattr(bitnet.ActQuant, "apply", lambda x: x)
     monkeypatch.setattr(bitnet.BitLinear, "activation_quant", lambda _, x: (x, 1.0))
-    unrounded = logits_of(peer)
+    unrounded = logits_of(reference)
     assert worst_error(exact_logits(tmp_path), unrounded) < EXACT
     fast = through_the_cache(llm.load(tmp_path))
     assert worst_error(fast, unrounded) < worst_error(rounded, unrounded)

@@ -1,4 +1,4 @@
-"""A real model beside transformers, and GGUF files beside llama.cpp."""
+"""Compares a trained model with transformers, and tiny GGUF files with llama.cpp."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Tiny random models of each architecture, made by transformers and written as their owners do."""
+"""Tiny random transformers models of each architecture, which can be saved as folders or GGUF."""
 
 import copy
 import functools
@@ -21,7 +21,7 @@ SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
-    "rms_norm_eps": 1e-2,  # large enough to matter
+    "rms_norm_eps": 1e-2,  # large, so that ignoring it changes the logits
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
@@ -32,7 +32,7 @@ LLAMA3_SCALING = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
-# In the older spelling of config.json, which most checkpoints have.
+# These use the config.json keys of transformers 4, as most checkpoints do.
 CONFIGS = {
     "llama": {"model_type": "llama", "rope_theta": 1e5, "tie_word_embeddings": True},
     "llama3": {"model_type": "llama", "head_dim": 16, "rope_scaling": LLAMA3_SCALING},
@@ -103,7 +103,7 @@ class Tiny:
         return folder
 
     def gguf_contents(self):
-        """(architecture, its settings, tensors), by the conventions of llama.cpp's converter."""
+        """Returns (architecture, settings, tensors) as llama.cpp's converter would write them."""
         config, body = self.model.config, self.model.model
         name = GGUF_ARCHITECTURES.get(config.model_type, config.model_type)
         rope = config.rope_parameters.get("full_attention", config.rope_parameters)
@@ -144,7 +144,7 @@ class Tiny:
         return "bitnet-b1.58" if name == "bitnet" else name, settings, tensors
 
     def write_gguf(self, path, settings=None, tensors=None, metadata=None):
-        """The arguments add to the contents or replace them; `None` removes an entry."""
+        """Writes a GGUF file. The arguments add or replace entries, and `None` removes one."""
         name, own_settings, own_tensors = self.gguf_contents()
         prefixed = {f"{name}.{k}": v for k, v in (own_settings | (settings or {})).items()}
         writer = gguf.GGUFWriter(path, name)
@@ -169,7 +169,7 @@ class Tiny:
 
 
 def _add_i2_s(writer, name, values):
-    """As Microsoft's files have it. The `gguf` package lacks this type."""
+    """Adds an I2_S tensor in the layout of Microsoft's files. The `gguf` package lacks the type."""
     codes = (np.sign(values) + 1).astype(np.uint8).reshape(-1, 4, 32)
     data = codes[:, 0] << 6 | codes[:, 1] << 4 | codes[:, 2] << 2 | codes[:, 3]
     trailer = np.array([np.abs(values).max(), *[np.nan] * 7], "f4")
@@ -192,7 +192,7 @@ def worst_error(logits, expected):
 
 
 def through_the_cache(model, tokens=TOKENS):
-    """The logits at every position: from a prompt of two chunks, a short one, then one by one."""
+    """The logits at every position, from a two-chunk prompt, a short prompt and single tokens."""
     model.reset()
     prompts = [model.forward(part, all_logits=True) for part in (tokens[:-20], tokens[-20:-15])]
     return np.vstack([*prompts, *(model.forward([token]) for token in tokens[-15:])])

@@ -1,4 +1,4 @@
-"""A small decoder for language models, built on fastq4's public operations."""
+"""Loads and runs language models, using only fastq4's public operations."""
 
 from ._load import load
 from ._model import Model

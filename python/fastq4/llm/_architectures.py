@@ -1,10 +1,10 @@
-"""How the architectures differ from Llama, as data."""
+"""The supported architectures, each described by how it differs from Llama."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-# The modules of a layer, by the field of `Layer` that each fills: (in transformers, in GGUF).
+# Each table maps a field of `Layer` to (the module's name in transformers, its name in GGUF).
 MATRICES = {
     "q": ("self_attn.q_proj", "attn_q"),
     "k": ("self_attn.k_proj", "attn_k"),
@@ -22,7 +22,7 @@ _HEAD_NORMS = {
     "q_norm": ("self_attn.q_norm", "attn_q_norm"),
     "k_norm": ("self_attn.k_norm", "attn_k_norm"),
 }
-_SANDWICH_NORMS = {
+_PRE_AND_POST_NORMS = {
     "attn_norm": ("input_layernorm", "attn_norm"),
     "post_attn_norm": ("post_attention_layernorm", "post_attention_norm"),
     "ffn_norm": ("pre_feedforward_layernorm", "ffn_norm"),
@@ -36,18 +36,20 @@ _SUB_NORMS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """What is fixed for a family of models. `Config` holds what varies within the family."""
+
     name: str
     norms: Mapping[str, tuple[str, str]]
-    biases: str = ""  # the projections that always have one
+    biases: str = ""  # which of the projections q, k, v and o always have a bias
     activation: str = "silu"
-    scales_embedding: bool = False  # by the square root of its width
-    norm_offset: float = 0.0  # to add to transformers' norm weights; GGUF's include it
+    scales_embedding: bool = False  # whether embeddings are multiplied by sqrt(hidden)
+    norm_offset: float = 0.0  # added to a folder's norm weights; a GGUF file's already include it
     rope_base: float = 10000.0
-    local_rope_base: float | None = None  # if layers with a window have a rope of their own
-    global_every: int | None = None  # one layer in so many has no window
+    local_rope_base: float | None = None  # set if sliding-window layers have their own RoPE base
+    global_every: int | None = None  # every n-th layer has full attention; the others a window
     gguf_rope_style: str = "half"
-    gguf_splitter: str | None = None  # for a vocabulary that names no pre-tokenizer
-    # The config.json keys that only some architectures have or whose default differs.
+    gguf_splitter: str | None = None  # the pre-tokenizer to use if the file names none
+    # transformers' defaults for the config.json keys that are particular to this architecture.
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -76,14 +78,14 @@ QWEN3 = Architecture(
 )
 GEMMA3 = Architecture(
     name="Gemma 3",
-    norms=_SANDWICH_NORMS | _HEAD_NORMS,
+    norms=_PRE_AND_POST_NORMS | _HEAD_NORMS,
     activation="gelu_tanh",
     scales_embedding=True,
     norm_offset=1.0,
     rope_base=1e6,
     local_rope_base=10000.0,
     global_every=6,
-    defaults={  # its multimodal checkpoints leave out whatever has these values
+    defaults={  # a multimodal checkpoint's text_config omits keys that have these values
         "hidden_size": 2304,
         "intermediate_size": 9216,
         "num_hidden_layers": 26,
@@ -115,7 +117,8 @@ BY_MODEL_TYPE = {
     "gemma3_text": GEMMA3,
     "bitnet": BITNET,
 }
-# Not "bitnet": llama.cpp writes that for models with either of two activations.
+# "bitnet" is left out: llama.cpp writes that name both for models with SiLU and for models with
+# squared ReLU, and the file does not say which it is.
 BY_GGUF_NAME = {
     "llama": LLAMA,
     "qwen2": QWEN2,

@@ -1,4 +1,4 @@
-"""What a checkpoint says about its model, and a reader of settings that ignores none."""
+"""A model's configuration in one form for all file types, and a reader that validates settings."""
 
 import json
 import re
@@ -31,18 +31,20 @@ class Attention(NamedTuple):
 
 
 class Names(NamedTuple):
-    """What a checkpoint calls its modules. Their tensors end in ".weight" and ".bias"."""
+    """The names of a checkpoint's modules. Their tensors' names end in ".weight" and ".bias"."""
 
     embedding: str
     norm: str
     head: str
-    layers: str  # followed by the layer's number
-    modules: Mapping[str, str]  # in a layer, by the field of `Layer`
-    spare: str  # a pattern for the tensors that the decoder has no use for
+    layers: str  # the prefix before each layer's number
+    modules: Mapping[str, str]  # each field of `Layer`, and its module's name within a layer
+    ignored: str  # a regular expression for the tensors that the decoder does not need
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """Everything that is needed to build a decoder, apart from the tensors."""
+
     architecture: Architecture
     names: Names
     hidden: int
@@ -55,8 +57,8 @@ class Config:
     eps: float
     activation: str
     attn_scale: float | None
-    biases: str  # those of the projections q, k, v and o that have one
-    may_tie: bool  # whether the embedding serves as the head if there is none
+    biases: str  # which of the projections q, k, v and o have a bias
+    may_tie: bool  # whether the embedding is also the output head when no head is stored
     end_tokens: set[int]
     rope_style: str = "half"
     norm_offset: float = 0.0
@@ -64,7 +66,7 @@ class Config:
 
 
 class Settings:
-    """Checks each value as it is read, and remembers which were."""
+    """Reads values from config.json or GGUF metadata. Its errors name the file and the key."""
 
     def __init__(
         self,
@@ -117,7 +119,7 @@ class Settings:
         return choices[value]
 
     def only(self, key: str, supported: object) -> None:
-        """For a setting that may be absent or have one value."""
+        """Refuses the setting unless it is absent or equals `supported`."""
         if (value := self.get(key, supported)) != supported:
             raise self.error(key, f"is {reprlib.repr(value)}, but fastq4 supports only {supported}")
 
@@ -143,7 +145,7 @@ class Settings:
         return Settings(self.source, values, f"{self._prefix}{key}.", defaults)
 
     def refuse_unread(self, harmless: str = "") -> None:
-        """An unknown setting passes only if it is switched off or matches `harmless`."""
+        """Refuses each unread key, unless its value is falsy or it matches `harmless`."""
         for key in sorted(self._values.keys() - self._read):
             if not re.fullmatch(harmless, key, re.VERBOSE) and (value := self.get(key)):
                 raise self.error(

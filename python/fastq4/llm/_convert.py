@@ -1,4 +1,4 @@
-"""Quantizes float weights on the way in, without holding a whole tensor's floats in memory."""
+"""Quantizes float weights while loading, a few rows at a time to keep memory use low."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,33 +14,33 @@ FLOAT_FORMATS = ("f32", "f16", "bf16")
 _CHUNK_WEIGHTS = 1 << 21
 _SMALL_BLOCK = 32
 _AFFINE_GROUP = 64
-# For widths that a format's large blocks do not divide: the nearest with blocks of 32.
+# The closest format with blocks of 32, for a width that is not a multiple of the block size.
 _FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl", "i2_s": "q8_0"}
 
 
 def head_format(format: str | None) -> str | None:
-    """The output head's errors go straight into the logits, so it keeps at least 8 bits."""
+    """The output head's format: at least 8 bits, since its errors go straight into the logits."""
     return format if format in (None, "affine8", *FLOAT_FORMATS) else "q8_0"
 
 
 def row_chunks(matrix: Any) -> Iterator[tuple[int, Any]]:
-    """(first row, view) for stretches of rows. Each one's file pages are dropped after use."""
+    """Yields (first row, view) for each chunk of rows, and then releases its pages of the file."""
     step = max(_CHUNK_WEIGHTS // matrix.shape[1], 1)
     for first in range(0, len(matrix), step):
         chunk = matrix[first : first + step]
         yield first, chunk
         release_pages(chunk)
-    release_pages(matrix)  # with the pages that two chunks share
+    release_pages(matrix)  # this also releases the pages that straddle two chunks
 
 
 def quantize_to_fit(matrix: QTensor, format: str) -> QTensor:
-    """In `format` or its fallback. A width that no block divides stays as it is."""
+    """Quantizes to `format` or its fallback, or not at all if no block size divides the width."""
     cols = matrix.shape[1]
     if format not in FLOAT_FORMATS and cols % _SMALL_BLOCK:
         return matrix
     if cols % find_format("load", format).block_weights:
         format = _FALLBACKS.get(format, format)
-    if format == "i2_s":  # one scale for the whole tensor
+    if format == "i2_s":  # it has one scale for the whole tensor, so chunks would not do
         whole = quantize(matrix, format)
         release_pages(matrix)
         return whole
@@ -55,10 +55,10 @@ def quantize_to_fit(matrix: QTensor, format: str) -> QTensor:
         except ValueError as error:
             raise ValueError(f"counting from row {first}, {error}" if first else error) from None
 
-    def joined(plane: str) -> Any:
-        return np.concatenate([getattr(part, plane) for part in parts])
+    def joined(attribute: str) -> Any:
+        return np.concatenate([getattr(part, attribute) for part in parts])
 
     if group_size is None:
         return QTensor.from_buffer(joined("data"), format, matrix.shape)
-    planes = joined("data").view(np.uint32), joined("scales"), joined("biases")
-    return QTensor.from_affine(*planes, group_size=group_size, bits=int(format[-1]))
+    arrays = joined("data").view(np.uint32), joined("scales"), joined("biases")
+    return QTensor.from_affine(*arrays, group_size=group_size, bits=int(format[-1]))

@@ -22,7 +22,7 @@ _END_TEXTS = {
     "<end_of_turn>",
     "<eos>",
 }
-_BOOKKEEPING = r"vocab_size | rope\.scaling\.(original_context_length|finetuned)"
+_IGNORED_KEYS = r"vocab_size | rope\.scaling\.(original_context_length|finetuned)"
 _GEMMA3_27B_LAYERS = 62
 
 
@@ -36,7 +36,8 @@ def read_config(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, A
     attn_scale = None
     if settings.get("attention.scale"):
         attn_scale = settings.number("attention.scale")
-    elif architecture is GEMMA3 and len(layers) == _GEMMA3_27B_LAYERS:  # its files do not say so
+    elif architecture is GEMMA3 and len(layers) == _GEMMA3_27B_LAYERS:
+        # The 27B model has a different scale, which llama.cpp infers from the number of layers.
         attn_scale = (hidden / heads) ** -0.5
     modules = {field: name for field, (_, name) in {**MATRICES, **architecture.norms}.items()}
     biases = "".join(field for field in "qkvo" if f"blk.0.{modules[field]}.bias" in tensors)
@@ -62,7 +63,7 @@ def read_config(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, A
     settings.only("attention.value_length", head_dim)
     settings.only("rope.dimension_count", head_dim)
     settings.only("attention.causal", True)
-    settings.refuse_unread(_BOOKKEEPING)
+    settings.refuse_unread(_IGNORED_KEYS)
     return config
 
 

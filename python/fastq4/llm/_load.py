@@ -1,4 +1,6 @@
-"""`load`: from a file, a folder or a name to a model."""
+"""`llm.load`: finds a checkpoint, reads its configuration and builds the model."""
+
+from __future__ import annotations
 
 from .. import load as load_tensors
 from .._backends.dispatch import device_for
@@ -10,7 +12,7 @@ from . import _gguf, _transformers
 from ._config import Config
 from ._model import Model
 from ._sources import Source, locate
-from ._weights import Checkpoint, Progress
+from ._weights import DecoderBuilder, Progress
 
 _DEFAULT_CONTEXT = 4096
 
@@ -24,16 +26,20 @@ def load(
     precision: str = "fast",
     backend: str | None = None,
 ) -> Model:
-    """A model from a GGUF file, a Hugging Face or MLX folder, or a Hugging Face name.
+    """Loads a model from a GGUF file, a Hugging Face or MLX folder, or a Hugging Face name.
 
-    `format` quantizes the weights that are floats. `pack` copies quantized weights into the CPU's
-    fastest layout. `context` is how many tokens the cache holds: by default the trained length, up
-    to 4096. `precision="float32"` rounds neither the activations nor the cache.
+    `format` is the format to quantize float weights to. By default they stay as they are.
+    `pack` copies quantized weights into the CPU's fastest layout; `False` uses them in place.
+    `context` is the KV cache's capacity in tokens: by default the trained length, up to 4096.
+    `precision="float32"` keeps the activations and the cache in float32. By default activations
+    are rounded to int8 and the cache is float16.
+    `backend` chooses the device, as it does for any operation.
     """
     return load_with_progress(source, format, pack, context, precision, backend, lambda *_: None)
 
 
-def _layer_weights(config: Config) -> int:
+def _count_layer_weights(config: Config) -> int:
+    """The number of weights in all the layers' matrices."""
     widths = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.intermediate
     return len(config.layers) * config.hidden * widths
 
@@ -47,17 +53,19 @@ def load_with_progress(
     backend: str | None,
     progress: Progress,
 ) -> Model:
+    """`load`, with a callback that is told of each finished layer."""
     if format is not None:
         format = find_format("load", format).name
     if context is not None:
         context = integer("load", "context", context, 1, 2**31)
     choice("load", "precision", precision, ROUNDS)
     runs_on = for_call("load", backend).backend
-    device_for("load", runs_on, 0)
+    device_for("load", runs_on, 0)  # fails before any download if the back end is unavailable
 
     path = locate(source)
     if path.is_dir():
-        _transformers.read_config(path)  # an unknown model is a better reason than its tensors
+        # An unsupported model is reported first, since that explains any error in its tensors.
+        _transformers.read_config(path)
         tensors = load_tensors(path)
         config = _transformers.read_config(path, tensors)
     elif path.suffix in (".safetensors", ".json"):
@@ -66,10 +74,11 @@ def load_with_progress(
         tensors = load_tensors(path)
         config = _gguf.read_config(path, tensors, tensors.metadata)
 
-    if runs_on == "auto" and not device_for("load", runs_on, _layer_weights(config)):
-        backend = runs_on = "cpu"  # for prompts too, or the GPU would unpack a second copy
+    if runs_on == "auto" and not device_for("load", runs_on, _count_layer_weights(config)):
+        # Prompts stay on the CPU too: a GPU would need a second, unpacked copy of the weights.
+        backend = runs_on = "cpu"
     pack = pack and runs_on == "cpu"
     context = context or min(config.trained_context, _DEFAULT_CONTEXT)
-    checkpoint = Checkpoint(path, tensors, config, format, pack)
-    decoder = checkpoint.decoder(context, precision, backend, progress)
+    builder = DecoderBuilder(path, tensors, config, format, pack)
+    decoder = builder.build(context, precision, backend, progress)
     return Model(decoder, config.architecture.name, config.end_tokens)

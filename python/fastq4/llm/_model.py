@@ -1,4 +1,6 @@
-"""The decoder: from token ids to logits, and on to the next token."""
+"""`Model`: turns token ids into logits, and generates tokens from them."""
+
+from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,13 +15,15 @@ from .._core.arrays import Floats
 from .._core.checks import integer
 from ._sampling import Sampler
 
-CHUNK = 256  # the prompt tokens that go through the layers together, which bounds the scratch
+CHUNK = 256  # prompt tokens go through the layers this many at a time, to bound scratch memory
 
 _Ids = NDArray[np.int64]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Decoder:
+    """A model's weights and KV caches, and its forward pass."""
+
     embedding: QTensor  # (vocab, hidden)
     embedding_scale: float
     layers: Sequence[Layer]
@@ -31,14 +35,14 @@ class Decoder:
     backend: str | None
 
     def states(self, tokens: _Ids) -> Floats:
-        """`(seq,)` to `(seq, hidden)`, appending to the caches."""
+        """Maps `(seq,)` token ids to `(seq, hidden)` hidden states, and appends to the caches."""
         x = dequantize(self.embedding, tokens, scale=self.embedding_scale, backend=self.backend)
         for layer, cache in zip(self.layers, self.caches, strict=True):
             x = full_layer(layer, x, cache, precision=self.precision, backend=self.backend)
         return x
 
     def logits(self, x: Floats, out: Floats | None = None) -> Floats:
-        """`(..., hidden)` to `(..., vocab)`."""
+        """Maps `(..., hidden)` hidden states to `(..., vocab)` logits."""
         x = rms_norm(x, self.norm, eps=self.eps, backend=self.backend)
         return q4_matvec(self.head, x, precision=self.precision, out=out, backend=self.backend)
 
@@ -47,22 +51,23 @@ class Decoder:
 
 
 class Model:
-    """A language model and the cache of one sequence, so one thread at a time may use it.
+    """A language model with the KV cache of one sequence. Use it from one thread at a time.
 
-    Make one with `fastq4.llm.load`. `end_tokens` is the set of ids at which `generate` stops.
+    `fastq4.llm.load` makes one. `end_tokens` is the set of token ids at which `generate` stops.
     """
 
     __module__ = "fastq4.llm"
 
     def __init__(self, decoder: Decoder, architecture: str, end_tokens: Iterable[int]) -> None:
         self._decoder, self._architecture = decoder, architecture
-        # Only single tokens use this program. Prompts come in every length, and run layer by
-        # layer, where one short trace serves all the layers.
+        # Only single tokens use this whole-model program, since each new length needs a new trace.
+        # Prompts run layer by layer instead, so that one short trace serves every layer.
         self._step = compile(decoder.next_logits, backend=decoder.backend)
         self.end_tokens = set(end_tokens)
 
     @property
     def vocab_size(self) -> int:
+        """How many token ids there are, which is also the length of the logits."""
         return self._decoder.head.shape[0]
 
     @property
@@ -76,17 +81,17 @@ class Model:
         return self._decoder.caches[0].position
 
     def forward(self, tokens: Iterable[int], *, all_logits: bool = False) -> Floats:
-        """Appends `n` token ids to the cache, and returns the logits of the token after them.
+        """Appends `n` token ids to the cache, and returns the logits for the next token.
 
-        They are `(vocab,)`, or with `all_logits` `(n, vocab)`: those after each token. A call that
-        fails leaves the cache unchanged.
+        The result is float32 of shape `(vocab,)`. With `all_logits` it is `(n, vocab)`, where row
+        `i` predicts the token after `tokens[i]`. A call that fails leaves the cache unchanged.
         """
         ids, start = self._read_tokens("forward", tokens), self.position
         try:
             if len(ids) == 1:
                 return self._step(ids)[None] if all_logits else self._step(ids)
             return self._run_prompt(ids, all_logits)
-        except BaseException:  # Ctrl-C too
+        except BaseException:  # including KeyboardInterrupt
             self._truncate(start)
             raise
 
@@ -99,16 +104,17 @@ class Model:
         top_p: float = 1.0,
         seed: int | None = None,
     ) -> Iterator[int]:
-        """Appends `tokens`, then yields up to `max_tokens` ids, stopping before an end token.
+        """Appends the `n` ids in `tokens` to the cache, then yields up to `max_tokens` new ids.
 
-        At `temperature` 0 each is the likeliest. Otherwise it is drawn from the likeliest tokens
-        that together have probability `top_p`. An id is in the cache by the time it is yielded.
+        At `temperature` 0 it always picks the likeliest token. Otherwise it samples from the
+        likeliest tokens whose probabilities add up to `top_p`; `seed` makes that repeatable.
+        It stops at an end token without yielding it. Each yielded id is already in the cache.
         """
         prompt = self._read_tokens("generate", tokens)
         count = integer("generate", "max_tokens", max_tokens, 0)
         choose = Sampler(temperature, top_p, seed)
 
-        def run() -> Iterator[int]:  # apart, so that bad arguments raise at the call
+        def run() -> Iterator[int]:  # an inner generator, so that the checks above run at once
             logits = self.forward(prompt)
             for _ in range(count):
                 token = choose(logits)
@@ -123,12 +129,12 @@ class Model:
         """Empties the cache."""
         self._truncate(0)
 
-    def __copy__(self) -> "Model":
-        """A branch: it shares the weights, and goes on from a copy of the cache."""
+    def __copy__(self) -> Model:
+        """Returns a model that shares these weights and has its own copy of the cache."""
         decoder = replace(self._decoder, caches=copy.deepcopy(self._decoder.caches))
         return Model(decoder, self._architecture, self.end_tokens)
 
-    def __deepcopy__(self, memo: object) -> "Model":
+    def __deepcopy__(self, memo: object) -> Model:
         return copy.copy(self)
 
     def __reduce__(self) -> NoReturn:

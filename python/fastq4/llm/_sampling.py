@@ -1,4 +1,4 @@
-"""Chooses the next token from its logits."""
+"""Chooses the next token from the logits: greedily, or by temperature and top-p sampling."""
 
 import math
 
@@ -19,7 +19,7 @@ class Sampler:
         self._random = np.random.default_rng(seed)
 
     def __call__(self, logits: Floats) -> int:
-        best = int(logits.argmax())  # a NaN, if there is one
+        best = int(logits.argmax())  # argmax returns a NaN's index if there is one
         if not math.isfinite(logits[best]):
             raise ValueError(
                 "generate: the logits are not finite; the weights are damaged, or a value "
@@ -29,10 +29,10 @@ class Sampler:
             return best
 
         with np.errstate(over="ignore", under="ignore"):
-            odds = np.exp((logits.astype(np.float64) - logits[best]) / self._temperature)
+            weights = np.exp((logits.astype(np.float64) - logits[best]) / self._temperature)
         if self._top_p < 1:
-            falling = np.sort(odds)[::-1]
-            totals = falling.cumsum()
-            odds[odds < falling[totals.searchsorted(self._top_p * totals[-1])]] = 0
-        totals = odds.cumsum()
-        return int(totals.searchsorted(self._random.random() * totals[-1], side="right"))
+            descending = np.sort(weights)[::-1]
+            cumulative = descending.cumsum()
+            weights[weights < descending[cumulative.searchsorted(self._top_p * cumulative[-1])]] = 0
+        cumulative = weights.cumsum()
+        return int(cumulative.searchsorted(self._random.random() * cumulative[-1], side="right"))

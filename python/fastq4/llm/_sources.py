@@ -23,7 +23,7 @@ _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 def require(package: str, purpose: str) -> Any:
-    """Imports a package of the `llm` extra."""
+    """Imports a package of the `llm` extra, or raises an ImportError that says how to get it."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
@@ -32,7 +32,7 @@ def require(package: str, purpose: str) -> Any:
 
 
 def locate(source: Source, *, weights: bool = True) -> Path:
-    """A file or folder. Without `weights`, only a repository's tokenizer is downloaded."""
+    """Returns the local file or folder. With `weights=False` only a tokenizer is downloaded."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"load: source must be a path or a name, not {type(source).__name__}")
     path = Path(os.path.expanduser(source))
@@ -55,7 +55,7 @@ def locate(source: Source, *, weights: bool = True) -> Path:
     if not weights:
         return _download(repo, _TOKENIZER, "tokenizer.json")
     folder = _download(repo, _SETTINGS + _TOKENIZER, "config.json")
-    _transformers.read_config(folder)  # refuses a model before its weights are fetched
+    _transformers.read_config(folder)  # refuses an unsupported model before the large download
     return _download(repo, _WEIGHTS, "config.json")
 
 
@@ -63,7 +63,7 @@ def _download(repo: str, patterns: list[str], needed: str) -> Path:
     hub = require("huggingface_hub", f"{repo!r} is no file or folder, and downloading it")
     try:
         folder = Path(hub.snapshot_download(repo, allow_patterns=patterns))
-    except Exception as error:  # its HTTP library's errors share no base class
+    except Exception as error:  # the errors of the hub's HTTP library have no common base class
         raise OSError(
             f"{repo!r} is no file or folder, and downloading it failed: {error}"
         ) from error

@@ -20,7 +20,7 @@ _ACTIVATIONS = {
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 # Keys about provenance, training, sampling or storage, which do not change the logits.
-_BOOKKEEPING = r"""
+_IGNORED_KEYS = r"""
     _.* | .*_token_ids? | .*version | .*dropout.* | .*dtype | unsloth.* | transformers.*
     | architectures | auto_map | model_name | name_or_path | is_llama_config | is_decoder
     | vocab_size | tokenizer_class | id2label | label2id | num_labels | quantization
@@ -29,7 +29,7 @@ _BOOKKEEPING = r"""
     | do_sample | temperature | top_[kp] | typical_p | num_beam.* | num_return_sequences
     | (max|min|seq|model_max|max_sequence)_length | max_new_tokens | .*_penalty | chunk_size_.*
 """
-_SPARE_TENSORS = r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*\.rotary_emb\.inv_freq"
+_IGNORED_TENSORS = r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*\.rotary_emb\.inv_freq"
 
 
 def read_config(folder: Path, tensors: Collection[str] = ()) -> Config:
@@ -37,7 +37,7 @@ def read_config(folder: Path, tensors: Collection[str] = ()) -> Config:
     values = read_json(path)
     outer = Settings(path, values)
     architecture = outer.choice("model_type", BY_MODEL_TYPE)
-    if values["model_type"] == "gemma3":  # the rest describes its vision tower
+    if values["model_type"] == "gemma3":  # the keys outside text_config are for the vision tower
         settings = outer.section("text_config", architecture.defaults)
     else:
         settings = outer = Settings(path, values, defaults=architecture.defaults)
@@ -78,7 +78,7 @@ def read_config(folder: Path, tensors: Collection[str] = ()) -> Config:
         raise outer.error("quantization_config", "is not supported together with attention biases")
     settings.only("is_causal", True)
     settings.get("model_type")
-    settings.refuse_unread(_BOOKKEEPING)
+    settings.refuse_unread(_IGNORED_KEYS)
     return config
 
 
@@ -90,7 +90,7 @@ def _names(architecture: Architecture, tensors: Collection[str]) -> Names:
         body = "model.language_model"
     modules = {field: name for field, (name, _) in {**MATRICES, **architecture.norms}.items()}
     return Names(
-        f"{body}.embed_tokens", f"{body}.norm", head, f"{body}.layers", modules, _SPARE_TENSORS
+        f"{body}.embed_tokens", f"{body}.norm", head, f"{body}.layers", modules, _IGNORED_TENSORS
     )
 
 
@@ -104,7 +104,7 @@ def _read_layers(settings: Settings, architecture: Architecture, head_dim: int) 
         local = _read_rope(rope.section("sliding_attention"), local_base, head_dim)
         both, rope = rope, rope.section("full_attention")
         both.refuse_unread()
-    if settings.get("rope_scaling"):  # the older spelling, which wins as it does in transformers
+    if settings.get("rope_scaling"):  # the older spelling takes precedence, as in transformers
         base, rope = rope.number("rope_theta", base, least=1), settings.section("rope_scaling")
     settings.only("partial_rotary_factor", 1)
     full = _read_rope(rope, base, head_dim)
@@ -138,7 +138,7 @@ def _read_windows(settings: Settings, architecture: Architecture, count: int) ->
 
 
 def _read_rope(rope: Settings, base: float, head_dim: int) -> tuple[float, Floats | None]:
-    """The base, and what divides each pair's frequency."""
+    """Returns the RoPE base, and the factor that divides each pair's frequency."""
     base = rope.number("rope_theta", base, least=1)
     kinds = {"default": None, "linear": _linear_factors, "llama3": _llama3_factors}
     factors_of = rope.choice("rope_type", kinds, rope.get("type", "default"))
@@ -154,7 +154,7 @@ def _linear_factors(rope: Settings, frequencies: Array) -> Array:
 
 
 def _llama3_factors(rope: Settings, frequencies: Array) -> Array:
-    """Pairs that turn often in the original context stay, rare ones slow, and the rest blend."""
+    """Keeps high frequencies, divides low ones by `factor`, and interpolates between them."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high <= low:
         raise rope.refusal("high_freq_factor", f"above low_freq_factor, {low:g}")

@@ -1,4 +1,4 @@
-"""Takes a checkpoint's tensors by name and builds the decoder from them."""
+"""Builds the decoder from a checkpoint's tensors."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -16,26 +16,26 @@ from ._convert import FLOAT_FORMATS, head_format, quantize_to_fit
 from ._model import Decoder
 from ._ternary import ROWS_PER_BYTE, round_latent, unpack
 
-Progress = Callable[[int, int], None]  # the layers done, and how many there are
+Progress = Callable[[int, int], None]  # called with (layers done, layers in all)
 
 
-class Checkpoint:
-    """Hands out tensors with their shapes checked, quantized and packed as asked."""
+class DecoderBuilder:
+    """Fetches each tensor by name, checks its shape, and quantizes and packs it as asked."""
 
     def __init__(
         self, path: Path, tensors: Mapping[str, Any], config: Config, format: str | None, pack: bool
     ) -> None:
         self._path, self._tensors, self._config = path, tensors, config
         self._format, self._pack = format, pack
-        self._unused = {name for name in tensors if not re.fullmatch(config.names.spare, name)}
+        self._unused = {name for name in tensors if not re.fullmatch(config.names.ignored, name)}
         self._taken: list[Any] = []
 
-    def decoder(
+    def build(
         self, context: int, precision: str, backend: str | None, progress: Progress
     ) -> Decoder:
         config, names, count = self._config, self._config.names, len(self._config.layers)
         progress(0, count)
-        # A matrix is in memory twice while it is packed, so the largest goes first.
+        # A matrix is in memory twice while it is packed, so the largest ones are loaded first.
         embedding, head = self._embedding_and_head()
         layers = []
         for index in range(count):
@@ -47,7 +47,7 @@ class Checkpoint:
         self._release_from(0)
         if self._unused:
             others = f" (and {len(self._unused) - 1} more)" if len(self._unused) > 1 else ""
-            problem = f"is no part of the {config.architecture.name} model that the settings give"
+            problem = f"is not part of a {config.architecture.name} model with these settings"
             raise self._error(min(self._unused), problem + others)
 
         dtype = "float16" if precision == "fast" else "float32"
@@ -75,7 +75,7 @@ class Checkpoint:
         if self._config.may_tie and f"{names.head}.weight" not in self._tensors:
             tied = self._prepare(name, embedding, format)
             return tied, tied
-        # An embedding of its own stays in the file, since each token reads one row of it.
+        # An untied embedding is used in place, since each token reads only one row of it.
         name = f"{names.head}.weight"
         return embedding, self._prepare(name, self._matrix(name, shape), format)
 
@@ -125,7 +125,7 @@ class Checkpoint:
     def _prepare(self, name: str, matrix: QTensor, format: str | None) -> QTensor:
         if matrix.format in FLOAT_FORMATS and format not in (None, matrix.format):
             matrix = self._convert(name, quantize_to_fit, matrix, format)
-        if not self._pack or matrix.format in FLOAT_FORMATS:  # floats are fastest as they are
+        if not self._pack or matrix.format in FLOAT_FORMATS:  # packing does not speed up floats
             return matrix
         packed = matrix.pack()
         release_pages(matrix)
@@ -144,7 +144,7 @@ class Checkpoint:
         format = {"float32": "f32", "float16": "f16"}.get(tensor.dtype.name)
         if format is None:
             raise self._error(name, f"holds {tensor.dtype}, which fastq4 cannot use as weights")
-        return QTensor.from_buffer(tensor, format, shape)  # a constant, so a GPU may keep it
+        return QTensor.from_buffer(tensor, format, shape)  # a GPU can cache a QTensor's upload
 
     def _norm(self, module: str, length: int) -> Floats:
         return self._vector(f"{module}.weight", length) + np.float32(self._config.norm_offset)
@@ -160,13 +160,16 @@ class Checkpoint:
             raise self._error(name, "is missing")
         tensor = self._tensors[name]
         if tensor.shape != shape:
-            raise self._error(name, f"has shape {tensor.shape}, but the settings give {shape}")
+            raise self._error(name, f"has shape {tensor.shape}, but the settings imply {shape}")
         self._unused.discard(name)
         self._taken.append(tensor)
         return tensor
 
     def _release_from(self, first: int) -> None:
-        """Reading a tensor maps up to 2 MB around it, which brings back pages already released."""
+        """Releases the file pages of the tensors taken since `first`, a second time.
+
+        Reading a tensor makes the OS map up to 2 MB around it, including pages already released.
+        """
         for tensor in self._taken[first:]:
             release_pages(tensor)
 
