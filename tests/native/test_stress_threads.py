@@ -33,7 +33,7 @@ def test_more_workers_than_cores(threads):
 def test_a_fork_while_another_thread_decodes_a_vocabulary(run_python):
     script = """
         import os, signal, threading
-        from fastq4._files import _gguf_values as values
+        from fastq4._files import gguf_values as values
         fastq4.save("m.gguf", {}, {"words": ["a", "b"]})
         words, decode = fastq4.load("m.gguf").metadata["words"], values.decode_text
         inside, forked = threading.Event(), threading.Event()

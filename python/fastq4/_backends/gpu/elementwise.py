@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import _primitives as steps
+from ..._core import primitives as steps
 from ..._core.primitives import F16, GROUP, Activations
 from .plan import UNUSED, Plan, Ref
 

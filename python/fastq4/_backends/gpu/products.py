@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ... import _primitives as steps
+from ..._core import primitives as steps
 from .elementwise import as_floats, geglu, simple
 from .plan import UNUSED, Plan, Ref, ceil_div
 from .shaders import Variant

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import _primitives as steps
+from ..._core import primitives as steps
 from ..._core.arrays import Array, Shape
 from ..._core.primitives import Matrix, Step
 from ..._tensor.qtensor import relayout
