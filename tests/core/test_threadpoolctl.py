@@ -8,22 +8,22 @@ import pytest
 
 CHECK_LIMITS = """
 import os
-def fastq4_pools():
+def our_pools():
     return [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "fastq4"]
-def workers_started():
+def new_workers():
     before = len(os.listdir("/proc/self/task"))
     fastq4.quantize(numpy.ones((4096, 1024), "f4"))
     return len(os.listdir("/proc/self/task")) - before
-(pool,) = fastq4_pools()
+(pool,) = our_pools()
 assert (pool["num_threads"], pool["version"]) == (4, fastq4.__version__)
 with threadpoolctl.threadpool_limits(1):
-    assert fastq4.info()["threads"] == 1 and (sys.platform != "linux" or workers_started() == 0)
+    assert fastq4.info()["threads"] == 1 and (sys.platform != "linux" or new_workers() == 0)
 with threadpoolctl.threadpool_limits(3, user_api="fastq4"):
-    assert fastq4_pools()[0]["num_threads"] == 3 and (sys.platform != "linux" or workers_started() == 2)
+    assert our_pools()[0]["num_threads"] == 3 and (sys.platform != "linux" or new_workers() == 2)
 assert fastq4.info()["threads"] == 4
 os.environ["FASTQ4_THREADS"] = "5"
 fastq4.configure()
-assert fastq4_pools()[0]["num_threads"] == 5, "the default that was restored is still a default"
+assert our_pools()[0]["num_threads"] == 5, "the default that was restored is still a default"
 assert type(threadpoolctl.__loader__) is type(numpy.__loader__)
 """
 
