@@ -11,8 +11,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fastq4
+from support.builds import SANITIZED
 from support.cross import runner
-from support.metal.tools import SANITIZED
 from support.sampling import is_in_sample
 
 pytest_plugins = ["support.gpus"]

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from support.metal import api, tools
+from support import ROOT, builds
+from support.metal import api, compiler
 from support.sampling import sample
 
 # ---- The stand-in headers against Apple's ----
@@ -20,14 +21,14 @@ from support.sampling import sample
 
 @pytest.fixture(scope="module")
 def published():
-    if not shutil.which(tools.CLANG):
-        pytest.skip(f"reading the headers needs {tools.CLANG}")
+    if not shutil.which(compiler.CLANG):
+        pytest.skip(f"reading the headers needs {compiler.CLANG}")
     return api.Published(api.download())
 
 
 @pytest.fixture
 def header():
-    return (tools.HERE / "include/Metal/Metal.h").read_text()
+    return (compiler.HERE / "include/Metal/Metal.h").read_text()
 
 
 def problems(header, published):
@@ -41,7 +42,7 @@ def test_the_stand_ins_are_as_apple_publishes(published, header):
 
 @pytest.mark.download
 def test_every_declaration_is_compared(published, header):
-    text = header + (tools.HERE / "include/Foundation/Foundation.h").read_text()
+    text = header + (compiler.HERE / "include/Foundation/Foundation.h").read_text()
     kinds = [r"^[-+] \(", r"^@property", r"^@property\(nonatomic", r"^  MTL\w+ = ", r"\w\(void\)"]
     declared = sum(len(re.findall(kind, text, re.MULTILINE)) for kind in kinds)
     assert len(api.compare(header, published)) == declared - len(api.UNLISTED)
@@ -74,7 +75,7 @@ MACHO_ARM64 = struct.pack("<II", 0xFEEDFACF, 0x0100000C)
 
 
 def sampled_formats():
-    listed = (tools.ROOT / "csrc/formats/formats.def").read_text()
+    listed = (ROOT / "csrc/formats/formats.def").read_text()
     formats = re.findall(r"(?m)^FQ_FORMAT\((\w+)\)", listed)
     return sample(formats, 2)
 
@@ -116,7 +117,7 @@ def mac_build(tmp_path_factory):
         "CMAKE_C_COMPILER": write_compiler(folder, "cc"),
         "CMAKE_CXX_COMPILER": write_compiler(folder, "c++"),
         "CMAKE_OBJCXX_COMPILER": folder / "c++",
-        "CMAKE_OBJCXX_FLAGS": f"-I{tools.HERE / 'include'}",
+        "CMAKE_OBJCXX_FLAGS": f"-I{compiler.HERE / 'include'}",
         **{f"CMAKE_{language}_COMPILER_ID_FLAGS_ALWAYS": "-c" for language in LANGUAGES},
         "FASTQ4_WERROR": "ON",
         "SKBUILD": "2",
@@ -125,7 +126,7 @@ def mac_build(tmp_path_factory):
         "pybind11_DIR": pybind11.get_cmake_dir(),
     }
     options = [f"-D{name}={value}" for name, value in settings.items()]
-    tools.run("cmake", "-G", "Ninja", "-S", tools.ROOT, "-B", folder, *options)
+    builds.run("cmake", "-G", "Ninja", "-S", ROOT, "-B", folder, *options)
     return folder
 
 
@@ -134,7 +135,7 @@ def compile_matching(build, pattern):
     commands = json.loads((build / "compile_commands.json").read_text())
     objects = [build / each["output"] for each in commands if re.search(pattern, each["command"])]
     assert objects
-    tools.run("ninja", "-C", build, *(path.relative_to(build) for path in objects))
+    builds.run("ninja", "-C", build, *(path.relative_to(build) for path in objects))
     assert all(path.read_bytes().startswith(MACHO_ARM64) for path in objects)
 
 
@@ -154,5 +155,5 @@ def test_a_format_compiles_for_macos(mac_build, name):
 def test_a_call_that_only_linux_has_is_caught(mac_build):
     source = mac_build / "linux.c"
     source.write_text("#define _GNU_SOURCE\n#include <sched.h>\nint f() { return sched_getcpu(); }")
-    with pytest.raises(tools.ToolError, match="sched_getcpu"):
-        tools.run(mac_build / "cc", "-c", source, "-o", mac_build / "linux.o")
+    with pytest.raises(builds.ToolError, match="sched_getcpu"):
+        builds.run(mac_build / "cc", "-c", source, "-o", mac_build / "linux.o")

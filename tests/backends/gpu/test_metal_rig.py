@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from support.metal import rig, tools
+from support import TESTS, builds
+from support.metal import rig
 
 pytestmark = pytest.mark.skipif(bool(rig.missing()), reason=str(rig.missing()))
 
@@ -181,11 +182,9 @@ def test_simd_operations_need_whole_simd_groups(gpu, kernel, settings, threads, 
 
 def test_a_write_past_the_end_is_caught():
     script = "import backends.gpu.test_metal_rig as t; t.Gpu().run('overrun', groups=2)"
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=tools.HERE.parents[1], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=TESTS, capture_output=True, text=True)
     assert (
-        "heap-buffer-overflow" if tools.SANITIZED else "past the end of buffer 2"
+        "heap-buffer-overflow" if builds.SANITIZED else "past the end of buffer 2"
     ) in done.stderr
 
 

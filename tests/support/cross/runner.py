@@ -17,7 +17,7 @@ from fastq4._backends import dispatch as _dispatch
 from fastq4._backends.gpu.memory import address_of
 from fastq4._backends.gpu.plan import bounds
 from fastq4._core.primitives import CODES, Dequantize
-from support.metal import tools
+from support import builds as tools
 from support.sampling import EVERYTHING
 
 HERE = Path(__file__).parent

@@ -8,7 +8,9 @@ import re
 import sys
 import zipfile
 
-from . import tools
+from support import builds
+
+from .compiler import CLANG, HERE
 
 WHEELS = ["mlx-metal==0.32.5", "pyobjc-framework-Metal==13.1", "pyobjc-framework-Cocoa==13.1"]
 
@@ -20,10 +22,10 @@ ENCODINGS = {"NSUInteger": "Q"}
 
 def download():
     """The text of the wheels' headers and metadata."""
-    folder = tools.CACHE / f"apple-{tools.digest(WHEELS)}"
-    with tools.locked(folder):
+    folder = builds.CACHE / f"apple-{builds.digest(WHEELS)}"
+    with builds.locked(folder):
         if len(list(folder.glob("*.whl"))) < len(WHEELS):
-            tools.run(
+            builds.run(
                 *(sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary", ":all:"),
                 *("--platform", "macosx_14_0_arm64", "--python-version", "3.12"),
                 *("--dest", folder, *WHEELS),
@@ -88,9 +90,9 @@ class Published:
 
 def declarations(header):
     """Clang's description of each top-level declaration."""
-    dump = tools.run(
-        *(tools.CLANG, "-x", "objective-c++", "-fblocks", "-fobjc-arc", "-fobjc-runtime=objfw"),
-        *("-I", tools.HERE / "include", "-w"),
+    dump = builds.run(
+        *(CLANG, "-x", "objective-c++", "-fblocks", "-fobjc-arc", "-fobjc-runtime=objfw"),
+        *("-I", HERE / "include", "-w"),
         *("-fsyntax-only", "-Xclang", "-ast-dump", "-"),  # its JSON form crashes on protocols
         input=header,
     )

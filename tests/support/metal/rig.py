@@ -13,7 +13,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from . import shaders, tools
+from support import builds
+
+from . import shaders
+from .compiler import CLANG, HERE, SANITIZER_FLAGS
 
 DEFAULTS = {
     "name": "fastq4 emulated device",
@@ -49,7 +52,7 @@ def missing():
         return "the Metal emulator needs x86-64 Linux"
     if "avx2" not in Path("/proc/cpuinfo").read_text().split():
         return "the Metal emulator needs AVX2"
-    absent = [tool for tool in (tools.CLANG, "cmake", "ninja") if not shutil.which(tool)]
+    absent = [tool for tool in (CLANG, "cmake", "ninja") if not shutil.which(tool)]
     if not importlib.util.find_spec("pybind11"):
         absent.append("pybind11")
     return (
@@ -73,21 +76,16 @@ def build():
     """Brings the libraries up to date, and returns their folder."""
     import pybind11
 
-    ubsan = tools.run("cc", "-print-file-name=libubsan.so").strip() if tools.SANITIZED else ""
+    ubsan = builds.run("cc", "-print-file-name=libubsan.so").strip() if builds.SANITIZED else ""
     options = [
-        f"-DCMAKE_CXX_COMPILER={shutil.which(tools.CLANG)}",
-        f"-DCMAKE_OBJCXX_COMPILER={shutil.which(tools.CLANG)}",
+        f"-DCMAKE_CXX_COMPILER={shutil.which(CLANG)}",
+        f"-DCMAKE_OBJCXX_COMPILER={shutil.which(CLANG)}",
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-        f"-DSANITIZER_FLAGS={';'.join(tools.SANITIZER_FLAGS)}",
+        f"-DSANITIZER_FLAGS={';'.join(SANITIZER_FLAGS)}",
         f"-DSANITIZER_LIBRARIES={ubsan}",
     ]
-    folder = tools.CACHE / f"host-{tools.digest(tools.HERE, options)}"
-    with tools.locked(folder):
-        if not (folder / "build.ninja").exists():
-            tools.run("cmake", "-G", "Ninja", "-S", tools.HERE, "-B", folder, *options)
-        tools.run("cmake", "--build", folder)
-    return folder
+    return builds.cmake_project("metal", HERE, options)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.c_void_p)

@@ -8,7 +8,9 @@ import functools
 import re
 from pathlib import Path
 
-from . import tools
+from support import builds
+
+from .compiler import CLANG, HERE, SANITIZER_FLAGS
 
 LANGUAGE = [
     *("-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc"),
@@ -17,7 +19,7 @@ LANGUAGE = [
     *("-Wall", "-Werror", "-Wno-unused-function", "-Wno-pass-failed"),
 ]
 # Unrolling only slows the build, and the code keeps its meaning without.
-CODE = ["-O1", "-fPIC", "-fno-sanitize-link-runtime", *tools.SANITIZER_FLAGS]
+CODE = ["-O1", "-fPIC", "-fno-sanitize-link-runtime", *SANITIZER_FLAGS]
 UNROLL = re.compile(r"#pragma clang loop unroll\(full\)")
 
 KERNEL = re.compile(r"\bkernel\s+void\s+(\w+)\s*\(([^{]*)\)\s*\{")
@@ -29,13 +31,13 @@ THREADGROUP_VARIABLES = re.compile(r"\b__local\s+\w+\s+(\w[^;=(){}]*);")
 
 def compile_library(source):
     """The path of the library, which is cached. Raises ToolError with the compiler's messages."""
-    path = tools.CACHE / "shaders" / f"{tools.digest(source, CODE, _toolchain())}.so"
-    with tools.locked(path):
+    path = builds.CACHE / "shaders" / f"{builds.digest(source, CODE, _toolchain())}.so"
+    with builds.locked(path):
         if not path.exists():
             unfinished = path.with_suffix(".part")
             text = _translate(_preprocess(source))
-            tools.run(
-                tools.CLANG,
+            builds.run(
+                CLANG,
                 *LANGUAGE,
                 *CODE,
                 "-shared",
@@ -51,14 +53,14 @@ def compile_library(source):
 
 @functools.cache
 def _toolchain():
-    files = [Path(__file__), tools.HERE / "emulator/calls.h", *tools.HERE.glob("include/metal_*")]
-    return tools.run(tools.CLANG, "--version"), [file.read_text() for file in sorted(files)]
+    files = [Path(__file__), HERE / "emulator/calls.h", *HERE.glob("include/metal_*")]
+    return builds.run(CLANG, "--version"), [file.read_text() for file in sorted(files)]
 
 
 def _preprocess(source):
-    includes = ["-I", tools.HERE / "include", "-I", tools.HERE]
+    includes = ["-I", HERE / "include", "-I", HERE]
     named = f'#line 1 "program_source"\n{source}'
-    return tools.run(tools.CLANG, *LANGUAGE, *includes, "-E", "-", input=named)
+    return builds.run(CLANG, *LANGUAGE, *includes, "-E", "-", input=named)
 
 
 def _translate(text):
@@ -81,13 +83,13 @@ def _entry_points(kernel, parameters):
     for parameter in parameters.split(","):
         parts = PARAMETER.fullmatch(parameter)
         if not parts:
-            raise tools.ToolError(f"{kernel}: `{parameter.strip()}` has no attribute")
+            raise builds.ToolError(f"{kernel}: `{parameter.strip()}` has no attribute")
         kind, name, attribute, slot = parts.groups()
         if attribute != "buffer":
             arguments.append(f"place->{attribute}")
             continue
         if slot in buffers or int(slot) > 30:
-            raise tools.ToolError(f"{kernel}: {name} cannot be buffer {slot}")
+            raise builds.ToolError(f"{kernel}: {name} cannot be buffer {slot}")
         element = kind[:-1]
         buffers[slot] = f"emulator::describe<{element}>(parameters + {slot});"
         arguments.append(f"{'*' if kind.endswith('&') else ''}({element} *)buffers[{slot}]")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from support.metal import tools
+from support import ROOT, builds
 from support.sampling import EVERYTHING
 
 HERE = Path(__file__).parent
-SOURCES = tools.ROOT / "csrc"
+SOURCES = ROOT / "csrc"
 CLANG = "clang-19"
 
 # Compiling kernels is nearly all of the cost. Every format shares their source, and the runtime
@@ -57,7 +57,7 @@ def _build_file(name, formats):
     for format in formats:
         units[format] = ("csrc/cpu/format_kernels.c", f"{kernel_flags} -DFQ_FORMAT_NAME={format}")
     for path in sorted([*SOURCES.glob("runtime/**/*.c"), *SOURCES.glob("api/*.c")]):
-        source = path.relative_to(tools.ROOT)
+        source = path.relative_to(ROOT)
         units[source.with_suffix("")] = (source, flags)
     units[name] = (f"stress/{name}.c", flags)
 
@@ -73,8 +73,8 @@ def sanitized(name):
     _require(CLANG, "ninja")
     every = re.findall(r"^FQ_FORMAT\((\w+)\)", (SOURCES / "formats/formats.def").read_text(), re.M)
     formats = every if EVERYTHING else _FEW_FORMATS
-    folder = tools.CACHE / f"{name}-{tools.digest(HERE, formats)}"
-    with tools.locked(folder):
+    folder = builds.CACHE / f"{name}-{builds.digest(HERE, formats)}"
+    with builds.locked(folder):
         if not folder.exists():
             folder.mkdir()
             (folder / "csrc").symlink_to(SOURCES)
@@ -82,7 +82,7 @@ def sanitized(name):
         listed = "".join(f"FQ_FORMAT({format})\n" for format in formats)
         _write_if_changed(folder / "formats" / "formats.def", listed)
         _write_if_changed(folder / "build.ninja", _build_file(name, formats))
-        tools.run("ninja", "-C", folder)
+        builds.run("ninja", "-C", folder)
     return folder / name
 
 
@@ -90,5 +90,5 @@ def plain(name, folder):
     """The program of stress/<name>.c, which loads the installed library for itself."""
     _require("cc")
     source, include = HERE / f"{name}.c", SOURCES / "include"
-    tools.run("cc", "-Wall", "-pthread", "-I", include, source, "-ldl", "-o", folder / name)
+    builds.run("cc", "-Wall", "-pthread", "-I", include, source, "-ldl", "-o", folder / name)
     return folder / name
