@@ -1,7 +1,7 @@
 """The command line: `fastq4`, or `python -m fastq4`.
 
-Each module here is a command, with `HELP`, `add_arguments(parser)` and `run(arguments)`,
-which may return an exit status.
+Each module in this folder is one command. It defines `HELP`, `add_arguments(parser)` and
+`run(arguments)`, which may return an exit status.
 """
 
 import argparse
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = arguments.run(arguments) or 0
         sys.stdout.flush()
-    except BrokenPipeError:  # such as into `head`
+    except BrokenPipeError:  # the reader has stopped, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
         print(error, file=sys.stderr)

@@ -23,8 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     style.add_argument("--raw", action="store_true", help="continue the text: no chat template")
     style.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
     add("--max-tokens", "-n", type=_count, metavar="N", help="default: until the context is full")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest")
-    add("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest P only")
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        metavar="T",
+        help="default: 0, the likeliest token",
+    )
+    add("--top-p", type=float, default=1.0, metavar="P", help="nucleus sampling; default: 1")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add(
         "--format",
@@ -32,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=formats(),
         default="q4_0",
         metavar="FORMAT",
-        help="what float weights become (default: q4_0); `fastq4 info` lists the formats",
+        help="quantize float weights to this format (default: q4_0); `fastq4 info` lists them",
     )
     add("--context", type=_count, metavar="N", help="default: the trained length, up to 4096")
     add("--tokenizer", metavar="SOURCE", help="a tokenizer.json, its folder or a Hugging Face name")
@@ -45,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ..llm._tokenizer import load_tokenizer
 
     sampling = {name: getattr(arguments, name) for name in ("temperature", "top_p", "seed")}
-    Sampler(**sampling)  # these two fail early, before any download
+    Sampler(**sampling)  # a bad option or a missing package must fail before any download
     require("tokenizers", "turning text into tokens")
     path = locate(arguments.model)
     model = load_with_progress(
@@ -68,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
     start = time.perf_counter()
-    if len(prompt) > 1:  # apart from the reply, to time each
+    if len(prompt) > 1:  # the prompt runs separately, so that it has its own timing
         model.forward(prompt[:-1])
     prompt_seconds, times = time.perf_counter() - start, []
 
@@ -127,7 +133,7 @@ def _note(text: str, end: str = "\n") -> None:
 
 
 def _show_progress(done: int, layers: int) -> None:
-    if sys.stderr.isatty():  # the cursor goes back, so that the next line replaces this one
+    if sys.stderr.isatty():  # the carriage return lets the next line overwrite this one
         line = f"Preparing weights: layer {done + 1} of {layers}"
         _note(line if done < layers else " " * len(line), end="\r")
     elif done == 0:

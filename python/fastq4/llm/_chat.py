@@ -1,4 +1,4 @@
-"""Renders a chat template. It is code from a download, so it runs in Jinja's sandbox."""
+"""Renders a chat template. A template is downloaded code, so it runs in Jinja's sandbox."""
 
 import json
 import re
@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 
 from ._sources import require
 
-# transformers' own tags, which only mark the replies for training.
+# transformers adds a `generation` block to Jinja. It only marks the replies for training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **settings: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """Replaces Jinja's `tojson`, which would escape the characters that are special in HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **settings)
 
 
@@ -27,7 +27,7 @@ def render(template: str, messages: list[dict[str, str]], special: Mapping[str, 
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=time.strftime)
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=time.strftime)
     template = _GENERATION_TAG.sub(r"\1\2with\3", template)
     try:
         return environment.from_string(template).render(

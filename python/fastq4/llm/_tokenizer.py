@@ -1,4 +1,4 @@
-"""Text to token ids and back, with a folder's tokenizer or a GGUF file's own."""
+"""Converts text to token ids and back, with a tokenizer.json or a GGUF file's vocabulary."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,16 +12,16 @@ from ._chat import render
 from ._config import Settings, read_json
 from ._sources import Source, locate, require
 
-_ASK = "give --tokenizer a tokenizer.json, its folder or the model's Hugging Face name"
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_HINT = "give --tokenizer a tokenizer.json, its folder or the model's Hugging Face name"
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    native: Any  # of the `tokenizers` library
+    native: Any  # a `tokenizers.Tokenizer`
     template: str | None
-    special: dict[str, str]  # bos_token and eos_token, where there are any
-    prefix: Sequence[int] = ()  # for plain text, beyond what `native` adds
+    special: dict[str, str]  # the template's variables bos_token and eos_token
+    prefix: Sequence[int] = ()  # the start token of plain text, if `native` does not add it
 
     @property
     def end_tokens(self) -> set[int]:
@@ -32,19 +32,19 @@ class Tokenizer:
         return [*self.prefix, *self.native.encode(text).ids]
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        """Up to the start of the reply. The template writes any start token itself."""
+        """Returns the ids of a conversation, up to where the model's reply begins."""
         assert self.template is not None
         text = render(self.template, messages, self.special)
         return self.native.encode(text, add_special_tokens=False).ids
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text of `tokens` as they come, in whole characters, continuing the ids `after`."""
-        # A token's text depends on what precedes it, so the last piece is decoded again with it.
+        """Yields the text of `tokens`, which follow the ids `after`, in whole characters."""
+        # A token's text depends on the tokens before it, so those are decoded along with it.
         shown, waiting, piece = list(after), [], ""
         for token in tokens:
             waiting.append(token)
             piece = self.native.decode(shown + waiting)[len(self.native.decode(shown)) :]
-            if piece and not piece.endswith(_BROKEN):
+            if piece and not piece.endswith(_INCOMPLETE):
                 yield piece
                 shown, waiting, piece = waiting, [], ""
         if piece:
@@ -52,7 +52,7 @@ class Tokenizer:
 
 
 def load_tokenizer(source: Source) -> Tokenizer:
-    """From a GGUF file, a tokenizer.json, a folder or a Hugging Face name."""
+    """Loads the tokenizer of a GGUF file, a tokenizer.json, a folder or a Hugging Face name."""
     library = require("tokenizers", "turning text into tokens")
     path = locate(source, weights=False)
     if path.is_dir():
@@ -62,10 +62,10 @@ def load_tokenizer(source: Source) -> Tokenizer:
 
 def _from_json(library: Any, path: Path) -> Tokenizer:
     if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} has no {path.name}; {_ASK}")
+        raise FileNotFoundError(f"{path.parent} has no {path.name}; {_HINT}")
     try:
         native = library.Tokenizer.from_str(path.read_text("utf-8-sig"))
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # the library raises plain `Exception`
         raise FileFormatError(f"{path}: not a tokenizer: {error}") from None
     native.no_truncation()
     native.no_padding()
@@ -86,7 +86,7 @@ def _find_template(folder: Path, config: dict[str, Any]) -> str | None:
     template = template or read_json(folder / "chat_template.json", optional=True).get(
         "chat_template"
     )
-    if isinstance(template, list):  # several, by name
+    if isinstance(template, list):  # a list of named templates
         named = (entry for entry in template if isinstance(entry, dict))
         template = next((e.get("template") for e in named if e.get("name") == "default"), None)
     return template if isinstance(template, str) else None
@@ -101,7 +101,7 @@ def _from_gguf(library: Any, path: Path) -> Tokenizer:
         native, adds_bos = _vocabulary.build(library, vocabulary, splitter)
         special, prefix = _read_special_tokens(vocabulary, adds_bos)
     except ValueError as error:
-        raise ValueError(f"{error}; {_ASK}") from None
+        raise ValueError(f"{error}; {_HINT}") from None
     template = metadata.get("tokenizer.chat_template")
     return Tokenizer(native, template if isinstance(template, str) else None, special, prefix)
 

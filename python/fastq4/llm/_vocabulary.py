@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 from ._config import Settings
 from ._gguf import CONTROL, NORMAL, UNKNOWN, USER_DEFINED, read_tokens
 
-_SPACE = "\u2581"  # as SentencePiece writes it
+_SPACE = "\u2581"  # SentencePiece's symbol for a space
 
 
-class _Splitter(NamedTuple):
-    """How a byte-level vocabulary cuts text into the words within which it merges."""
+class _PreTokenizer(NamedTuple):
+    """Splits text into words for byte-level BPE, which never merges across two words."""
 
     patterns: tuple[str, ...]
-    adds_bos: bool = False  # unless the file says
-    whole_words: bool = False  # a word that is in the vocabulary is not merged from its bytes
-    composes: bool = False  # Unicode NFC comes first
+    adds_bos: bool = False  # the default of tokenizer.ggml.add_bos_token
+    ignore_merges: bool = False  # a word that is in the vocabulary becomes that one token
+    nfc: bool = False  # the text is first normalized to Unicode NFC
 
 
 _CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
@@ -31,20 +31,20 @@ _LLAMA3 = rf"{_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 _QWEN2 = rf"{_WORD}|\p{{N}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
 
-# By tokenizer.ggml.pre.
-_SPLITTERS = {
-    "gpt-2": _Splitter((_GPT2,)),
-    "smollm": _Splitter((r"\p{N}", _GPT2)),
-    "llama-bpe": _Splitter((_LLAMA3,), adds_bos=True, whole_words=True),
-    "llama3": _Splitter((_LLAMA3,), adds_bos=True, whole_words=True),
-    "tekken": _Splitter((_TEKKEN,), adds_bos=True, whole_words=True),
-    "qwen2": _Splitter((_QWEN2,), composes=True),
-    "deepseek-r1-qwen": _Splitter((_QWEN2,), composes=True),
+# The keys are the values of tokenizer.ggml.pre.
+_PRE_TOKENIZERS = {
+    "gpt-2": _PreTokenizer((_GPT2,)),
+    "smollm": _PreTokenizer((r"\p{N}", _GPT2)),
+    "llama-bpe": _PreTokenizer((_LLAMA3,), adds_bos=True, ignore_merges=True),
+    "llama3": _PreTokenizer((_LLAMA3,), adds_bos=True, ignore_merges=True),
+    "tekken": _PreTokenizer((_TEKKEN,), adds_bos=True, ignore_merges=True),
+    "qwen2": _PreTokenizer((_QWEN2,), nfc=True),
+    "deepseek-r1-qwen": _PreTokenizer((_QWEN2,), nfc=True),
 }
 
 
-def build(library: Any, vocabulary: Settings, default_splitter: str | None) -> tuple[Any, bool]:
-    """A tokenizer of the `tokenizers` library, and whether plain text gets a start token."""
+def build(library: Any, vocabulary: Settings, default_pre: str | None) -> tuple[Any, bool]:
+    """Returns a `tokenizers.Tokenizer`, and whether plain text gets a start token."""
     is_bytes = vocabulary.choice("model", {"gpt2": True, "llama": False})
     texts, kinds = read_tokens(vocabulary)
     texts = list(texts)
@@ -53,8 +53,8 @@ def build(library: Any, vocabulary: Settings, default_splitter: str | None) -> t
     except UnicodeEncodeError:
         raise vocabulary.error("tokens", "holds text that is not UTF-8") from None
     if is_bytes:
-        splitter = vocabulary.choice("pre", _SPLITTERS, default_splitter)
-        tokenizer, adds_bos = _byte_level(library, vocabulary, texts, splitter), splitter.adds_bos
+        pre = vocabulary.choice("pre", _PRE_TOKENIZERS, default_pre)
+        tokenizer, adds_bos = _byte_level(library, vocabulary, texts, pre), pre.adds_bos
     else:
         tokenizer, adds_bos = _sentencepiece(library, vocabulary, texts, kinds), True
 
@@ -68,20 +68,18 @@ def build(library: Any, vocabulary: Settings, default_splitter: str | None) -> t
     return tokenizer, vocabulary.flag("add_bos_token", adds_bos)
 
 
-def _byte_level(library: Any, vocabulary: Settings, texts: list[str], splitter: _Splitter) -> Any:
+def _byte_level(library: Any, vocabulary: Settings, texts: list[str], pre: _PreTokenizer) -> Any:
     ids = {text: index for index, text in enumerate(texts)}
     merges = [merge.partition(" ")[::2] for merge in vocabulary.array("merges", str)]
     for left, right in merges:
         if not (left in ids and right in ids and left + right in ids):  # the library would panic
             raise vocabulary.error("merges", f"joins {left!r} and {right!r}, which is no token")
-    tokenizer = library.Tokenizer(
-        library.models.BPE(ids, merges, ignore_merges=splitter.whole_words)
-    )
-    cut = library.pre_tokenizers
-    words = [cut.Split(library.Regex(pattern), "isolated") for pattern in splitter.patterns]
-    to_bytes = cut.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = cut.Sequence([*words, to_bytes])
-    if splitter.composes:
+    tokenizer = library.Tokenizer(library.models.BPE(ids, merges, ignore_merges=pre.ignore_merges))
+    steps = library.pre_tokenizers
+    words = [steps.Split(library.Regex(pattern), "isolated") for pattern in pre.patterns]
+    to_bytes = steps.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = steps.Sequence([*words, to_bytes])
+    if pre.nfc:
         tokenizer.normalizer = library.normalizers.NFC()
     tokenizer.decoder = library.decoders.ByteLevel()
     return tokenizer
@@ -90,7 +88,7 @@ def _byte_level(library: Any, vocabulary: Settings, texts: list[str], splitter: 
 def _sentencepiece(
     library: Any, vocabulary: Settings, texts: list[str], kinds: Sequence[int]
 ) -> Any:
-    """It joins the neighbours that make the best-scoring token, so the scores rank the merges."""
+    """SentencePiece merges the pair that makes the highest-scoring token, so scores rank merges."""
     ids = {text: index for index, text in enumerate(texts)}
     scores = vocabulary.array("scores", float, len(texts))
     ranked = sorted(
