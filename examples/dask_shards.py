@@ -1,4 +1,4 @@
-"""Shards one quantized matrix by rows over Dask workers, and gets the single-process result.
+"""Splits a quantized matrix by rows across Dask workers, and checks the result against one process.
 
 pip install . "dask[distributed]"
 python examples/dask_shards.py
@@ -20,7 +20,7 @@ def multiply(shard: fastq4.QTensor, x: NDArray[np.float32]) -> NDArray[np.float3
 
 
 def sharded_product(client: Any, w: fastq4.QTensor, x: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Each worker is sent only its own rows, still quantized, and packs them for its own CPU."""
+    """Each worker receives only its own rows, still quantized, and packs them on arrival."""
     workers = list(client.nthreads())
     edges = np.linspace(0, len(w), len(workers) + 1, dtype=int)
     parts = []

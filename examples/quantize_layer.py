@@ -28,7 +28,7 @@ def download() -> str:
 
 
 def microseconds(function: Callable[[], object]) -> float:
-    time.sleep(0.2)  # the other library's threads stop spinning
+    time.sleep(0.2)  # let the previous library's worker threads stop spinning
     return float(np.median(timeit.repeat(function, number=20, repeat=15))) / 20 * 1e6
 
 

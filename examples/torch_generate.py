@@ -1,4 +1,4 @@
-"""SmolLM2 answers a question through `transformers`, with quantized linear layers.
+"""Quantizes SmolLM2's linear layers, and generates an answer with `transformers`.
 
 pip install ".[torch]" transformers
 python examples/torch_generate.py ["a question"]
@@ -22,8 +22,9 @@ def main() -> None:
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
     for name, reason in quantize_(model, "q4_0").items():
-        print(f"quantize_ left {name}: {reason}")
-    # The head is a fifth of this model, so a quantized copy of it is worth its memory.
+        print(f"{name} was not quantized: {reason}")
+    # The output head is tied to the embedding, so quantize_ skips it. It holds a fifth of this
+    # model's weights, so a separate quantized copy speeds up generation for a little more memory.
     model.lm_head = Linear(fastq4.quantize(model.lm_head.weight, "q8_0").pack())
 
     prompt = tokenizer.apply_chat_template(

@@ -18,7 +18,7 @@ RANK, STEPS = 8, 10
 
 
 class LoRA(nn.Module):
-    """`base(x) + up(down(x))`, where only the two thin matrices learn."""
+    """Computes `base(x) + up(down(x))`. Only the low-rank `down` and `up` are trained."""
 
     def __init__(self, base: Linear) -> None:
         super().__init__()

@@ -44,16 +44,16 @@ def test_the_tables(path, inspect):
 
 
 def test_json(path, inspect):
-    facts = json.loads(inspect(path, "--json"), parse_constant=pytest.fail)
+    report = json.loads(inspect(path, "--json"), parse_constant=pytest.fail)
     sizes = {"weights": 3840, "bytes": 2160, "bits_per_weight": 4.5}
     named = {"name": "w", "format": "q4_0", "shape": [2, 30, 64], "error": None}
-    assert facts["tensors"][0] == named | sizes
-    assert facts["formats"]["q4_0"] == {"tensors": 1} | sizes and facts["total"]["bytes"] == 2416
-    assert facts["metadata"]["tokens"] == {"length": 7, "first": list("abcde")}
-    assert facts["metadata"]["odd"]["first"] == [1, "nan"]
+    assert report["tensors"][0] == named | sizes
+    assert report["formats"]["q4_0"] == {"tensors": 1} | sizes and report["total"]["bytes"] == 2416
+    assert report["metadata"]["tokens"] == {"length": 7, "first": list("abcde")}
+    assert report["metadata"]["odd"]["first"] == [1, "nan"]
 
 
-def test_types_that_fastq4_lacks_are_listed(path, inspect):
+def test_unsupported_types_are_listed(path, inspect):
     records = [record("a", (1, 256), files.Q2_K), record("b", (4,), 999, 96)]
     path.write_bytes(gguf_bytes([], records, bytes(128)))
     assert set(rows(inspect(path))) >= {
@@ -71,7 +71,7 @@ def test_control_characters_are_escaped(path, inspect):
     assert json.loads(as_json)["tensors"][0]["name"] == name
     path.write_bytes(gguf_bytes([], [record(name, (9,))]))
     refusal = inspect(path, status=1)
-    assert "cut off" in refusal and (printed + as_json + refusal).replace("\n", "").isprintable()
+    assert "truncated" in refusal and (printed + as_json + refusal).replace("\n", "").isprintable()
 
 
 def test_a_terminal_without_unicode(path, run_python):

@@ -1,4 +1,4 @@
-"""Damaged and mistaken files: a quick FileFormatError with the cause, or a valid result."""
+"""`load` on damaged or wrong files: it quickly raises FileFormatError with the cause."""
 
 import contextlib
 import gzip
@@ -68,10 +68,10 @@ def by_message(cases):
         (gzip.compress(gguf_bytes()), "gzip"),
         (b"tjgg\3\0\0\0", "from before GGUF"),
         (bytes(5000), "starts with zeros"),
-        (b"GG", "cut off"),
+        (b"GG", "truncated"),
     ]
 )
-def test_a_file_of_another_kind(content, message, name, tmp_path):
+def test_the_error_says_what_kind_of_file_it_is(content, message, name, tmp_path):
     (tmp_path / name).write_bytes(content)
     assert_refused(tmp_path / name, message)
 
@@ -106,11 +106,11 @@ def tensors(*records):
         (b"GGUF" + struct.pack("<IQQ", 3, HUGE, 0), "tensors; the limit is 131072"),
         (b"GGUF" + struct.pack("<IQQ", 3, 0, HUGE), "keys and inner arrays; the limit is 65536"),
         (gguf_bytes([struct.pack("<Q", HUGE)]), "the name of key 0 claims .* limit is 65535"),
-        (one_key(STRING, struct.pack("<Q", HUGE)), "cut off .* key 'k' needs"),
-        (one_key(ARRAY, array(files.U64, HUGE)), "cut off or damaged"),
+        (one_key(STRING, struct.pack("<Q", HUGE)), "truncated .* key 'k' needs"),
+        (one_key(ARRAY, array(files.U64, HUGE)), "truncated or damaged"),
         (one_key(ARRAY, array(STRING, HUGE)), "strings; the limit is 4194304"),
-        (one_key(ARRAY, array(STRING, 2**22)), "is cut off"),
-        (one_key(ARRAY, array(STRING, 2, struct.pack("<Q", HUGE))), "file is cut off"),
+        (one_key(ARRAY, array(STRING, 2**22)), "is truncated"),
+        (one_key(ARRAY, array(STRING, 2, struct.pack("<Q", HUGE))), "file is truncated"),
         (one_key(ARRAY, array(ARRAY, HUGE)), "key 'k' claims .* inner arrays"),
         (one_key(ARRAY, array(ARRAY, 1) * 5000), "9 levels of nesting; the limit is 8"),
         (one_key(13, b""), "unknown value type 13"),
@@ -118,7 +118,10 @@ def tensors(*records):
         (gguf_bytes([files.u32_key("k", 1)] * 2), "key 'k' appears twice"),
         (gguf_bytes([files.u32_key("general.alignment", 0)]), "general.alignment is 0"),
         (gguf_bytes([files.u32_key("general.alignment", 12)]), "general.alignment is 12"),
-        (gguf_bytes([key("split.count", STRING, files.text("2"))]), "whole number, not '2'"),
+        (
+            gguf_bytes([key("split.count", STRING, files.text("2"))]),
+            "non-negative integer, not '2'",
+        ),
         (tensors(record("w", (1,)), record("w", (1,), offset=32)), "tensor 'w' appears twice"),
         (tensors(files.text("w") + b"\xff" * 4), "4294967295 dimensions; the limit is 8"),
         (tensors(record("w", (2**32, 2**32))), "the limit is 1099511627776 elements"),
@@ -142,7 +145,7 @@ def one_tensor(*fields):
 
 @by_message(
     [
-        (struct.pack("<Q", HUGE) + b"{}", "cut off .* the header needs"),
+        (struct.pack("<Q", HUGE) + b"{}", "truncated .* the header needs"),
         (b"\1\2\3", "it has 3 bytes"),
         (safetensors_bytes(b'{"w": '), "cannot be read as JSON: Expecting value"),
         (safetensors_bytes(b'{"\xff": 1}'), "cannot be read as JSON: 'utf-8'"),
@@ -155,11 +158,11 @@ def one_tensor(*fields):
         (one_tensor("F32", [-1, -4], 0, 16), r"but has .*-1, -4"),
         (one_tensor("F32", [4.0], 0, 16), r"but has .*4\.0"),
         (one_tensor("F32", [True], 0, 4), "but has .*True"),
-        (one_tensor("F32", [0], 8, 4), "rising data_offsets"),
+        (one_tensor("F32", [0], 8, 4), "ascending data_offsets"),
         (one_tensor("F32", [1] * 9, 0, 4), "9 dimensions; the limit is 8"),
         (one_tensor("F32", [2**62, 0], 0, 0), "the limit is 1099511627776 elements"),
         (one_tensor("F32", [3], 0, 16), r"has 16 bytes, but F32 of shape \(3,\) has 12"),
-        (one_tensor("F32", [5], 0, 20), "cut off .* tensor 'w' needs"),
+        (one_tensor("F32", [5], 0, 20), "truncated .* tensor 'w' needs"),
         (safetensors_bytes(dict.fromkeys("ab", entry("U8", [1], 0, 1)), b"1"), "overlap"),
     ]
 )
@@ -175,14 +178,14 @@ def test_bad_safetensors(content, message, tmp_path):
         (struct.pack("<Q", 2**29) + b"{", "536870912 bytes; the limit is 67108864"),
     ]
 )
-def test_limits_hold_where_the_file_is_large_enough(content, message, tmp_path):
+def test_limits_apply_even_if_the_file_is_large_enough(content, message, tmp_path):
     (tmp_path / "m").write_bytes(content)
     os.truncate(tmp_path / "m", 2**30)
     assert_refused(tmp_path / "m", message)
     (tmp_path / "m").unlink()
 
 
-def test_json_that_would_grow_when_parsed(tmp_path):
+def test_json_with_too_many_values_is_refused_before_parsing(tmp_path):
     (tmp_path / "m").write_bytes(safetensors_bytes(b'{"w": [' + b"[]," * 1_500_000 + b"[]]}"))
     assert_refused(tmp_path / "m", "brackets and commas; the limit is 4194304", memory=30 << 20)
 
@@ -215,17 +218,17 @@ def folder_sample(folder, normal):
 
 
 def rewrite(path, content):
-    path.unlink()  # truncating would pull the pages from under any map that is still alive
+    path.unlink()  # overwriting in place would invalidate any map that is still alive
     path.write_bytes(content)
 
 
 @pytest.mark.parametrize(("sample", "name"), [(gguf_sample, "m.gguf"), (folder_sample, "part")])
-def test_a_download_cut_off_anywhere(sample, name, tmp_path, normal):
+def test_a_file_truncated_at_any_length_is_refused(sample, name, tmp_path, normal):
     model = sample(tmp_path, normal)
     whole = (tmp_path / name).read_bytes()
     for size in [*range(1, 300), *range(300, len(whole), 37), len(whole) - 1]:
         rewrite(tmp_path / name, whole[:size])
-        with pytest.raises(FileFormatError, match="cut off" if size > 8 else None):
+        with pytest.raises(FileFormatError, match="truncated" if size > 8 else None):
             fastq4.load(model)
 
 
@@ -235,34 +238,34 @@ JSON_VALUES = [*EDGES, -1, 0.5, 1e999, None, True, False, "", "\x1b", "..", "F32
 JSON_VALUES += [[], [0], [8], [1, 2, 8], [2**39, 0], [[1]], [0, 0], {}, {"bits": 3}]
 
 
-def mutate(content, chance):
-    place = chance.randrange(min(len(content), 400))  # the header
-    match chance.randrange(6):
+def mutate(content, rng):
+    place = rng.randrange(min(len(content), 400))  # the header
+    match rng.randrange(6):
         case 0:
-            return content[:place] + bytes([chance.randrange(256)]) + content[place + 1 :]
+            return content[:place] + bytes([rng.randrange(256)]) + content[place + 1 :]
         case 1:
-            noise = chance.randbytes(chance.randrange(1, 9))
-            return content[:place] + noise + content[place + chance.randrange(9) :]
+            noise = rng.randbytes(rng.randrange(1, 9))
+            return content[:place] + noise + content[place + rng.randrange(9) :]
     if content.startswith(b"GGUF"):
-        size = chance.choice([1, 4, 8])
-        number = chance.choice(EDGES).to_bytes(8, "little")[:size]
+        size = rng.choice([1, 4, 8])
+        number = rng.choice(EDGES).to_bytes(8, "little")[:size]
         return content[:place] + number + content[place + size :]
-    # Swapping one JSON value for another gets past the JSON parser, which noise seldom does.
-    is_bare = content.startswith(b"{")
-    end = len(content) if is_bare else 8 + int.from_bytes(content[:8], "little")
-    header = content[0 if is_bare else 8 : end]
-    if token := JSON_TOKEN.search(header, chance.randrange(len(header) + 1)):
-        value = json.dumps(chance.choice(JSON_VALUES)).encode()
+    # Random bytes rarely give valid JSON, so replace one whole value with another.
+    is_json_file = content.startswith(b"{")
+    end = len(content) if is_json_file else 8 + int.from_bytes(content[:8], "little")
+    header = content[0 if is_json_file else 8 : end]
+    if token := JSON_TOKEN.search(header, rng.randrange(len(header) + 1)):
+        value = json.dumps(rng.choice(JSON_VALUES)).encode()
         header = header[: token.start()] + value + header[token.end() :]
-    return header if is_bare else safetensors_bytes(header, content[end:])
+    return header if is_json_file else safetensors_bytes(header, content[end:])
 
 
 def use_everything(model, file_bytes):
-    facts = inspect._gather(model)
-    assert all(line.isprintable() for line in inspect._lines(facts))
-    for name in (tensor["name"] for tensor in facts["tensors"] if not tensor["error"]):
+    report = inspect._build_report(model)
+    assert all(line.isprintable() for line in inspect._lines(report))
+    for name in (tensor["name"] for tensor in report["tensors"] if not tensor["error"]):
         tensor = model[name]
-        assert tensor.nbytes <= 2 * file_bytes  # a bf16 vector doubles
+        assert tensor.nbytes <= 2 * file_bytes  # a bf16 vector is widened to float32
         if isinstance(tensor, QTensor) and 0 not in tensor.shape:
             assert fastq4.dequantize(tensor).shape == tensor.shape
         elif isinstance(tensor, np.ndarray):
@@ -270,15 +273,15 @@ def use_everything(model, file_bytes):
 
 
 @pytest.mark.parametrize("sample", [gguf_sample, split_sample, folder_sample])
-def test_mutations(sample, tmp_path, normal):
-    model, chance = sample(tmp_path, normal), random.Random(0)
+def test_random_mutations_load_or_raise_file_format_error(sample, tmp_path, normal):
+    model, rng = sample(tmp_path, normal), random.Random(0)
     originals = {path: path.read_bytes() for path in sorted(tmp_path.iterdir())}
     rounds, refusals = int(os.environ.get("MUTATIONS", 600)), 0
     with allocating_under(4 << 20):
         for _ in range(rounds):
-            path, content = chance.choice(list(originals.items()))
-            for _ in range(chance.choice([1, 1, 2, 3])):
-                content = mutate(content, chance)
+            path, content = rng.choice(list(originals.items()))
+            for _ in range(rng.choice([1, 1, 2, 3])):
+                content = mutate(content, rng)
             rewrite(path, content)
             try:
                 opened = fastq4.load(model)

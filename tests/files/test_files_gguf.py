@@ -38,8 +38,8 @@ def test_every_format_loads_in_place(format, path, normal):
     for theirs in gguf.GGUFReader(path).tensors:
         ours = model[theirs.name]
         assert is_mapped(ours) and isinstance(ours, QTensor) == (format not in ("f32", "f16"))
-        wanted = gguf.dequantize(theirs.data, theirs.tensor_type)
-        np.testing.assert_allclose(fastq4.dequantize(ours), wanted, atol=1e-6)
+        expected = gguf.dequantize(theirs.data, theirs.tensor_type)
+        np.testing.assert_allclose(fastq4.dequantize(ours), expected, atol=1e-6)
     x, ids = normal(1, 256), [2, 0]
     np.testing.assert_allclose(
         fastq4.q4_matvec(model["experts"], x, experts=ids, precision="float32"),
@@ -56,7 +56,7 @@ def test_plain_types_are_array_views(dtype, path):
     assert all(type(tensor) is np.ndarray and is_mapped(tensor) for tensor in model.values())
 
 
-def test_vectors(path, normal):
+def test_one_dimensional_bf16_and_quantized_tensors(path, normal):
     row = fastq4.quantize(normal(1, 64))
     records = [record("bf16", (2,), files.BF16), record("q", (64,), files.Q4_0, 32)]
     path.write_bytes(gguf_bytes([], records, b"\x80\x3f\x20\xc0".ljust(32) + row.data.tobytes()))
@@ -86,13 +86,13 @@ def test_metadata(path):
     strings = metadata["strings"]
     assert isinstance(strings, Sequence) and strings == ["a", "", "日本"] != strings[1:]
     assert (len(strings), strings[-1], strings.index("")) == (3, "日本", 1)
-    for name, wanted in {
+    for name, expected in {
         "ints": np.int32([1, -2, 3]),
         "floats": np.float32([0.5, -1]),
         "bools": np.array([True, False]),
         "bytes": np.uint8([1, 255]),
     }.items():
-        np.testing.assert_array_equal(metadata[name], wanted, strict=True)
+        np.testing.assert_array_equal(metadata[name], expected, strict=True)
 
 
 def test_copied_metadata_keeps_its_types(path):
@@ -119,7 +119,7 @@ def test_versions_and_alignments(version, alignment, path, normal):
     assert_same_tensors(fastq4.load(path), {"a": np.int8([1, 2, 3]), "w": w})
 
 
-def test_i2_s_as_bitnet_lays_it_out(path, rng):
+def test_i2_s_matches_the_layout_of_bitnet_cpp(path, rng):
     ternary = rng.integers(-1, 2, (3, 256))
     codes = (ternary + 1).reshape(-1, 4, 32) << np.array([6, 4, 2, 0])[:, None]
     tensor = codes.sum(1).astype(np.uint8).tobytes() + struct.pack("<f", 0.75) + b"\xaa" * 28
@@ -136,7 +136,7 @@ def test_the_table_of_types_agrees_with_gguf():
         if kind.value <= max(GGML_TYPES):
             ours = GGML_TYPES[kind.value]
             assert ours.name == kind.name.lower()
-            # gguf has the size of Q8_1 from before its scales became f16.
+            # The gguf package sizes Q8_1 with float32 scales, but ggml's are float16.
             assert (ours.block_weights, ours.block_bytes) == sizes or ours.name == "q8_1"
     assert sorted(GGML_TYPES) == list(range(len(GGML_TYPES)))
 
@@ -144,7 +144,7 @@ def test_the_table_of_types_agrees_with_gguf():
 @pytest.mark.parametrize(
     ("type_id", "name"), [(10, "q2_k"), (16, "iq2_xxs"), (4, "q4_2"), (999, "ggml type 999")]
 )
-def test_a_type_that_fastq4_lacks_spoils_only_its_tensor(type_id, name, path):
+def test_an_unsupported_type_raises_only_for_its_own_tensor(type_id, name, path):
     records = [record("rare", (1, 256), type_id), record("norm", (8,), offset=96)]
     path.write_bytes(gguf_bytes([], records, bytes(96) + np.ones(8, "f4").tobytes()))
     model = fastq4.load(path)
@@ -191,8 +191,8 @@ def test_saving_shards_makes_one_whole_file(split, path):
         (lambda s: s[2].unlink(), "the shard 'mon modèle 4-00003-of-00004.gguf' is missing"),
         (lambda s: s[0].unlink(), "00001-of-00004.gguf' is missing"),
         (lambda s: s[2].write_text("<html>"), "00003-of-00004.gguf: this is an HTML page"),
-        (lambda s: os.truncate(s[3], 180), "00004-of-00004.gguf: the file is cut off"),
-        (lambda s: s[3].replace(s[2]), "despite its name, this is shard 4 of 4"),
+        (lambda s: os.truncate(s[3], 180), "00004-of-00004.gguf: the file is truncated"),
+        (lambda s: s[3].replace(s[2]), "its header says that it is shard 4 of 4"),
         (lambda s: s[2].write_bytes(s[2].read_bytes().replace(b"t2", b"t0")), "'t0' is also in"),
         (
             lambda s: s[0].write_bytes(s[0].read_bytes().replace(b"\5\0\0\0\5", b"\5\0\0\0\6")),
@@ -274,7 +274,7 @@ def test_pages_are_read_when_used_and_can_be_released(path):
 
 def test_releasing_other_memory_does_nothing(path, normal):
     path.write_bytes(bytes(1 << 16))
-    private = np.memmap(path, np.uint8, "c")  # dropping its pages would lose what is written
+    private = np.memmap(path, np.uint8, "c")  # copy-on-write: dropping pages would lose the 7s
     private[:] = 7
     w = fastq4.quantize(normal(64, 256))
     before = w.data.copy()

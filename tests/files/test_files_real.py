@@ -1,4 +1,4 @@
-"""Files against llama.cpp itself, and a published model. Left out unless `-m` names them."""
+"""Checks files against llama.cpp and a published model. They run only if `-m` selects them."""
 
 import ctypes
 
@@ -49,8 +49,8 @@ def test_llama_cpp_runs_a_saved_model(format, alignment, normal, tmp_path):
     tokens = [5, 0, 39]
     model.eval(tokens)
     embedded = fastq4.dequantize(tensors["token_embd.weight"], tokens)
-    wanted = fastq4.rms_norm(embedded, tensors["output_norm.weight"]) @ tensors["output.weight"].T
-    assert np.linalg.norm(model.scores[:3] - wanted) < 0.03 * np.linalg.norm(wanted)
+    expected = fastq4.rms_norm(embedded, tensors["output_norm.weight"]) @ tensors["output.weight"].T
+    assert np.linalg.norm(model.scores[:3] - expected) < 0.03 * np.linalg.norm(expected)
     model.close()
 
 
@@ -68,8 +68,8 @@ def test_what_llama_cpp_quantizes_loads_whole(mix, normal, tmp_path):
     model = fastq4.load(target)
     assert model["output.weight"].format == "q6_k" and sorted(model) == sorted(tensors)
     for theirs in gguf.GGUFReader(target).tensors:
-        wanted = gguf.dequantize(theirs.data, theirs.tensor_type)
-        np.testing.assert_allclose(files.values(model[theirs.name]), wanted, atol=1e-6)
+        expected = gguf.dequantize(theirs.data, theirs.tensor_type)
+        np.testing.assert_allclose(files.values(model[theirs.name]), expected, atol=1e-6)
     fastq4.save(source, model, model.metadata)
     assert source.read_bytes() == target.read_bytes()
 

@@ -50,7 +50,7 @@ def test_bfloat16(path, normal):
 
 @pytest.mark.parametrize("length", [0x3C + 256, 0x7B + 256, 0x280, 0x8B1F, 301, 302])
 def test_a_header_of_any_length_loads_in_place(length, path, normal, isa):
-    """The first four begin as HTML, JSON, a pickle and gzip do."""
+    """The first four lengths start with the same bytes as HTML, JSON, a pickle and gzip."""
     w, x = normal(5, 64), normal(64)
     header = json.dumps({"w": entry("F32", [5, 64], 0, w.nbytes)}).encode()
     path.write_bytes(safetensors_bytes(header.ljust(length), w.tobytes()))
@@ -66,7 +66,7 @@ def test_brackets_in_strings_are_not_nesting(path):
 
 
 @pytest.mark.parametrize(("dtype", "named"), [("F8_E4M3", "f8_e4m3"), ("Q4_0", "dtype 'Q4_0'")])
-def test_a_type_that_fastq4_lacks_spoils_only_its_tensor(dtype, named, path):
+def test_an_unsupported_type_raises_only_for_its_own_tensor(dtype, named, path):
     header = {"rare": entry(dtype, [1, 32], 0, 32), "ids": entry("U8", [2], 32, 34)}
     path.write_bytes(safetensors_bytes(header, bytes(range(34))))
     model = fastq4.load(path)
@@ -108,7 +108,7 @@ def test_shards_may_be_links_to_blobs(folder, sharded, tmp_path):
     assert_same_tensors(fastq4.load(folder), sharded)
 
 
-def test_a_whole_model_beats_a_stale_index(folder, path):
+def test_a_single_file_takes_priority_over_a_stale_index(folder, path):
     save_file({"whole": np.ones(1)}, path)
     write_index(folder, {"a": FIRST})
     assert list(fastq4.load(folder)) == ["whole"]
@@ -178,8 +178,8 @@ def test_mlx_layers_honour_their_overrides(dtype, path, normal):
             assert (w.shape, w.format) == (shape, f"affine{settings['bits']}")
             assert is_mapped(w) and is_mapped(w.scales) and is_mapped(w.biases)
             floats = (arrays[f"{name}.{part}"].astype(mx.float32) for part in ("scales", "biases"))
-            wanted = mx.dequantize(arrays[f"{name}.weight"], *floats, **settings)
-            np.testing.assert_allclose(fastq4.dequantize(w), wanted, atol=1e-6)
+            expected = mx.dequantize(arrays[f"{name}.weight"], *floats, **settings)
+            np.testing.assert_allclose(fastq4.dequantize(w), expected, atol=1e-6)
 
 
 def test_an_mlx_layer_may_span_shards(folder, normal):
@@ -225,7 +225,7 @@ def test_a_bad_mlx_config(quantization, message, path, normal):
         fastq4.load(path.parent)
 
 
-def test_without_a_config_nothing_is_guessed(path, normal):
+def test_mlx_parts_stay_separate_without_a_config(path, normal):
     arrays = mlx_layer("a", normal(2, 64))
     mx.save_safetensors(str(path), arrays)
     assert_same_tensors(fastq4.load(path), {name: np.array(part) for name, part in arrays.items()})

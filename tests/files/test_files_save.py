@@ -1,4 +1,4 @@
-"""`save`: what other readers find in its files, and what a failure leaves behind."""
+"""`save`: other readers can read its files, and a failure leaves the old file unchanged."""
 
 import os
 import stat
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fastq4
-from fastq4._files import writer as _save
+from fastq4._files import writer
 from fastq4._tensor import qtensor as _tensor
 from support import model_files as files
 from support.model_files import assert_same_tensors, gguf_bytes, write_with_gguf
@@ -24,14 +24,16 @@ def path(tmp_path):
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(_tensor, "_CHUNK_BYTES", 1)
-    monkeypatch.setattr(_save, "_CHUNK_ELEMENTS", 5)
+    monkeypatch.setattr(writer, "_CHUNK_ELEMENTS", 5)
 
 
 def test_every_format_is_written_or_refused_by_name(format, layout, path, normal, small_chunks):
     stack = layout(fastq4.quantize(normal(3, 21, 256), format))
     tensors = {"stack": stack, "rows": stack[1, 3:20], "none": stack[0, :0], "last": stack[2]}
     if format.startswith("affine"):
-        with pytest.raises(ValueError, match=f"tensor 'stack' is {format}, which GGUF lacks"):
+        with pytest.raises(
+            ValueError, match=f"tensor 'stack' is {format}, which GGUF cannot store"
+        ):
             fastq4.save(path, tensors)
         return
     fastq4.save(path, tensors)
@@ -42,10 +44,10 @@ def test_every_format_is_written_or_refused_by_name(format, layout, path, normal
 
 @pytest.mark.parametrize("alignment", [None, 8, 256])
 def test_a_round_trip_gives_the_bytes_that_gguf_wrote(alignment, path, normal):
-    def prepare(writer):
-        files.add_every_type(writer)
+    def prepare(gguf_writer):
+        files.add_every_type(gguf_writer)
         if alignment:
-            writer.add_custom_alignment(alignment)
+            gguf_writer.add_custom_alignment(alignment)
 
     tensors = {format: fastq4.quantize(normal(3, 256), format) for format in files.GGML_FORMATS}
     original = write_with_gguf(path, tensors | {"norm": normal(5)}, prepare).read_bytes()
@@ -111,7 +113,7 @@ def test_the_types_of_metadata(value, types, path):
     assert field.contents() == np.asarray(value).tolist()
 
 
-def test_empty_arrays_and_broken_utf8_survive(path):
+def test_empty_arrays_and_invalid_utf8_round_trip(path):
     keys = [
         files.key("none", files.ARRAY, files.array(files.U16, 0)),
         files.key("no strings", files.ARRAY, files.array(files.STRING, 0)),
@@ -160,7 +162,9 @@ ONES = np.ones(2, np.float32)
         ({}, {"general.alignment": "32"}, TypeError, "general.alignment must be an integer"),
     ],
 )
-def test_what_cannot_be_written_is_refused_first(tensors, metadata, error, message, path):
+def test_bad_arguments_are_refused_before_anything_is_written(
+    tensors, metadata, error, message, path
+):
     path.write_bytes(b"old")
     with pytest.raises(error, match=message):
         fastq4.save(path, tensors, metadata)
@@ -178,7 +182,7 @@ def test_ctrl_c_leaves_the_old_file(path, monkeypatch):
         raise KeyboardInterrupt
 
     path.write_bytes(b"old")
-    monkeypatch.setattr(_save, "_chunks", interrupted)
+    monkeypatch.setattr(writer, "_chunks", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fastq4.save(path, {"w": ONES})
     assert path.read_bytes() == b"old" and os.listdir(path.parent) == [path.name]
@@ -207,7 +211,7 @@ def test_tensors_of_the_replaced_file_keep_their_values(path, normal):
     assert len(fastq4.load(path)) == 0
 
 
-def test_modes_and_links_are_as_open_would_leave_them(path, tmp_path):
+def test_permissions_and_symbolic_links_are_kept(path, tmp_path):
     (tmp_path / "plain").touch()
     fastq4.save(path, {})
     assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
@@ -236,7 +240,7 @@ def test_bad_paths(tmp_path):
 
 def test_no_tensor_is_copied_whole(path, monkeypatch):
     monkeypatch.setattr(_tensor, "_CHUNK_BYTES", 1 << 16)
-    monkeypatch.setattr(_save, "_CHUNK_ELEMENTS", 1 << 14)
+    monkeypatch.setattr(writer, "_CHUNK_ELEMENTS", 1 << 14)
     w = np.ones((2048, 1024), np.float32)
     tensors = {"packed": fastq4.quantize(w).pack(), "strided": w[:256].T}
     tracemalloc.start()

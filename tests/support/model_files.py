@@ -1,4 +1,4 @@
-"""Builds model files byte by byte, or with their owners' packages, for the tests of `load`."""
+"""Builds model files for the tests of `load`, byte by byte or with the `gguf` package."""
 
 import json
 import struct
@@ -95,7 +95,7 @@ def assert_same_tensors(model, tensors):
 
 
 def is_mapped(tensor):
-    """Whether the memory is a read-only view of something other than an array."""
+    """Whether the tensor is a view of a read-only memory map, and so was not copied."""
     owner = tensor.data if isinstance(tensor, fastq4.QTensor) else tensor
     while isinstance(owner, np.ndarray):
         owner = owner.base

@@ -1,4 +1,4 @@
-"""The custom operations under `opcheck`, `torch.compile` and `torch.export`."""
+"""The custom operators under `opcheck`, `torch.compile` and `torch.export`."""
 
 import io
 
@@ -56,7 +56,7 @@ def test_copies_of_the_arguments_give_the_same_values(format, layout, normal):
         OPS.dequantize(copies[0][:-1], *copies[1:], description)
 
 
-def test_one_whole_graph_serves_every_batch_and_newly_loaded_weights(model, normal):
+def test_one_full_graph_handles_any_batch_size_and_newly_loaded_weights(model, normal):
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     result_and_gradient(compiled, torch.randn(3, 64))
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -49,7 +49,7 @@ def test_every_format_forward_and_backward(precision, format, layout, normal, ra
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
-def test_the_input_keeps_its_type(dtype, layer, randn):
+def test_the_output_has_the_dtype_of_the_input(dtype, layer, randn):
     x = randn(3, 64).to(dtype).requires_grad_()
     y = layer(x)
     assert_close(y, layer(x.float()).to(dtype), atol=0, rtol=0)
@@ -140,14 +140,14 @@ def test_conversions_leave_the_weights_alone(format, normal, randn):
 def test_the_meta_device(layer, randn):
     state, x = layer.state_dict(), randn(3, 64)
     y = layer(x)
-    shell = copy.deepcopy(layer.to("meta"))
-    assert shell(x.to("meta")).shape == (3, 21) and shell.weight.is_meta
-    shell.to_empty(device="cpu")
-    for use in (lambda: shell(x), lambda: shell.qtensor):
+    empty = copy.deepcopy(layer.to("meta"))
+    assert empty(x.to("meta")).shape == (3, 21) and empty.weight.is_meta
+    empty.to_empty(device="cpu")
+    for use in (lambda: empty(x), lambda: empty.qtensor):
         with pytest.raises(ValueError, match="has no weights; load them"):
             use()
-    shell.load_state_dict(state)
-    assert torch.equal(shell(x), y) and shell.qtensor.is_packed
+    empty.load_state_dict(state)
+    assert torch.equal(empty(x), y) and empty.qtensor.is_packed
 
 
 def test_another_device_is_refused_and_nothing_moves(layer):
@@ -159,7 +159,7 @@ def test_another_device_is_refused_and_nothing_moves(layer):
     assert layer(torch.ones(64)).is_cpu
 
 
-def test_the_settings_apply_in_both_directions(layer, randn):
+def test_settings_apply_to_forward_and_backward(layer, randn):
     x = randn(64).requires_grad_()
     with fastq4.options(isa="scalar"), fastq4.profile() as measured:
         layer(x).sum().backward()
@@ -167,8 +167,8 @@ def test_the_settings_apply_in_both_directions(layer, randn):
     assert sum(kernel.calls for kernel in measured.kernels if "scalar" in kernel.name) == 3
 
 
-def test_the_operations_find_the_tensor_that_a_gpu_has_kept(layer):
-    assert _operands.tensor_from(*layer._weights.arguments) is layer.qtensor
+def test_operators_reuse_the_layers_qtensor_so_gpu_uploads_stay_cached(layer):
+    assert _operands.qtensor_from(*layer._weights.arguments) is layer.qtensor
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])

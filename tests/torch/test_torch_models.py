@@ -23,18 +23,18 @@ def seed():
     torch.manual_seed(0)
 
 
-def quantized_beside_floats(model, **options):
-    """Quantizes `model`. Returns what it left, and a float twin with the same rounded weights."""
-    twin = copy.deepcopy(model)
+def quantize_with_reference(model, **options):
+    """Quantizes `model`. Returns the report, and a float copy with the same rounded weights."""
+    reference = copy.deepcopy(model)
     left = quantize_(model, precision="float32", **options)
     for name, layer in model.named_modules():
         if isinstance(layer, Linear):
-            twin.get_submodule(name).weight.data = layer.weight.clone()
-    return left, twin
+            reference.get_submodule(name).weight.data = layer.weight.clone()
+    return left, reference
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_bare_layer_is_changed_in_place_and_keeps_its_hooks(dtype, format):
+def test_a_single_layer_is_quantized_in_place_and_keeps_its_hooks(dtype, format):
     layer, seen = nn.Linear(256, 5, dtype=dtype).eval(), []
     layer.register_forward_hook(lambda module, inputs, y: seen.append(y))
     w, bias = fastq4.quantize(layer.weight, format), layer.bias
@@ -45,7 +45,7 @@ def test_a_bare_layer_is_changed_in_place_and_keeps_its_hooks(dtype, format):
     assert layer(torch.ones(256, dtype=dtype)) is seen[0]
 
 
-def test_it_says_which_layers_it_left_and_why():
+def test_it_reports_each_unquantized_layer_with_the_reason():
     class Scaled(nn.Linear):
         pass
 
@@ -117,18 +117,18 @@ def test_a_failure_changes_nothing(options, error, message):
     assert all(type(layer) is nn.Linear for layer in model) and len([*model.parameters()]) == 4
 
 
-def test_pytorchs_encoder_takes_the_quantized_layers_and_not_its_fused_path():
+def test_transformer_encoder_calls_the_quantized_layers_instead_of_its_fused_path():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 2, 96, batch_first=True), 1).eval()
-    left, twin = quantized_beside_floats(model)
+    left, reference = quantize_with_reference(model)
     x, padding = torch.randn(2, 5, 64), torch.arange(5) >= torch.tensor([[5], [3]])
     with torch.no_grad(), fastq4.profile() as measured:
         y = model(x, src_key_padding_mask=padding)
     assert list(left) == ["layers.0.self_attn", "layers.0.self_attn.out_proj"]
     assert sum(kernel.calls for kernel in measured.kernels if "matvec" in kernel.name) == 2
-    assert_close(y, twin(x, src_key_padding_mask=padding))
+    assert_close(y, reference(x, src_key_padding_mask=padding))
 
 
-def test_attention_reads_a_quantized_projection_that_was_put_there_by_hand():
+def test_multihead_attention_works_with_a_manually_quantized_projection():
     attention, x = nn.MultiheadAttention(64, 2).eval(), torch.randn(5, 64)
     w = fastq4.quantize(attention.out_proj.weight)
     attention.out_proj.weight.data = torch.from_numpy(fastq4.dequantize(w))
@@ -154,10 +154,10 @@ def tiny_t5():
 @pytest.mark.parametrize("make", [tiny_llama, tiny_t5])
 def test_transformers_models_keep_their_logits_and_gradients(make):
     model, tokens = make(), torch.randint(50, (2, 6))
-    left, twin = quantized_beside_floats(model)
+    left, reference = quantize_with_reference(model)
     assert list(left) == ["lm_head"] and "tied" in left["lm_head"]
     results = []
-    for each in (model, twin):
+    for each in (model, reference):
         output = each(input_ids=tokens, labels=tokens)
         results.append((output.logits, torch.autograd.grad(output.loss, each.lm_head.weight)))
     assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -54,14 +54,14 @@ def test_a_state_dict_holds_the_standard_bytes_and_loads_into_any_layout(format,
 def test_copies_and_pickles(format, layout, make):
     model = make(format, layout)
     y = model(X)
-    for twin in (
+    for duplicate in (
         copy.deepcopy(model),
         pickle.loads(pickle.dumps(model)),
         through_torch_save(model, weights_only=False),
     ):
-        assert repr(twin) == repr(model) and torch.equal(twin(X), y)
-        twin.load_state_dict(make(format).state_dict())
-        assert not torch.equal(twin(X), y) and torch.equal(model(X), y)
+        assert repr(duplicate) == repr(model) and torch.equal(duplicate(X), y)
+        duplicate.load_state_dict(make(format).state_dict())
+        assert not torch.equal(duplicate(X), y) and torch.equal(model(X), y)
     assert b"fastq4.torch._" not in pickle.dumps(model)
 
 
@@ -104,7 +104,7 @@ def without(state, key):
 
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda s: with_header(s, format="iq4_nl"), "has iq4_nl of .* the layer has q4_0"),
         (lambda s: with_header(s, shape=[42, 128]), r"\(42, 128\), but .* \(21, 256\)"),
@@ -119,11 +119,13 @@ def without(state, key):
         (lambda s: nn.Sequential(nn.Linear(256, 21)).state_dict(), "before quantize_"),
     ],
 )
-def test_a_state_dict_that_does_not_fit_is_refused_and_the_layer_kept(spoil, message, strict, make):
+def test_a_state_dict_that_does_not_fit_is_refused_and_the_layer_kept(
+    corrupt, message, strict, make
+):
     model = make()
     y = model(X)
     with pytest.raises(RuntimeError, match=message):
-        model.load_state_dict(spoil(make().state_dict()), strict=strict)
+        model.load_state_dict(corrupt(make().state_dict()), strict=strict)
     assert torch.equal(model(X), y)
 
 
@@ -151,7 +153,7 @@ def test_functional_call_takes_parameters_and_refuses_other_weights(make):
 
 
 @pytest.mark.parametrize(("assign", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
-def test_the_weights_type_follows_a_bias_that_is_assigned(assign, dtype, make):
+def test_the_weight_dtype_follows_an_assigned_bias(assign, dtype, make):
     model = make()
     model.load_state_dict(make().bfloat16().state_dict(), assign=assign)
     assert model[0].weight.dtype == model[0].bias.dtype == dtype

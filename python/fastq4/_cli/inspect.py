@@ -1,4 +1,4 @@
-"""`fastq4 inspect`: what a model file holds, read from its header."""
+"""`fastq4 inspect`: lists a model file's metadata and tensors."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ HELP = "list the tensors and metadata of a GGUF file, a safetensors file or a mo
 _FIRST_ITEMS = 5
 _VALUE_WIDTH = 80
 
-Facts = dict[str, Any]
+Report = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,49 +27,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    facts = _gather(load(arguments.file))
+    report = _build_report(load(arguments.file))
     if arguments.json:
-        print(json.dumps(facts, indent=2))
+        print(json.dumps(report, indent=2))
         return
     encoding = sys.stdout.encoding or "utf-8"
-    for line in _lines(facts):
+    for line in _lines(report):
         print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _gather(model: Checkpoint) -> Facts:
+def _build_report(model: Checkpoint) -> Report:
     tensors = [
         {
             "name": name,
             "format": entry.format,
             "shape": entry.shape,
             **_sizes(math.prod(entry.shape), entry.nbytes),
-            "error": _refusal(model, name),
+            "error": _access_error(model, name),
         }
         for name, entry in model._entries.items()
     ]
-    by_format: dict[str, list[Facts]] = {}
+    by_format: dict[str, list[Report]] = {}
     for tensor in tensors:
         by_format.setdefault(tensor["format"], []).append(tensor)
     return {
-        "metadata": {key: _plain(value) for key, value in model.metadata.items()},
+        "metadata": {key: _to_json(value) for key, value in model.metadata.items()},
         "tensors": tensors,
         "formats": {format: _total(group) for format, group in sorted(by_format.items())},
         "total": _total(tensors),
     }
 
 
-def _sizes(weights: int, nbytes: int | None) -> Facts:
+def _sizes(weights: int, nbytes: int | None) -> Report:
     bits = round(8 * nbytes / weights, 4) if weights and nbytes is not None else None
     return {"weights": weights, "bytes": nbytes, "bits_per_weight": bits}
 
 
-def _total(tensors: list[Facts]) -> Facts:
+def _total(tensors: list[Report]) -> Report:
     sizes = [tensor["bytes"] for tensor in tensors]
     weights = sum(tensor["weights"] for tensor in tensors)
     return {"tensors": len(tensors), **_sizes(weights, None if None in sizes else sum(sizes))}
 
 
-def _refusal(model: Checkpoint, name: str) -> str | None:
+def _access_error(model: Checkpoint, name: str) -> str | None:
     try:
         model[name]
     except FileFormatError as error:
@@ -77,20 +77,22 @@ def _refusal(model: Checkpoint, name: str) -> str | None:
     return None
 
 
-def _plain(value: Any) -> Any:
-    """What JSON can hold. An array, which may be a whole vocabulary, is summed up."""
+def _to_json(value: Any) -> Any:
+    """Converts a metadata value for JSON. An array becomes its length and its first few items."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, Sequence | np.ndarray) and not isinstance(value, str):
-        return {"length": len(value), "first": [_plain(item) for item in value[:_FIRST_ITEMS]]}
+        return {"length": len(value), "first": [_to_json(item) for item in value[:_FIRST_ITEMS]]}
     return value
 
 
-def _lines(facts: Facts) -> Iterator[str]:
-    if facts["metadata"]:
-        values = [[key, _shortened(_show(value))] for key, value in facts["metadata"].items()]
+def _lines(report: Report) -> Iterator[str]:
+    if report["metadata"]:
+        values = [
+            [key, _shortened(_format_value(value))] for key, value in report["metadata"].items()
+        ]
         yield from _table(["Key", "Value"], values, "<<")
         yield ""
     tensors = [
@@ -101,24 +103,24 @@ def _lines(facts: Facts) -> Iterator[str]:
             *_size_cells(tensor),
             "unsupported" if tensor["error"] else "",
         ]
-        for tensor in facts["tensors"]
+        for tensor in report["tensors"]
     ]
     yield from _table(["Tensor", "Format", "Shape", "Size", "Bits", ""], tensors, "<<<>><")
     yield ""
     totals = [
         [format, str(total["tensors"]), f"{total['weights']:,}", *_size_cells(total)]
-        for format, total in [*facts["formats"].items(), ("total", facts["total"])]
+        for format, total in [*report["formats"].items(), ("total", report["total"])]
     ]
     yield from _table(["Format", "Tensors", "Weights", "Size", "Bits"], totals, "<>>>>")
 
 
-def _show(value: Any) -> str:
+def _format_value(value: Any) -> str:
     match value:
         case {"length": int(length), "first": list(first)}:
-            items = ", ".join(map(_show, first))
+            items = ", ".join(map(_format_value, first))
             return f"[{items}]" if length == len(first) else f"{length:,} items: [{items}, ...]"
         case float():
-            return str(float(f"{value:.7g}"))  # the digits of a float32
+            return str(float(f"{value:.7g}"))  # float32 has about 7 significant digits
         case _:
             return repr(value)
 
@@ -127,12 +129,15 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _VALUE_WIDTH else text[: _VALUE_WIDTH - 3] + "..."
 
 
-def _size_cells(sizes: Facts) -> list[str]:
+def _size_cells(sizes: Report) -> list[str]:
     nbytes, bits = sizes["bytes"], sizes["bits_per_weight"]
-    return ["?" if nbytes is None else _human(nbytes), "?" if bits is None else f"{bits:.2f}"]
+    return [
+        "?" if nbytes is None else _format_bytes(nbytes),
+        "?" if bits is None else f"{bits:.2f}",
+    ]
 
 
-def _human(nbytes: int) -> str:
+def _format_bytes(nbytes: int) -> str:
     for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if nbytes >= size:
             return f"{nbytes / size:.1f} {unit}"

@@ -1,4 +1,4 @@
-"""Model files: reads GGUF and safetensors in place, and writes GGUF."""
+"""Reads GGUF and safetensors model files, and writes GGUF."""
 
 from .errors import FileFormatError
 from .reader import load

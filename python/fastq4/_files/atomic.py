@@ -1,4 +1,4 @@
-"""Replaces a file in one step, so that readers and failures see the old one or the new."""
+"""Writes a file atomically: a reader, or a crash, sees either the old file or the whole new one."""
 
 import contextlib
 import errno
@@ -10,30 +10,36 @@ from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Like `open(path, "wb")`, but maps of the old file keep their bytes."""
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Like `open(path, "wb")`, but writes a temporary file and then renames it to `path`.
+
+    The old file is never modified, so memory maps of it stay valid.
+    """
     target = Path(os.path.realpath(path))
     mode = _existing_mode(path)
     temporary = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.tmp")
     try:
         with temporary.open("xb") as stream:
             if mode is not None:
-                with contextlib.suppress(PermissionError):  # a disk that has no modes
+                with contextlib.suppress(PermissionError):  # FAT has no permission bits
                     temporary.chmod(mode)
             yield stream
             stream.flush()
-            os.fsync(stream.fileno())  # or a power cut could leave the name on an empty file
+            os.fsync(stream.fileno())  # without this, a power cut could leave an empty file
         temporary.replace(target)
     except BaseException as error:
         with contextlib.suppress(OSError):
             temporary.unlink()
-        if isinstance(error, OSError) and error.errno:  # name the file that the caller knows
+        if isinstance(error, OSError) and error.errno:  # report `path`, not the temporary file
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
 
 
 def _existing_mode(path: Path) -> int | None:
-    """Also refuses what a rename would destroy but `open` would not."""
+    """Returns the permission bits of `path`, or None if it does not exist.
+
+    Raises for a folder, a device or a read-only file, which a rename would silently replace.
+    """
     try:
         mode = path.stat().st_mode
     except FileNotFoundError:

@@ -1,4 +1,6 @@
-"""The mapping that `load` returns, and the entries that become its tensors when used."""
+"""`Checkpoint`, the mapping that `load` returns, and the header entries that it is built from."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +19,7 @@ from .mapping import File
 
 Tensor = QTensor | Array
 
-# The types that NumPy has, as both kinds of file name them.
+# Element types that load as plain NumPy arrays, by their lower-case GGUF or safetensors name.
 ARRAY_TYPES: dict[str, np.dtype[Any]] = {
     "bool": np.dtype(bool),
     "c64": np.dtype(np.complex64),
@@ -28,7 +30,7 @@ ARRAY_TYPES: dict[str, np.dtype[Any]] = {
 
 
 class Entry(Protocol):
-    """What a header says of a tensor."""
+    """A tensor as the file's header describes it. `view` builds the tensor on first use."""
 
     @property
     def file(self) -> File: ...
@@ -40,11 +42,11 @@ class Entry(Protocol):
     def nbytes(self) -> int | None: ...
 
     def view(self) -> Tensor:
-        """Raises ValueError or TypeError, with the cause, if fastq4 cannot use it."""
+        """Returns the tensor. Raises ValueError or TypeError if fastq4 cannot use it."""
 
 
-class Stored(NamedTuple):
-    """A tensor that is one stretch of a file."""
+class StoredTensor(NamedTuple):
+    """A tensor that occupies one contiguous byte range of a file."""
 
     file: File
     format: str
@@ -68,8 +70,8 @@ class Stored(NamedTuple):
             floats.flags.writeable = False
             return floats.reshape(self.shape)
         if self.format not in formats():
-            raise ValueError(f"its type is {self.format}, which fastq4 lacks")
-        # ggml leaves out leading lengths of 1, so a quantized vector is a matrix of one row.
+            raise ValueError(f"its type is {self.format}, which fastq4 does not support")
+        # ggml omits leading dimensions of size 1, so a 1-D quantized tensor is a one-row matrix.
         shape = (1,) * (2 - len(self.shape)) + self.shape
         return QTensor.from_buffer(self.file.data[self.start : self.end], self.format, shape)
 
@@ -83,7 +85,8 @@ def check_dimensions(file: File, name: str, count: int) -> None:
 
 def count_elements(file: File, name: str, shape: Shape) -> int:
     check_dimensions(file, name, len(shape))
-    if math.prod(filter(None, shape)) > limits.ELEMENTS:  # a zero must not hide a huge length
+    # Dimensions of size 0 are skipped, since NumPy rejects even an empty array with a huge one.
+    if math.prod(filter(None, shape)) > limits.ELEMENTS:
         raise file.error(
             f"tensor {quoted(name)} has shape {quoted(list(shape))}; "
             f"the limit is {limits.ELEMENTS} elements"
@@ -91,20 +94,20 @@ def count_elements(file: File, name: str, shape: Shape) -> int:
     return math.prod(shape)
 
 
-def check_places(file: File, tensors: Mapping[str, Stored]) -> None:
-    """Each tensor lies inside the file, on bytes of its own."""
-    last, reached = "", 0
+def check_byte_ranges(file: File, tensors: Mapping[str, StoredTensor]) -> None:
+    """Checks that every tensor lies inside the file, and that no two overlap."""
+    previous, previous_end = "", 0
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].start):
         if tensor.end > file.data.size:
-            raise file.cut_off(f"tensor {quoted(name)}", tensor.end)
+            raise file.truncated_error(f"tensor {quoted(name)}", tensor.end)
         if tensor.nbytes:
-            if tensor.start < reached:
-                raise file.error(f"tensors {quoted(last)} and {quoted(name)} overlap")
-            last, reached = name, tensor.end
+            if tensor.start < previous_end:
+                raise file.error(f"tensors {quoted(previous)} and {quoted(name)} overlap")
+            previous, previous_end = name, tensor.end
 
 
-def join_shards(shards: Iterable[Mapping[str, Stored]]) -> dict[str, Stored]:
-    joined: dict[str, Stored] = {}
+def join_shards(shards: Iterable[Mapping[str, StoredTensor]]) -> dict[str, StoredTensor]:
+    joined: dict[str, StoredTensor] = {}
     for shard in shards:
         for name, tensor in shard.items():
             if name in joined:
@@ -117,11 +120,12 @@ def join_shards(shards: Iterable[Mapping[str, Stored]]) -> dict[str, Stored]:
 class Checkpoint(Mapping[str, Tensor]):
     """A model's tensors by name, and its `metadata`. Both are read-only."""
 
-    __eq__, __hash__ = object.__eq__, object.__hash__  # Mapping's would read every tensor
+    __eq__, __hash__ = object.__eq__, object.__hash__  # Mapping.__eq__ would read every tensor
 
     def __init__(self, path: Path, entries: Mapping[str, Entry], metadata: dict[str, Any]) -> None:
         self._path, self._entries, self._metadata = path, entries, metadata
-        self._used: dict[str, Tensor] = {}  # one object for each name, so that a GPU may keep it
+        # A GPU back end caches uploads by object, so each name must always give the same one.
+        self._tensors: dict[str, Tensor] = {}
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -129,14 +133,14 @@ class Checkpoint(Mapping[str, Tensor]):
         return MappingProxyType(self._metadata)
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._used:
+        if name not in self._tensors:
             entry = self._entries[name]
             try:
-                self._used.setdefault(name, entry.view())
+                self._tensors.setdefault(name, entry.view())
             except (TypeError, ValueError) as cause:
                 message = f"tensor {quoted(name)} cannot be used: {cause}"
                 raise file_error(entry.file.path, message) from None
-        return self._used[name]
+        return self._tensors[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -149,7 +153,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "the result of load is a map of files, and cannot be pickled or copied; "
+            "the result of load holds memory-mapped files, and cannot be pickled or copied; "
             "load its path again, or take the tensors with dict(...)"
         )
 

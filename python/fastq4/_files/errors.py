@@ -1,4 +1,4 @@
-"""FileFormatError, and safe ways to show text that came from a file."""
+"""`FileFormatError`, and helpers that make text from a file safe to print."""
 
 import reprlib
 from pathlib import Path
@@ -15,15 +15,15 @@ _SHORT.maxstring, _SHORT.maxlevel, _SHORT.maxlist = 200, 2, 8
 
 
 def quoted(value: object) -> str:
-    """`repr`, which escapes control characters, with the middle of a long value left out."""
+    """Returns a shortened `repr`, in which control characters are escaped."""
     return _SHORT.repr(value)
 
 
 def printable(text: str) -> str:
-    """Escapes whatever could move a terminal's cursor, or hide or reorder its text."""
+    """Escapes characters that could move a terminal's cursor, or hide or reorder its text."""
     if text.isprintable():
         return text
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def file_error(path: Path, cause: str) -> FileFormatError:

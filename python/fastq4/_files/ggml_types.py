@@ -1,4 +1,7 @@
-"""GGUF's tensor types by id, with those that fastq4 lacks, so that they can be named and sized."""
+"""The table of ggml tensor types: id, name and block size.
+
+It includes types that fastq4 cannot decode, so that errors can name them and `inspect` size them.
+"""
 
 from typing import NamedTuple
 
@@ -54,7 +57,8 @@ GGML_TYPES = {
     33: GgmlType("q4_0_8_8", 32, 18),
     34: GgmlType("tq1_0", 256, 54),
     35: GgmlType("tq2_0", 256, 66),
-    # 36 to 38 are bitnet.cpp's. Its blocks of 128 may run across rows, and such a file must open.
+    # Ids 36 to 38 come from bitnet.cpp. An i2_s block of 128 weights may span two rows. Its size is
+    # given as 4 weights per byte, so that such a file still opens and only that tensor is refused.
     36: GgmlType("i2_s", 4, 1, TRAILER_BYTES),
     37: GgmlType("i8_s"),
     38: GgmlType("tl1"),

@@ -1,7 +1,8 @@
-"""Parses a GGUF header, trusting none of its counts and lengths.
+"""Parses a GGUF header, checking every count and length before it is used.
 
-| "GGUF" | version u32 | tensors u64 | keys u64 | each key: name, type u32, value |
-| each tensor: name, dimensions u32, lengths u64 (columns first), type u32, offset u64 |
+"GGUF", version u32, tensor count u64, key count u64
+for each key:     name, value type u32, value
+for each tensor:  name, dimension count u32, dimensions u64 (columns first), type u32, offset u64
 """
 
 import struct
@@ -27,16 +28,16 @@ ALIGNMENT_KEY, DEFAULT_ALIGNMENT = "general.alignment", 32
 SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS = "split.no", "split.count", "split.tensors.count"
 
 
-class Record(NamedTuple):
+class TensorInfo(NamedTuple):
     shape: Shape
     elements: int
     type_id: int
-    offset: int  # from the first aligned byte after the header
+    offset: int  # relative to the data section, which starts at the next aligned byte
 
 
 class Header(NamedTuple):
     metadata: dict[str, Any]
-    records: dict[str, Record]
+    infos: dict[str, TensorInfo]
     size: int
 
 
@@ -46,9 +47,9 @@ def read_header(file: File) -> Header:
 
 class _Parser:
     def __init__(self, file: File) -> None:
-        self.file, self.at = file, 0
+        self.file, self.position = file, 0
         self.memory = file.data[: limits.GGUF_HEADER_BYTES].data
-        self.subject = "the header"  # what is being read, for errors
+        self.subject = "the header"  # names the part being parsed in error messages
         self.values = self.strings = 0
 
     def header(self) -> Header:
@@ -62,15 +63,15 @@ class _Parser:
         for index in range(keys):
             key = self.name("key", index, metadata)
             metadata[key] = self.value(*self.unpack("<I"))
-        records: dict[str, Record] = {}
+        infos: dict[str, TensorInfo] = {}
         for index in range(tensors):
-            name = self.name("tensor", index, records)
+            name = self.name("tensor", index, infos)
             (dimensions,) = self.unpack("<I")
             check_dimensions(self.file, name, dimensions)
             *lengths, type_id, offset = self.unpack(f"<{dimensions}QIQ")
             shape = tuple(reversed(lengths))
-            records[name] = Record(shape, count_elements(self.file, name, shape), type_id, offset)
-        return Header(metadata, records, self.at)
+            infos[name] = TensorInfo(shape, count_elements(self.file, name, shape), type_id, offset)
+        return Header(metadata, infos, self.position)
 
     def check_version(self, version: int) -> None:
         if version in (1 << 24, 2 << 24, 3 << 24):
@@ -89,11 +90,12 @@ class _Parser:
         self.check_limit(self.values, limits.GGUF_VALUES, "keys and inner arrays")
 
     def take(self, size: int) -> Array:
-        start, self.at = self.at, self.at + size
-        if self.at > self.file.data.size:
-            raise self.file.cut_off(self.subject, self.at)
-        self.check_limit(self.at, limits.GGUF_HEADER_BYTES, "bytes of header")
-        return self.file.data[start : self.at]
+        """Returns a view of the next `size` bytes, and moves past them."""
+        start, self.position = self.position, self.position + size
+        if self.position > self.file.data.size:
+            raise self.file.truncated_error(self.subject, self.position)
+        self.check_limit(self.position, limits.GGUF_HEADER_BYTES, "bytes of header")
+        return self.file.data[start : self.position]
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack(layout, self.take(struct.calcsize(layout)).data)
@@ -137,13 +139,13 @@ class _Parser:
         return raw.view(NUMBER_TYPES[code])
 
     def string_array(self, count: int) -> Strings:
-        """Only finds the end. This loop is most of the time that opening a model takes."""
+        """Skips over the strings without decoding them. This loop dominates the time of `load`."""
         self.strings += count
         self.check_limit(self.strings, limits.GGUF_STRINGS, "strings")
-        end, memory, read_length = self.at, self.memory, LENGTH.unpack_from
+        end, memory, read_length = self.position, self.memory, LENGTH.unpack_from
         try:
             for _ in range(count):
                 end += 8 + read_length(memory, end)[0]
         except (struct.error, OverflowError):
-            end += 8  # beyond the file or the limit, which `take` reports
-        return Strings(self.take(end - self.at), count)
+            end += 8  # a length lies past the end of the file or the limit; `take` will raise
+        return Strings(self.take(end - self.position), count)

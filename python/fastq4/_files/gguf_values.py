@@ -1,4 +1,7 @@
-"""GGUF's metadata values as Python objects that remember their type, and their encoding."""
+"""GGUF metadata values: Python objects that remember their GGUF type, and their binary encoding.
+
+Pickles store the names and attributes of `TypedInt`, `TypedFloat` and `Strings`, so keep them.
+"""
 
 import math
 import struct
@@ -31,13 +34,13 @@ LENGTH = struct.Struct("<Q")
 
 
 class TypedInt(int):
-    """An int from a file, of a type that `save` would not guess."""
+    """An int that remembers its GGUF type. A plain int would be saved as uint32."""
 
     gguf_type: int
 
 
 class TypedFloat(float):
-    """A float64 from a file."""
+    """A float that was stored as float64. A plain float would be saved as float32."""
 
     gguf_type = F64
 
@@ -53,7 +56,7 @@ def python_number(value: int | float, code: int) -> int | float:
 
 
 def decode_text(raw: bytes) -> str:
-    return raw.decode(errors="surrogateescape")  # some vocabularies hold broken UTF-8
+    return raw.decode(errors="surrogateescape")  # some vocabularies hold invalid UTF-8
 
 
 def encode_text(text: str) -> bytes:
@@ -62,7 +65,7 @@ def encode_text(text: str) -> bytes:
 
 
 class Strings(Sequence[str]):
-    """An array of strings, decoded on first use: a vocabulary is most of a header."""
+    """A GGUF array of strings. It is decoded on first use, because a vocabulary is large."""
 
     def __init__(self, encoded: Array, count: int) -> None:
         self._encoded, self._count = encoded, count
@@ -77,7 +80,8 @@ class Strings(Sequence[str]):
 
     @property
     def _items(self) -> list[str]:
-        # Before Python 3.12, cached_property holds a lock that a forked child can inherit.
+        # Not a cached_property: before Python 3.12 that takes a lock, which can deadlock a child
+        # process that is forked while another thread is decoding.
         if self._decoded is None:
             self._decoded = list(self._decode())
         return self._decoded
@@ -101,7 +105,7 @@ class Strings(Sequence[str]):
 
 
 def encode_value(value: object) -> bytes:
-    """The type, then the value. Raises TypeError or ValueError with the cause."""
+    """Encodes the type code and the value. Raises TypeError or ValueError if GGUF cannot."""
     if isinstance(value, str):
         return struct.pack("<I", STRING) + encode_text(value)
     if isinstance(value, np.ndarray) and value.ndim == 0:
@@ -109,7 +113,7 @@ def encode_value(value: object) -> bytes:
     if isinstance(value, Sequence | np.ndarray) and not isinstance(value, bytes | bytearray):
         code, encoded = _encode_items(value)
         return struct.pack("<IIQ", ARRAY, code, len(value)) + encoded
-    code = _number_type([value], (U32, I32, I64, U64))  # llama.cpp wants its counts unsigned
+    code = _number_type([value], (U32, I32, I64, U64))  # llama.cpp reads counts as uint32
     return struct.pack("<I", code) + np.array(value, NUMBER_TYPES[code]).tobytes()
 
 
@@ -125,7 +129,7 @@ def _encode_items(items: Sequence[Any] | Array) -> tuple[int, bytes]:
     elif any(isinstance(item, list | tuple | np.ndarray | Strings) for item in items):
         raise ValueError("llama.cpp cannot read an array of arrays")
     else:
-        code = _number_type(list(items), (I32, I64, U64))  # and its token types signed
+        code = _number_type(list(items), (I32, I64, U64))  # llama.cpp reads token types as int32
     return code, np.asarray(items, NUMBER_TYPES[code]).tobytes()
 
 
@@ -135,7 +139,8 @@ def _dtype_code(dtype: np.dtype[Any]) -> int:
     return _BY_DTYPE_NAME[dtype.name]
 
 
-def _own_type(number: object) -> int | None:
+def _declared_type(number: object) -> int | None:
+    """Returns the GGUF type that a number carries, or None for a plain int or float."""
     if isinstance(number, TypedInt | TypedFloat):
         return number.gguf_type
     if isinstance(number, np.generic):
@@ -146,18 +151,22 @@ def _own_type(number: object) -> int | None:
 
 
 def _number_type(numbers: list[Any], integer_types: tuple[int, ...]) -> int:
-    """The type that the numbers all carry, or else the first usual one that holds them."""
-    own, *others = set(map(_own_type, numbers))
-    if own is not None and not others:
-        return own
-    if BOOL in (own, *others):
+    """Returns the GGUF type for `numbers`: the one that they all carry, if there is one.
+
+    Otherwise floats are float32 unless that would overflow, and integers get the first of
+    `integer_types` that holds them all.
+    """
+    declared, *others = set(map(_declared_type, numbers))
+    if declared is not None and not others:
+        return declared
+    if BOOL in (declared, *others):
         raise TypeError("it mixes bools with numbers, and a GGUF array has one type")
     if any(isinstance(number, float | np.floating) for number in numbers):
         sizes = (abs(float(number)) for number in numbers)
         return F64 if any(FLOAT32_MAX < size < math.inf for size in sizes) else F32
-    least, most = min(map(int, numbers)), max(map(int, numbers))
+    lowest, highest = min(map(int, numbers)), max(map(int, numbers))
     for code in integer_types:
         bounds = np.iinfo(NUMBER_TYPES[code])
-        if bounds.min <= least and most <= bounds.max:
+        if bounds.min <= lowest and highest <= bounds.max:
             return code
     raise ValueError(f"no 64-bit integer type holds {quoted(numbers)}")

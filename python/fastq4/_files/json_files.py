@@ -10,22 +10,23 @@ from . import limits
 from .errors import quoted
 from .mapping import File
 
-_NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 def read_json(
     file: File, what: str, start: int = 0, end: int | None = None, *, unique_keys: bool = True
 ) -> dict[str, Any]:
+    """Parses bytes `start` to `end` of the file. `what` names them in error messages."""
     end = file.data.size if end is None else end
     if end > file.data.size:
-        raise file.cut_off(what, end)
+        raise file.truncated_error(what, end)
     if end - start > limits.JSON_BYTES:
         raise file.error(f"{what} has {end - start} bytes; the limit is {limits.JSON_BYTES}")
     raw = file.data[start:end].tobytes()
     try:
         text = raw.decode(json.detect_encoding(raw))
         _check_structure(text)
-        value = json.loads(text, object_pairs_hook=_without_repeats if unique_keys else None)
+        value = json.loads(text, object_pairs_hook=_unique_keys_dict if unique_keys else None)
     except (ValueError, RecursionError) as cause:
         raise file.error(f"{what} cannot be read as JSON: {cause}") from None
     if not isinstance(value, dict):
@@ -38,21 +39,25 @@ def is_count(value: object) -> bool:
 
 
 def _check_structure(text: str) -> None:
-    """Before parsing, which makes an object of every value and recurses on the C stack."""
+    """Limits the number of values and their nesting, without parsing.
+
+    The parser creates an object for every value, and recurses on the C stack.
+    """
     unescaped = text.encode("ascii", "ignore").replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_MARKS), "S1")
-    if marks.size > limits.JSON_MARKS:
+    marks = np.frombuffer(unescaped.translate(None, _NOT_PUNCTUATION), "S1")
+    if marks.size > limits.JSON_PUNCTUATION:
         raise ValueError(
-            f"it has {marks.size} quotes, brackets and commas; the limit is {limits.JSON_MARKS}"
+            f"it has {marks.size} quotes, brackets and commas; "
+            f"the limit is {limits.JSON_PUNCTUATION}"
         )
-    marks = marks[~np.logical_xor.accumulate(marks == b'"')]  # those outside strings
+    marks = marks[~np.logical_xor.accumulate(marks == b'"')]  # drop those inside strings
     opens, closes = (marks == b"[") | (marks == b"{"), (marks == b"]") | (marks == b"}")
     depth = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32).max(initial=0)
     if depth > limits.JSON_NESTING:
         raise ValueError(f"it has {depth} levels of nesting; the limit is {limits.JSON_NESTING}")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)

@@ -1,6 +1,6 @@
-"""The most that one file may claim, so that a damaged one costs little time and memory.
+"""Limits on the sizes in a file's header, so that a damaged file costs little time and memory.
 
-Each is several times what the largest published models need.
+Each limit is several times what the largest published models need.
 """
 
 DIMENSIONS = 8
@@ -14,5 +14,5 @@ GGUF_NESTING = 8
 GGUF_NAME_BYTES = (1 << 16) - 1  # of a key or a tensor
 
 JSON_BYTES = 64 << 20
-JSON_MARKS = 1 << 22  # quotes, brackets and commas
+JSON_PUNCTUATION = 1 << 22  # quotes, brackets and commas
 JSON_NESTING = 64

@@ -1,4 +1,4 @@
-"""Read-only memory maps of files, and the release of their pages."""
+"""Maps files into memory read-only, and drops their pages from memory after use."""
 
 import contextlib
 import errno
@@ -15,32 +15,33 @@ from .errors import FileFormatError, file_error, printable
 
 
 class _FileMap(mmap.mmap):
-    """Marks a map as ours: its pages can be dropped, since the file has the same bytes."""
+    """A read-only map that `load` made. Its pages can be dropped and read again from the file."""
 
 
 class File(NamedTuple):
     path: Path
-    data: Array  # uint8; the map closes with its last view
+    data: Array  # uint8; the file is unmapped when the last view of this is freed
 
     def error(self, cause: str) -> FileFormatError:
         return file_error(self.path, cause)
 
-    def cut_off(self, what: str, end: int) -> FileFormatError:
+    def truncated_error(self, what: str, end: int) -> FileFormatError:
         return self.error(
-            f"the file is cut off or damaged: it has {self.data.size} bytes, but {what} needs {end}"
+            f"the file is truncated or damaged: it has {self.data.size} bytes, "
+            f"but {what} needs {end}"
         )
 
 
 def map_file(path: Path) -> File:
     status = path.stat()
-    if not stat.S_ISREG(status.st_mode):  # opening a pipe could wait for ever
+    if not stat.S_ISREG(status.st_mode):  # opening a pipe could block forever
         raise file_error(path, "this is not a regular file, so it cannot be mapped")
     if status.st_size == 0:
         raise file_error(path, "the file is empty")
     with path.open("rb") as stream:
         try:
             pages = _FileMap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:  # which names no file
+        except OSError as error:  # mmap's errors do not include the path
             if error.errno == errno.ENOMEM:
                 cause = f"{path}: no address space is left to map its {status.st_size} bytes"
                 raise MemoryError(printable(cause)) from None
@@ -49,9 +50,9 @@ def map_file(path: Path) -> File:
 
 
 def release_pages(tensor: object) -> None:
-    """Drops the resident pages behind a loaded tensor; using it again reads them back.
+    """Drops a memory-mapped tensor's pages from memory. They are read again on the next use.
 
-    Anything that is not a view of a file from `load` is left alone.
+    It does nothing for a tensor that is not a view of a file that `load` mapped.
     """
     if isinstance(tensor, QTensor):
         for plane in (tensor._matrix.data, tensor._matrix.scales, tensor._matrix.biases):
@@ -68,5 +69,5 @@ def release_pages(tensor: object) -> None:
     start = first + sum(span for span in spans if span < 0)
     end = first + sum(span for span in spans if span > 0) + tensor.itemsize
     start -= start % mmap.PAGESIZE
-    with contextlib.suppress(OSError):  # locked pages stay
+    with contextlib.suppress(OSError):  # fails if the pages are locked with mlock
         owner.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._core.arrays import Shape
 from .._core.formats import GROUP_SIZES
 from .._tensor.qtensor import QTensor
-from .checkpoint import Entry, Stored
+from .checkpoint import Entry, StoredTensor
 from .errors import quoted
 from .json_files import is_count, read_json
 from .mapping import File, map_file
@@ -15,10 +15,12 @@ from .mapping import File, map_file
 _DEFAULTS = {"mode": "affine", "bits": 4, "group_size": 64}
 
 
-class _Layer(NamedTuple):
-    codes: Stored
-    scales: Stored
-    biases: Stored | None
+class _MlxLayer(NamedTuple):
+    """The `Entry` for one quantized layer, which MLX stores as up to three tensors."""
+
+    codes: StoredTensor
+    scales: StoredTensor
+    biases: StoredTensor | None
     settings: dict[str, Any] | None  # None if config.json says that it is not quantized
 
     @property
@@ -60,8 +62,12 @@ class _Layer(NamedTuple):
         return QTensor.from_affine(*arrays, group_size=group_size, bits=bits)
 
 
-def join_affine(tensors: dict[str, Stored], folder: Path) -> Mapping[str, Entry]:
-    """Only config.json can tell 4 bits in groups of 64 from 8 bits in groups of 32."""
+def join_mlx_layers(tensors: dict[str, StoredTensor], folder: Path) -> Mapping[str, Entry]:
+    """Replaces the parts of each quantized layer with one entry, named `LAYER.weight`.
+
+    The bits and group size come from config.json. Shapes alone are ambiguous: 4 bits in groups of
+    64 give the same shapes as 8 bits in groups of 32.
+    """
     layers = [
         layer
         for name, codes in tensors.items()
@@ -81,14 +87,17 @@ def join_affine(tensors: dict[str, Stored], folder: Path) -> Mapping[str, Entry]
     for layer in layers:
         codes, scales = tensors[f"{layer}.weight"], tensors[f"{layer}.scales"]
         biases, settings = tensors.get(f"{layer}.biases"), _settings(config, quantization, layer)
-        joined[f"{layer}.weight"] = _Layer(codes, scales, biases, settings)
+        joined[f"{layer}.weight"] = _MlxLayer(codes, scales, biases, settings)
         del joined[f"{layer}.scales"]
         joined.pop(f"{layer}.biases", None)
     return joined
 
 
 def _settings(config: File, quantization: dict[str, Any], layer: str) -> dict[str, Any] | None:
-    """As in MLX, what an override leaves out comes from the defaults, not from the model's."""
+    """Returns a layer's mode, bits and group size, or None if it is not quantized.
+
+    As in mlx-lm, a key that a per-layer override omits gets MLX's default, not the model's value.
+    """
     override = quantization.get(layer, True)
     if override is False:
         return None
@@ -101,6 +110,8 @@ def _settings(config: File, quantization: dict[str, Any], layer: str) -> dict[st
     settings = {key: given.get(key, default) for key, default in _DEFAULTS.items()}
     for key, value in settings.items():
         if not (isinstance(value, str) if key == "mode" else is_count(value) and value):
-            wanted = "a string" if key == "mode" else "a positive integer"
-            raise config.error(f'"{key}" for {quoted(layer)} must be {wanted}, not {quoted(value)}')
+            expected = "a string" if key == "mode" else "a positive integer"
+            raise config.error(
+                f'"{key}" for {quoted(layer)} must be {expected}, not {quoted(value)}'
+            )
     return settings

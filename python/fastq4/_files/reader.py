@@ -1,4 +1,6 @@
-"""`load`: chooses the reader for a path."""
+"""`load`: detects what kind of file or folder a path is, and calls the reader for it."""
+
+from __future__ import annotations
 
 import os
 from pathlib import Path
@@ -11,25 +13,28 @@ from .signatures import identify
 
 
 def load(path: str | os.PathLike[str]) -> Checkpoint:
-    """Maps a GGUF file (any shard of a split one), a safetensors file or a model folder.
+    """Opens a GGUF file (or any shard of a split one), a safetensors file or a model folder.
 
-    The result is a read-only mapping from names to tensors, with `.metadata`. Quantized tensors
-    and bf16 matrices are `QTensor`s, bf16 vectors become float32, and the rest are array views.
-    No tensor is read until it is used, and the file must not be changed in place meanwhile.
+    Returns a read-only mapping from names to tensors, with `.metadata`. Quantized tensors and bf16
+    matrices are `QTensor`s of shape `(..., rows, cols)`, bf16 vectors are converted to float32, and
+    the rest are NumPy views. Shapes are in NumPy's order, which is the reverse of ggml's.
 
-    A damaged file raises `FileFormatError`. So does a tensor of a type that fastq4 lacks, but
-    only when it is asked for.
+    The file is memory-mapped: no tensor is read until it is used, and the file must not be
+    overwritten in place while its tensors are alive.
+
+    A damaged file raises `FileFormatError`. A tensor of an unsupported type raises it too, but only
+    when that tensor is accessed.
     """
-    path = read_path("load", path)
+    path = as_path("load", path)
     if path.is_dir():
         return open_folder(path)
     file = map_file(path)
     return open_gguf(file) if identify(file) == "GGUF" else open_safetensors(file)
 
 
-def read_path(function: str, path: str | os.PathLike[str]) -> Path:
+def as_path(function: str, path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"{function}: path must be a string or a Path, not {type(path).__name__}")
-    if path == "":  # which Path would take for the current folder
+    if path == "":  # Path("") would mean the current folder
         raise ValueError(f"{function}: path is empty")
     return Path(os.fsdecode(path))

@@ -1,4 +1,4 @@
-"""Tells a file's kind from its first bytes, and says what a wrong one really is."""
+"""Identifies a file from its first bytes, and explains what it is if it is not a model file."""
 
 import os
 from pathlib import Path
@@ -23,13 +23,14 @@ _OTHER_KINDS = {
 
 
 def identify(file: File) -> str:
-    """Returns "GGUF" or "safetensors". The name of the file is not trusted."""
+    """Returns "GGUF" or "safetensors". The content decides, not the file name."""
     head = file.data[:256].tobytes()
     if GGUF_MAGIC.startswith(head[:4]):
         return "GGUF"
-    # Safetensors has no magic. It opens with a length, which could pass for any signature below.
-    opens_json = head[8:].lstrip().startswith(b"{")
-    if opens_json and head[4:8] == bytes(4):
+    # Safetensors has no magic number. It starts with the header's length, whose bytes could match
+    # any of the other signatures, so it is checked first.
+    has_json_header = head[8:].lstrip().startswith(b"{")
+    if has_json_header and head[4:8] == bytes(4):
         return "safetensors"
 
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
@@ -41,14 +42,14 @@ def identify(file: File) -> str:
     if len(head) > 8 and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in text[:32]):
         start = quoted(text[:60].decode(errors="replace"))
         raise file.error(f"this is text, not GGUF or safetensors: it starts with {start}")
-    if opens_json or file.path.suffix == ".safetensors":
-        return "safetensors"  # a damaged one, of which its reader can say more
+    if has_json_header or file.path.suffix == ".safetensors":
+        return "safetensors"  # it is damaged, and the reader will give a more exact error
     raise file.error(f"this is neither GGUF nor safetensors: it starts with {head[:8]!r}")
 
 
 def map_shard(path: Path, kind: str, asked_for: Path) -> File:
-    """One of the files of a model that is split."""
-    if not os.path.isfile(path):  # unlike Path's, it never raises for an impossible name
+    """Maps one shard, which must be of `kind`. `asked_for` is the path that was given to `load`."""
+    if not os.path.isfile(path):  # Path.is_file would raise for a name that is too long
         raise file_error(asked_for, f"the shard {quoted(path.name)} is missing")
     file = map_file(path)
     if (found := identify(file)) != kind:

@@ -1,4 +1,4 @@
-"""Frozen quantized layers for PyTorch, with a gradient for their input."""
+"""Quantized PyTorch layers. Their weights are frozen, and gradients flow to their input."""
 
 try:
     import torch as _torch

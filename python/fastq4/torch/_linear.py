@@ -1,4 +1,6 @@
-"""`Linear`: a frozen quantized layer."""
+"""`Linear`: an `nn.Linear` with frozen quantized weights."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
@@ -23,16 +25,19 @@ from .._ops.products import ROUNDS
 from .._tensor.qtensor import QTensor, Transposed
 from .._tensor.stored import read_header
 from . import _ops, _state_dict
-from ._operands import Operands
-from ._weight import FrozenWeight, decode, refuse_change
+from ._operands import LayerWeights
+from ._weight import FrozenWeight, decode, refuse_write
 
 
 class Linear(nn.Linear):
-    """`x @ w.T + bias` for a QTensor `w` of shape `(out_features, in_features)`, used in place.
+    """Computes `x @ w.T + bias`, from `(..., in_features)` to `(..., out_features)`.
 
-    The result has the type of `x`, and there is a gradient for `x`. A `bias` that is a `Parameter`
-    is kept as it is, and can be trained; any other is copied and frozen. `precision` is that of
-    `q4_matvec`. A `w` that is a PyTorch tensor is copied.
+    `w` is a QTensor of shape `(out_features, in_features)`, and is used without a copy. A float
+    NumPy array also works, and a PyTorch tensor is copied. `bias` has shape `(out_features,)`. If
+    it is a `Parameter`, it is kept and can be trained; otherwise it is copied and frozen.
+    `precision` has the same meaning as in `q4_matvec`.
+
+    The result has the dtype of `x`. Gradients flow to `x` and the bias, but not to `w`.
     """
 
     __module__ = "fastq4.torch"
@@ -44,26 +49,28 @@ class Linear(nn.Linear):
         *,
         precision: str = "fast",
     ) -> None:
-        nn.Module.__init__(self)  # nn.Linear's would make float weights
+        nn.Module.__init__(self)  # nn.Linear.__init__ would allocate float weights
         choice("Linear", "precision", precision, ROUNDS)
         w = _read_weights(w)
         self.register_parameter("bias", None if bias is None else _read_bias(bias, len(w)))
-        self._adopt(Operands.of(w), torch.float32 if bias is None else self.bias.dtype, precision)
+        self._set_weights(
+            LayerWeights.of(w), torch.float32 if bias is None else self.bias.dtype, precision
+        )
 
-    def _adopt(self, weights: Operands, dtype: torch.dtype, precision: str) -> None:
+    def _set_weights(self, weights: LayerWeights, dtype: torch.dtype, precision: str) -> None:
         self._weights, self._dtype, self.precision = weights, dtype, precision
         self.out_features, self.in_features = weights.header["shape"]
 
     @property
     def qtensor(self) -> QTensor:
-        """The quantized weights."""
+        """The quantized weights, of shape `(out_features, in_features)`."""
         if self._weights.w is None:
             raise ValueError(f"Linear: {_ops.NO_WEIGHTS}")
         return self._weights.w
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """A read-only float tensor, which is decoded only if its values are used."""
+        """A read-only `(out_features, in_features)` float tensor, dequantized when it is read."""
         if _ops.is_traced():
             return decode(self._weights, self._dtype)
         return FrozenWeight(self._weights, self._dtype, self.precision)
@@ -77,16 +84,16 @@ class Linear(nn.Linear):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            refuse_change()
-        if name in _state_dict.KEYS:  # torch.func.functional_call sets them, to no effect
+            refuse_write()
+        if name in _state_dict.KEYS:  # torch.func.functional_call would set it, to no effect
             raise TypeError(
                 f"Linear: {name} can be set only by load_state_dict; give functional_call "
                 "parameters and buffers, not a state dict"
             )
         super().__setattr__(name, value)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        """Behind `.to`, `.half` and the like. An empty tensor shows what `fn` would do."""
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
+        """Implements `.to`, `.half` and so on. An empty tensor reveals the new dtype and device."""
         weights = self._weights
         probe = fn(torch.empty(0, dtype=self._dtype, device=weights.device))
         if not (probe.is_cpu or probe.is_meta):
@@ -94,7 +101,7 @@ class Linear(nn.Linear):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._dtype = probe.dtype
         if probe.is_meta:
-            self._weights = Operands(None, weights.header, weights.pack)
+            self._weights = LayerWeights(None, weights.header, weights.pack)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -112,7 +119,7 @@ class Linear(nn.Linear):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """Replaces the weights, and so never writes to memory that a file or a copy shares."""
+        """Allocates new weights, because the old ones may be shared or be a read-only file map."""
         name, weights = prefix + "weight", self._weights
         entries = {
             k: state_dict.pop(prefix + k) for k in _state_dict.KEYS if prefix + k in state_dict
@@ -147,12 +154,14 @@ class Linear(nn.Linear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         read_header("unpickling a Linear", state["header"])
-        state["_weights"] = Operands(state.pop("qtensor"), state.pop("header"), state.pop("pack"))
+        state["_weights"] = LayerWeights(
+            state.pop("qtensor"), state.pop("header"), state.pop("pack")
+        )
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
 def _read_weights(w: Any) -> QTensor:
-    """A GGUF file's float tensors are plain arrays, so those become a view in a dense format."""
+    """Returns `w` as a QTensor. A float array, as `load` gives, is wrapped in a dense format."""
     if isinstance(w, Transposed):
         raise TypeError(
             "Linear: w is a transposed QTensor, but must be stored as (out_features, "

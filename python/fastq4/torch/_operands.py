@@ -1,8 +1,8 @@
-"""A QTensor as the arguments of a PyTorch operation, which can only be tensors and plain values.
+"""Converts between a QTensor and the arguments of a PyTorch custom operator.
 
-The tensors are uint8 views of its arrays, and a string describes them. They may lie in a read-only
-mapping, which PyTorch cannot express, so they are never parameters or buffers: whatever wrote to
-one would crash the process.
+An operator takes only tensors and plain values, so a QTensor is passed as uint8 views of its arrays
+and a JSON `layout` string. The views may point into a read-only file map. PyTorch has no read-only
+tensors, and a write would crash the process, so the views are never parameters or buffers.
 """
 
 import functools
@@ -22,37 +22,41 @@ from .._core.formats import Scaling
 from .._tensor.qtensor import QTensor, take_rows, wrap
 from .._tensor.stored import PLANES, Header, header_of, planes_of, read_header, restore
 
-Arguments = tuple[Tensor, Tensor | None, Tensor | None, str]  # data, scales, biases, layout
+OpArguments = tuple[Tensor, Tensor | None, Tensor | None, str]  # data, scales, biases, layout
 
-# A GPU keeps weights for as long as their arrays live, so each call must find the same QTensor.
-_known: "weakref.WeakValueDictionary[tuple[Any, ...], QTensor]" = weakref.WeakValueDictionary()
+# Finds a layer's QTensor from its operator arguments. A GPU back end caches uploads by array
+# object, so building a new QTensor for each call would upload the weights each time.
+_qtensors: "weakref.WeakValueDictionary[tuple[Any, ...], QTensor]" = weakref.WeakValueDictionary()
 
 
-class Operands:
-    """Never changed, so layers may share one. `w` is None on the meta device."""
+class LayerWeights:
+    """A layer's QTensor `w`, with its operator arguments. `w` is None on the meta device.
+
+    It is immutable, so layers can share one.
+    """
 
     def __init__(self, w: QTensor | None, header: Header, pack: bool) -> None:
         self.w, self.header, self.pack = w, header, pack
-        self.arguments: Arguments
-        with torch.inference_mode(False):  # a model loaded in that mode may be trained later
+        self.arguments: OpArguments
+        with torch.inference_mode(False):  # autograd rejects tensors made in inference mode
             if w is None:
-                nothing = torch.empty(0, dtype=torch.uint8, device="meta")
-                self.arguments = (nothing, None, None, json.dumps(header))
+                placeholder = torch.empty(0, dtype=torch.uint8, device="meta")
+                self.arguments = (placeholder, None, None, json.dumps(header))
             else:
                 self.arguments = _arguments_of(w)
-                _known.setdefault(_identity(*self.arguments), w)
+                _qtensors.setdefault(_lookup_key(*self.arguments), w)
 
     @staticmethod
-    def of(w: QTensor) -> "Operands":
-        return Operands(w, header_of(w), w.is_packed)
+    def of(w: QTensor) -> "LayerWeights":
+        return LayerWeights(w, header_of(w), w.is_packed)
 
     @property
     def device(self) -> torch.device:
         return self.arguments[0].device
 
     @functools.cached_property
-    def portable(self) -> Arguments:
-        """For a graph that may be saved, since the packed layout is never stored."""
+    def export_arguments(self) -> OpArguments:
+        """Unpacked arguments for `torch.export`, since a release may change the packed layout."""
         w = self.w
         if w is None or not w._matrix.packed:
             return self.arguments
@@ -60,41 +64,47 @@ class Operands:
 
 
 def _as_tensor(plane: Array) -> Tensor:
-    """`from_numpy` warns about read-only memory, so it is shown a view without that flag."""
+    """Views an array as a tensor. The read-only flag is hidden, or `from_numpy` would warn."""
     interface = plane.__array_interface__
     interface["data"] = (interface["data"][0], False)
     return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=plane)))
 
 
-def _arguments_of(w: QTensor) -> Arguments:
+def _arguments_of(w: QTensor) -> OpArguments:
     matrix = w._matrix
     tensors = {name: _as_tensor(plane) for name, plane in planes_of(matrix).items()}
     layout = header_of(w) | ({"first_packed_row": matrix.first_row} if matrix.packed else {})
     return tensors["data"], tensors.get("scales"), tensors.get("biases"), json.dumps(layout)
 
 
-def _identity(
+def _lookup_key(
     data: Tensor, scales: Tensor | None, biases: Tensor | None, layout: str
 ) -> tuple[Any, ...]:
     return layout, *(plane.data_ptr() for plane in (data, scales, biases) if plane is not None)
 
 
 @functools.lru_cache(1024)
-def shape_in(layout: str) -> tuple[int, int]:
+def shape_from_layout(layout: str) -> tuple[int, int]:
     rows, cols = read_header("Linear", json.loads(layout))[1]
     return rows, cols
 
 
-def tensor_from(data: Tensor, scales: Tensor | None, biases: Tensor | None, layout: str) -> QTensor:
-    """The layer's own QTensor or, for copies such as an exported program's, a checked view."""
-    w = _known.get(_identity(data, scales, biases, layout))
+def qtensor_from(
+    data: Tensor, scales: Tensor | None, biases: Tensor | None, layout: str
+) -> QTensor:
+    """Returns the QTensor for an operator's arguments.
+
+    That is the layer's own if they are its tensors. If they are copies, as in a loaded exported
+    program, their sizes are checked and a new QTensor views them.
+    """
+    w = _qtensors.get(_lookup_key(data, scales, biases, layout))
     if w is not None:
         return w
     header, given = json.loads(layout), zip(PLANES, (data, scales, biases), strict=True)
     planes = {name: plane.numpy() for name, plane in given if plane is not None}
     if "first_packed_row" not in header:
         return restore("Linear", header, planes)
-    panel, (rows, cols) = _fastq4.PANEL_ROWS, shape_in(layout)
+    panel, (rows, cols) = _fastq4.PANEL_ROWS, shape_from_layout(layout)
     first = integer("Linear", "first_packed_row", header["first_packed_row"], 0, panel - 1)
     panels = restore(
         "Linear", header | {"shape": [-(-(first + rows) // panel) * panel, cols]}, planes

@@ -1,7 +1,7 @@
-"""The custom operations `torch.ops.fastq4.*`, their derivatives, and the product built on them.
+"""The custom operators `torch.ops.fastq4.*`, their derivatives, and `linear`, which calls them.
 
-They work in float32; PyTorch's own operations convert and add the bias. Exported programs name
-them, so their schemas must not change.
+The operators work in float32. Ordinary PyTorch operators convert dtypes and add the bias. Saved
+exported programs refer to the operators by name, so their schemas must not change.
 """
 
 from typing import Any
@@ -13,19 +13,19 @@ from torch.autograd import forward_ad
 from .._ops import products as _products
 from .._ops import quantize as _quantize
 from .._tensor.qtensor import QTensor
-from ._operands import Arguments, Operands, shape_in, tensor_from
+from ._operands import LayerWeights, OpArguments, qtensor_from, shape_from_layout
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 NO_WEIGHTS = "the layer is on the meta device and has no weights; load them with load_state_dict"
 
 
-def _check(x: Tensor, data: Tensor, length: int) -> None:
+def _check_input(x: Tensor, data: Tensor, length: int) -> None:
     if x.device != data.device:
         if data.is_meta:
             raise ValueError(f"Linear: {NO_WEIGHTS}")
         raise TypeError(f"Linear: the input is on {x.device}, but fastq4 takes CPU tensors")
     if x.dtype != torch.float32:
-        raise TypeError(f"Linear: the operations take float32, not {x.dtype}")
+        raise TypeError(f"Linear: the operators take float32, not {x.dtype}")
     if x.ndim == 0 or x.shape[-1] != length:
         raise ValueError(
             f"Linear: the input has shape {tuple(x.shape)}, but the layer takes (..., {length})"
@@ -36,7 +36,7 @@ def _multiply(w: QTensor, x: Tensor, precision: str) -> Tensor:
     floats = x.numpy(force=True)
     if floats.size != floats.shape[-1] or not floats.size:
         return torch.from_numpy(_products.q4_matvec(w, floats, precision=precision))
-    y = _products.q4_matvec(w, floats.ravel(), precision=precision)  # has the least overhead
+    y = _products.q4_matvec(w, floats.ravel(), precision=precision)  # 1-D input is the fastest path
     return torch.from_numpy(y.reshape(floats.shape[:-1] + y.shape))
 
 
@@ -49,67 +49,69 @@ def matvec(
     layout: str,
     precision: str,
 ) -> Tensor:
-    """`x @ w.T`"""
-    _check(x, data, shape_in(layout)[1])
-    return _multiply(tensor_from(data, scales, biases, layout), x, precision)
+    """Computes `x @ w.T`, from `(..., cols)` to `(..., rows)`."""
+    _check_input(x, data, shape_from_layout(layout)[1])
+    return _multiply(qtensor_from(data, scales, biases, layout), x, precision)
 
 
 @torch.library.custom_op("fastq4::vecmat", mutates_args=())
 def vecmat(
     a: Tensor, data: Tensor, scales: Tensor | None, biases: Tensor | None, layout: str
 ) -> Tensor:
-    """`a @ w`"""
-    _check(a, data, shape_in(layout)[0])
-    w = tensor_from(data, scales, biases, layout)
+    """Computes `a @ w`, from `(..., rows)` to `(..., cols)`."""
+    _check_input(a, data, shape_from_layout(layout)[0])
+    w = qtensor_from(data, scales, biases, layout)
     return torch.from_numpy(_products.q4_vecmat(a.numpy(force=True), w))
 
 
 @torch.library.custom_op("fastq4::dequantize", mutates_args=())
 def dequantize(data: Tensor, scales: Tensor | None, biases: Tensor | None, layout: str) -> Tensor:
-    return torch.from_numpy(_quantize.dequantize(tensor_from(data, scales, biases, layout)))
+    return torch.from_numpy(_quantize.dequantize(qtensor_from(data, scales, biases, layout)))
 
 
 @matvec.register_fake
 def _(x: Tensor, data: Tensor, scales: Any, biases: Any, layout: str, precision: str) -> Tensor:
-    rows, cols = shape_in(layout)
-    _check(x, data, cols)
+    rows, cols = shape_from_layout(layout)
+    _check_input(x, data, cols)
     return x.new_empty((*x.shape[:-1], rows))
 
 
 @vecmat.register_fake
 def _(a: Tensor, data: Tensor, scales: Any, biases: Any, layout: str) -> Tensor:
-    rows, cols = shape_in(layout)
-    _check(a, data, rows)
+    rows, cols = shape_from_layout(layout)
+    _check_input(a, data, rows)
     return a.new_empty((*a.shape[:-1], cols))
 
 
 @dequantize.register_fake
 def _(data: Tensor, scales: Any, biases: Any, layout: str) -> Tensor:
-    return data.new_empty(shape_in(layout), dtype=torch.float32)
+    return data.new_empty(shape_from_layout(layout), dtype=torch.float32)
 
 
-def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.weights = inputs[1:5]  # not save_for_backward, whose hooks may copy or offload them
+def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    # This avoids save_for_backward, because saved-tensor hooks could copy or offload the weights.
+    ctx.weights = inputs[1:5]
 
 
-# Each product is the other's derivative. Rounding the input to int8 counts as the identity.
+# The backward pass of matvec is vecmat, and vice versa. Rounding the input to int8 is treated as
+# the identity (a straight-through estimator).
 matvec.register_autograd(
-    lambda ctx, grad: (vecmat(grad, *ctx.weights), *[None] * 5), setup_context=_keep_weights
+    lambda ctx, grad: (vecmat(grad, *ctx.weights), *[None] * 5), setup_context=_save_weights
 )
 vecmat.register_autograd(
     lambda ctx, grad: (matvec(grad, *ctx.weights, "float32"), *[None] * 4),
-    setup_context=_keep_weights,
+    setup_context=_save_weights,
 )
 
 
 class _Transformable(torch.autograd.Function):
-    """The same for `torch.func` and forward mode, which a custom operation cannot serve.
+    """The products for `torch.func` and forward-mode autograd, which custom operators lack.
 
-    A `precision` of None means the transposed product.
+    It runs `matvec`, or `vecmat` if `precision` is None.
     """
 
     @staticmethod
-    def forward(x: Tensor, weights: Operands, precision: str | None) -> Tensor:
+    def forward(x: Tensor, weights: LayerWeights, precision: str | None) -> Tensor:
         arguments = weights.arguments
         return vecmat(x, *arguments) if precision is None else matvec(x, *arguments, precision)
 
@@ -134,23 +136,24 @@ _transformable: Any = _Transformable.apply
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _portable(weights: Operands) -> Arguments:
-    return weights.portable
+def _export_arguments(weights: LayerWeights) -> OpArguments:
+    return weights.export_arguments
 
 
-def graph_arguments(weights: Operands) -> Arguments:
+def graph_arguments(weights: LayerWeights) -> OpArguments:
+    """Returns the operator arguments to record in a traced graph."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise RuntimeError("Linear: torch.jit.trace is not supported; use torch.export")
-    # Older versions of torch.compile take is_exporting() to be always true, but read the flag.
+    # Under torch.compile, older versions of PyTorch always return True from is_exporting().
     exports = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-    return _portable(weights) if exports else weights.arguments
+    return _export_arguments(weights) if exports else weights.arguments
 
 
 def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
-def _product(x: Tensor, weights: Operands, precision: str) -> Tensor:
+def _product(x: Tensor, weights: LayerWeights, precision: str) -> Tensor:
     if is_traced():
         return matvec(x, *graph_arguments(weights), precision)
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
@@ -163,13 +166,13 @@ def _product(x: Tensor, weights: Operands, precision: str) -> Tensor:
         and x.shape[-1:] == w._shape[1:]
         and not (x.requires_grad and torch.is_grad_enabled())
         and not torch._C._len_torch_dispatch_stack()
-    ):  # nothing is watching, and the dispatcher would cost as much as a small layer
+    ):  # nothing records this call, so skip the dispatcher, which costs as much as a small layer
         return _multiply(w, x, precision)
     return matvec(x, *weights.arguments, precision)
 
 
-def linear(x: Tensor, weights: Operands, bias: Tensor | None, precision: str) -> Tensor:
-    """`F.linear`, computed in float32 and rounded once to the type that it would return."""
+def linear(x: Tensor, weights: LayerWeights, bias: Tensor | None, precision: str) -> Tensor:
+    """`F.linear`, computed in float32 and rounded once to the dtype that `F.linear` returns."""
     if not isinstance(x, Tensor) or x.dtype not in FLOATS:
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"Linear: the input must be a float tensor, not {found}")

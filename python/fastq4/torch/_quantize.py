@@ -1,4 +1,6 @@
-"""`quantize_`: turns a model's linear layers into quantized ones."""
+"""`quantize_`: replaces a model's linear layers with quantized ones, in place."""
+
+from __future__ import annotations
 
 import fnmatch
 from collections import defaultdict
@@ -16,10 +18,11 @@ from .._ops.quantize import quantize
 from .._tensor.qtensor import QTensor
 from .._tensor.stored import header_of
 from ._linear import Linear
-from ._operands import Operands
+from ._operands import LayerWeights
 from ._ops import FLOATS
 
-# Nobody expects these to be quantized. A parametrized layer is reported under its own name.
+# These modules are not listed in the result. Users do not expect embeddings or convolutions to be
+# quantized, and a ParametrizationList is part of a layer that is already listed.
 _UNREPORTED = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd, ParametrizationList)
 
 
@@ -32,11 +35,15 @@ def quantize_(
     pack: bool = True,
     skip: str | Iterable[str] = (),
 ) -> dict[str, str]:
-    """Makes each `torch.nn.Linear` in `model` a quantized `Linear`, in place.
+    """Turns each `torch.nn.Linear` in `model` into a quantized `Linear`, in place.
 
-    Returns the names of the layers that it left, and of other modules that own a matrix of weights
-    (except embeddings and convolutions), each with the reason. `skip` names layers or whole
-    submodules to leave, and may use `*`. If it raises, the model is unchanged.
+    Returns `{name: reason}` for each linear layer that was not quantized, and for each other module
+    that has a weight matrix (except embeddings and convolutions). If it raises, the model is
+    unchanged.
+
+    `skip` names layers or whole submodules to leave as they are, and may use `*`. `format` and
+    `group_size` are as in `quantize`, and `precision` as in `q4_matvec`. `pack` stores the weights
+    in the layout that the CPU kernels read fastest.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: model must be a torch.nn.Module, not {type(model).__name__}")
@@ -47,34 +54,34 @@ def quantize_(
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
 
-    skipped = _skipped(modules, [skip] if isinstance(skip, str) else skip)
-    left = {}
+    skipped = _skipped_modules(modules, [skip] if isinstance(skip, str) else skip)
+    reasons = {}
     for name, layer in layers.items():
-        if reason := "skip names it" if id(layer) in skipped else _obstacle(layer, empty):
-            left[name] = reason
-    left |= _tied(modules, layers.keys() - left.keys())
+        if reason := "skip names it" if id(layer) in skipped else _why_unsupported(layer, empty):
+            reasons[name] = reason
+    reasons |= _tied_layers(modules, layers.keys() - reasons.keys())
     for name, module in modules.items():
-        if name not in layers and (reason := _other_weights(module)):
-            left[name] = "skip names it" if id(module) in skipped else reason
+        if name not in layers and (reason := _why_not_linear(module)):
+            reasons[name] = "skip names it" if id(module) in skipped else reason
 
-    chosen = {id(layer): (name, layer) for name, layer in layers.items() if name not in left}
-    made: dict[Hashable, Operands] = {}
+    chosen = {id(layer): (name, layer) for name, layer in layers.items() if name not in reasons}
+    quantized: dict[Hashable, LayerWeights] = {}
     for name, layer in chosen.values():
-        if (key := _identity(layer.weight)) not in made:
-            made[key] = _encode(name, layer.weight, empty, group_size, pack)
+        if (key := _storage_key(layer.weight)) not in quantized:
+            quantized[key] = _quantize_weight(name, layer.weight, empty, group_size, pack)
 
-    # Changing the class keeps hooks, the bias and every reference to the layer, the caller's too.
+    # Changing the class of the existing object keeps its hooks, its bias and all references to it.
     for _, layer in chosen.values():
         weight = layer.weight
         del layer.weight
         layer.__class__ = Linear
         assert isinstance(layer, Linear)
-        layer._adopt(made[_identity(weight)], weight.dtype, precision)
-    return {name: left[name] for name in modules if name in left}
+        layer._set_weights(quantized[_storage_key(weight)], weight.dtype, precision)
+    return {name: reasons[name] for name in modules if name in reasons}
 
 
 def _empty_sample(format: str, group_size: int | None) -> QTensor:
-    """Checks the arguments even if no layer is to be quantized, and gives the block size."""
+    """Quantizes a matrix with no rows, which validates the arguments and gives the block size."""
     find_format("quantize_", format)
     try:
         return quantize(np.empty((0, 256), np.float32), format, group_size=group_size)
@@ -82,8 +89,8 @@ def _empty_sample(format: str, group_size: int | None) -> QTensor:
         raise type(error)(str(error).replace("quantize:", "quantize_:")) from None
 
 
-def _skipped(modules: dict[str, nn.Module], patterns: Iterable[str]) -> set[int]:
-    """A pattern matches a whole name, or its end from a dot on."""
+def _skipped_modules(modules: dict[str, nn.Module], patterns: Iterable[str]) -> set[int]:
+    """Returns the ids of the modules to skip. A pattern matches a name, or a suffix after a dot."""
     skipped: set[int] = set()
     for pattern in patterns:
         if not isinstance(pattern, str):
@@ -95,7 +102,7 @@ def _skipped(modules: dict[str, nn.Module], patterns: Iterable[str]) -> set[int]
     return skipped
 
 
-def _obstacle(layer: nn.Linear, empty: QTensor) -> str | None:
+def _why_unsupported(layer: nn.Linear, empty: QTensor) -> str | None:
     if isinstance(layer, Linear):
         return "it is already quantized"
     if type(layer) is nn.modules.linear.NonDynamicallyQuantizableLinear:
@@ -117,8 +124,8 @@ def _obstacle(layer: nn.Linear, empty: QTensor) -> str | None:
     return None
 
 
-def _other_weights(module: nn.Module) -> str | None:
-    """For a module with a matrix or a stack of its own, such as GPT-2's `Conv1D` or experts."""
+def _why_not_linear(module: nn.Module) -> str | None:
+    """Returns a reason if the module has its own weight matrices, like GPT-2's `Conv1D`."""
     keys = [
         key
         for key, value in module.named_parameters(recurse=False)
@@ -129,35 +136,39 @@ def _other_weights(module: nn.Module) -> str | None:
     return f"it is a {type(module).__name__}, not a torch.nn.Linear, and keeps {', '.join(keys)}"
 
 
-def _identity(weight: Tensor) -> Hashable:
-    """The same for tied weights, whether they are one parameter or views of the same values."""
+def _storage_key(weight: Tensor) -> Hashable:
+    """Returns a key that is equal for tied weights: one parameter, or views of the same memory."""
     is_plain = type(weight) in (nn.Parameter, Tensor) and weight.layout == torch.strided
     if not (is_plain and weight.data_ptr()):
         return id(weight)
     return weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
 
 
-def _tied(modules: dict[str, nn.Module], candidates: set[str]) -> dict[str, str]:
-    """Candidates whose floats something else keeps. Quantizing would untie them and add memory."""
-    keepers = defaultdict(list)
+def _tied_layers(modules: dict[str, nn.Module], candidates: set[str]) -> dict[str, str]:
+    """Returns a reason for each candidate that shares its weight with a module that stays float.
+
+    Quantizing such a layer would untie the weights, and use more memory instead of less.
+    """
+    float_users = defaultdict(list)
     for name, module in modules.items():
         for key, value in (module._parameters | module._buffers).items():
             if value is not None and not (key == "weight" and name in candidates):
-                keepers[_identity(value)].append(f"{name}.{key}".lstrip("."))
+                float_users[_storage_key(value)].append(f"{name}.{key}".lstrip("."))
     others = {
-        name: keepers[_identity(modules[name].get_parameter("weight"))] for name in candidates
+        name: float_users[_storage_key(modules[name].get_parameter("weight"))]
+        for name in candidates
     }
     return {name: f"its weight is tied to {keys[0]}" for name, keys in others.items() if keys}
 
 
-def _encode(
+def _quantize_weight(
     name: str, weight: Tensor, empty: QTensor, group_size: int | None, pack: bool
-) -> Operands:
+) -> LayerWeights:
     if weight.is_meta:
-        return Operands(None, header_of(empty) | {"shape": list(weight.shape)}, pack)
+        return LayerWeights(None, header_of(empty) | {"shape": list(weight.shape)}, pack)
     try:
         w = quantize(weight, empty.format, group_size=group_size)
     except ValueError as error:
         cause = str(error).removeprefix("quantize: ")
         raise ValueError(f"quantize_: in layer {name!r}, {cause}; nothing was changed") from None
-    return Operands.of(w.pack() if pack else w)
+    return LayerWeights.of(w.pack() if pack else w)

@@ -1,7 +1,8 @@
-"""A layer's weights in a state dict: uint8 tensors, so that any file holds them and no cast harms.
+"""Converts a layer's quantized weights to and from state dict entries.
 
-`weight_header` is the header of _stored.py as JSON. `weight_data`, and where the format has them
-`weight_scales` and `weight_biases`, are the standard bytes.
+All entries are uint8 tensors, which every file format can store and `.half()` does not convert.
+`weight_header` is JSON: the header defined in _tensor/stored.py. `weight_data` holds the unpacked
+bytes, as do `weight_scales` and `weight_biases` in formats that store those separately.
 """
 
 import json
@@ -13,14 +14,14 @@ from torch import Tensor
 
 from .._tensor.qtensor import wrap
 from .._tensor.stored import PLANES, Header, copied, planes_of, read_header, restore
-from ._operands import Operands
+from ._operands import LayerWeights
 
 _PARTS = ("header", *PLANES)
 KEYS = tuple(f"weight_{part}" for part in _PARTS)
 
 
-def entries_of(weights: Operands) -> dict[str, Tensor]:
-    """Copies, since PyTorch's users write to state dicts. A meta layer has only its header."""
+def entries_of(weights: LayerWeights) -> dict[str, Tensor]:
+    """Returns copies, because users write to state dicts. A meta layer has only its header."""
     text = bytearray(json.dumps(weights.header).encode())
     entries = {"weight_header": torch.frombuffer(text, dtype=torch.uint8)}
     if weights.w is not None:
@@ -34,8 +35,8 @@ def _describe(header: Header) -> str:
     return f"{header['format']}{groups} of shape {tuple(header['shape'])}"
 
 
-def read_entries(name: str, entries: Mapping[str, Any], like: Operands) -> Operands:
-    """New weights in memory of their own, with the format, shape and layout of `like`."""
+def read_entries(name: str, entries: Mapping[str, Any], like: LayerWeights) -> LayerWeights:
+    """Copies the entries into new weights. Their format and shape must be those of `like`."""
     planes = {}
     for part, key in zip(_PARTS, KEYS, strict=True):
         if key in entries:
@@ -57,4 +58,4 @@ def read_entries(name: str, entries: Mapping[str, Any], like: Operands) -> Opera
             f"but the layer has {_describe(like.header)}"
         )
     w = restore(name, header, planes)
-    return Operands.of(w.pack() if like.pack else wrap(copied(w._matrix), w.shape))
+    return LayerWeights.of(w.pack() if like.pack else wrap(copied(w._matrix), w.shape))

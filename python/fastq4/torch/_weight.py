@@ -1,4 +1,4 @@
-"""`Linear.weight`: looks like a float tensor to code that reads it, and refuses to be written."""
+"""`Linear.weight`: a tensor subclass that dequantizes when it is read, and raises when written."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _ops
-from ._operands import Operands
+from ._operands import LayerWeights
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 _SETTERS = (Tensor.__setitem__, Tensor.data.__set__)  # type: ignore[attr-defined]
-# These read a tensor's memory without an operation.
+# These methods read a tensor's memory directly, so __torch_dispatch__ never sees them.
 _READERS = (
     Tensor.numpy,
     Tensor.tolist,
@@ -26,13 +26,13 @@ _READERS = (
 )
 
 
-def refuse_change(*_: object) -> NoReturn:
+def refuse_write(*_: object) -> NoReturn:
     raise TypeError(
         "Linear: the quantized weight is frozen; make a new Linear from the changed values"
     )
 
 
-def decode(weights: Operands, dtype: torch.dtype) -> Tensor:
+def decode(weights: LayerWeights, dtype: torch.dtype) -> Tensor:
     return _ops.dequantize(*_ops.graph_arguments(weights)).to(dtype)
 
 
@@ -41,14 +41,14 @@ def _decoded(arguments: Any) -> Any:
 
 
 class _ReadOnly(Tensor):
-    """It has no memory. Operations get the values from `_read`, and its views are read-only too."""
+    """A tensor without storage. Operators get its values from `_read`; its views are read-only."""
 
     def _read(self) -> Tensor:
         raise NotImplementedError
 
-    # PyTorch's own would take the TypeError as a reason to compute a new tensor.
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = refuse_change
-    __ifloordiv__ = __imod__ = __ipow__ = refuse_change  # type: ignore[assignment]
+    # Tensor's versions turn a TypeError into NotImplemented, and `w += 1` would then run `w + 1`.
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = refuse_write
+    __ifloordiv__ = __imod__ = __ipow__ = refuse_write  # type: ignore[assignment]
 
     @classmethod
     def __torch_function__(
@@ -61,7 +61,7 @@ class _ReadOnly(Tensor):
             if isinstance(w, FrozenWeight) and not isinstance(given["input"], _ReadOnly):
                 return _ops.linear(given["input"], w.weights, given.get("bias"), w.precision)
         if func in _SETTERS and isinstance(args[0], _ReadOnly):
-            refuse_change()
+            refuse_write()
         if func in _READERS or func in _SETTERS:
             result = func(*_decoded(args), **kwargs)
             if isinstance(result, np.ndarray) and not result.flags.owndata:
@@ -81,28 +81,28 @@ class _ReadOnly(Tensor):
             value = args[place] if place < len(args) else kwargs.get(parameter.name)
             is_written = parameter.alias_info and parameter.alias_info.is_write
             if is_written and any(isinstance(leaf, _ReadOnly) for leaf in tree_leaves(value)):
-                refuse_change()
+                refuse_write()
         plain = _decoded(args)
         result = func(*plain, **_decoded(kwargs))
         if not (func.is_view and isinstance(args[0], _ReadOnly)):
             return result
-        memory = plain[0].untyped_storage()  # some, such as reshape, may have made a copy
+        memory = plain[0].untyped_storage()  # a view operator such as reshape may return a copy
         return tree_map_only(
             Tensor, lambda t: _FrozenView(t) if t.untyped_storage() is memory else t, result
         )
 
 
 class FrozenWeight(_ReadOnly):
-    """`F.linear` takes the quantized product; the rest get a decoded copy.
+    """`F.linear` uses the quantized kernels on this tensor. Other operators get a dequantized copy.
 
-    As a subclass, it also turns off fused paths that would bypass the layer, such as that of
-    `TransformerEncoderLayer`.
+    Being a Tensor subclass also disables PyTorch's fused fast paths, such as the one in
+    `TransformerEncoderLayer`, which would bypass the layer.
     """
 
-    weights: Operands
+    weights: LayerWeights
     precision: str
 
-    def __new__(cls, weights: Operands, dtype: torch.dtype, precision: str) -> "FrozenWeight":
+    def __new__(cls, weights: LayerWeights, dtype: torch.dtype, precision: str) -> "FrozenWeight":
         shape = weights.header["shape"]
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=weights.device)
         self.weights, self.precision = weights, precision
@@ -113,7 +113,7 @@ class FrozenWeight(_ReadOnly):
 
 
 class _FrozenView(_ReadOnly):
-    """A view of a decoded copy, in which a change would be lost."""
+    """A view of a dequantized copy. It is read-only, because a write would not reach the layer."""
 
     _view: Tensor
 

@@ -112,10 +112,10 @@ def write_files(folder, names, data):
 
 
 def use_everything(model, file_bytes):
-    facts = inspect._gather(model)
-    json.dumps(facts, allow_nan=False)
-    assert all(line.isprintable() for line in inspect._lines(facts))
-    for name in (tensor["name"] for tensor in facts["tensors"] if not tensor["error"]):
+    report = inspect._build_report(model)
+    json.dumps(report, allow_nan=False)
+    assert all(line.isprintable() for line in inspect._lines(report))
+    for name in (tensor["name"] for tensor in report["tensors"] if not tensor["error"]):
         tensor = model[name]
         assert tensor.nbytes <= 2 * file_bytes  # a bf16 vector doubles
         if isinstance(tensor, np.ndarray):
