@@ -176,3 +176,21 @@ def test_a_pickled_layer_of_version_1_still_opens():
     layer, values = pickle.loads((STORED / "linear-v1.pickle").read_bytes())
     assert type(layer) is Linear and layer.precision == "float32" and layer.qtensor.is_packed
     torch.testing.assert_close(layer(torch.eye(32)), torch.tensor(values))
+
+
+def test_a_pickled_model_of_version_1_still_opens():
+    """The first release wrote this file. Never regenerate it."""
+    model, weight, function, values = pickle.loads((STORED / "model-v1.pickle").read_bytes())
+    assert function is quantize_ and torch.equal(model[0].weight, weight)
+    torch.testing.assert_close(model(torch.eye(32)), torch.tensor(values))
+
+
+def test_the_operators_take_what_programs_exported_by_version_1_pass():
+    w, ops = fastq4.quantize(X.reshape(8, 32)), torch.ops.fastq4
+    layout = '{"version": 1, "format": "q4_0", "shape": [8, 32]}'
+    weights = {"data": torch.tensor(w.data), "scales": None, "biases": None, "layout": layout}
+    values = torch.from_numpy(fastq4.dequantize(w))
+    assert torch.equal(ops.dequantize(**weights), values)
+    torch.testing.assert_close(ops.vecmat(a=torch.eye(8), **weights), values)
+    y = ops.matvec(x=torch.eye(32), **weights, precision="float32")
+    torch.testing.assert_close(y, values.T)
