@@ -115,7 +115,7 @@ def memory_reader(threads: int) -> Contestant:
     """Only reads STREAM_BYTES, in whichever number of streams this machine serves fastest."""
 
     def reader(streams: int) -> Contestant:
-        return Contestant(lambda: _fastq4.read_memory(_memory(), streams, _settings.current()))
+        return Contestant(lambda: _fastq4.read_memory(_memory(), streams, 1024, _settings.current()))
 
     readers = {str(streams): under(reader(streams), threads=threads) for streams in (1, 2, 4, 8)}
     timings = race(readers, 3)

@@ -15,7 +15,9 @@ typedef struct {
   fq_status (*run_program)(const fq_program *, void *const *buffers, fq_context *);
   fq_status (*encode)(const fq_matrix *, const float *, fq_context *);
   fq_status (*repack)(const fq_matrix *from, const fq_matrix *to, fq_context *);
-  fq_status (*read_memory)(const uint8_t *, int64_t bytes, int streams, int64_t *sum, fq_context *);
+  int64_t (*read_memory)(const uint8_t *, int64_t bytes, int streams, int prefetch_bytes,
+                         const fq_context *);
+  int64_t (*multiply_in_registers)(int64_t rounds, const fq_context *);
 } fq_internals;
 
 /* The table changes between releases, so check fastq4_version first. */

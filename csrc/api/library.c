@@ -1,8 +1,8 @@
 /* What the shared library says about itself. */
 #include "api/internals.h"
 #include "api/settings.h"
-#include "runtime/bandwidth.h"
 #include "runtime/cpu_count.h"
+#include "runtime/machine_limits.h"
 #include "runtime/ops/weights.h"
 
 int fastq4_api_version(void) { return FASTQ4_API_VERSION; }
@@ -21,6 +21,7 @@ const fq_internals *fastq4_internals(void) {
       .encode = fq_encode,
       .repack = fq_repack,
       .read_memory = fq_read_memory,
+      .multiply_in_registers = fq_multiply_in_registers,
   };
   return &internals;
 }

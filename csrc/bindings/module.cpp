@@ -144,13 +144,17 @@ void repack(py::handle source, py::handle target, const py::tuple &settings) {
 }
 
 int64_t read_memory(const py::array_t<uint8_t, py::array::c_style> &data, int streams,
-                    const py::tuple &settings) {
+                    int prefetch_bytes, const py::tuple &settings) {
   const uint8_t *start = data.data();
-  int64_t bytes = data.nbytes(), sum = 0;
-  fq_context context = read_settings(settings);
-  compute(context,
-          [&](fq_context *c) { return runtime->read_memory(start, bytes, streams, &sum, c); });
-  return sum;
+  const int64_t bytes = data.nbytes();
+  const fq_context context = read_settings(settings);
+  return without_gil(
+      [&] { return runtime->read_memory(start, bytes, streams, prefetch_bytes, &context); });
+}
+
+int64_t multiply_in_registers(int64_t rounds, const py::tuple &settings) {
+  const fq_context context = read_settings(settings);
+  return without_gil([&] { return runtime->multiply_in_registers(rounds, &context); });
 }
 
 py::list formats() {
@@ -202,6 +206,7 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
   module.def("encode", encode);
   module.def("repack", repack);
   module.def("read_memory", read_memory);
+  module.def("multiply_in_registers", multiply_in_registers);
   module.def("run", run);
   module.def("plain_matvec", plain_matvec);
   py::class_<Program>(module, "Program", py::module_local(), no_memory::checked_allocation())

@@ -4,6 +4,7 @@
 
 #include "cpu/elementwise.h"
 #include "cpu/float_tiles.h"
+#include "cpu/int8_peak.h"
 #include "cpu/softmax.h"
 
 #define FQ_FORMAT(name) extern const fq_format_kernels FQ_KERNELS(FQ_ISA, name);
@@ -20,6 +21,7 @@ const fq_kernels FQ_KERNELS(FQ_ISA, common) = {
     .tile_cols = OUTER_TILE_WIDTH * LANES,
     .dot_tiles = dot_tiles,
     .outer_tiles = outer_tiles,
+    .int8_peak = int8_peak,
     .gate = gate,
     .add = add,
     .multiply = multiply,

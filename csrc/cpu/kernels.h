@@ -95,6 +95,9 @@ typedef struct {
   /* sums[v][c] += x[v][r] * w[r][c], in order of r; `sums` is padded to whole groups. */
   void (*outer_tiles)(const fq_float_slice *);
 
+  /* For the benchmarks: does only int8 multiply-adds in registers, and returns how many. */
+  int64_t (*int8_peak)(int64_t rounds);
+
   /* Element-wise kernels. `y` may be exactly one of the inputs. */
   void (*gate)(fq_activation, const float *gate, const float *up, float *y, int64_t count);
   void (*add)(const float *a, const float *b, float *y, int64_t count);

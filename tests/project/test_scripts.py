@@ -118,7 +118,7 @@ def test_bad_benchmark_flags(tmp_path):
 @pytest.mark.parametrize("streams", [1, 2, 8])
 def test_the_memory_limit_reads_every_line(streams, rng):
     data = rng.integers(256, size=3_000_001, dtype=np.uint8)
-    assert _fastq4.read_memory(data, streams, _settings.current()) == data[::64].sum()
+    assert _fastq4.read_memory(data, streams, 1024, _settings.current()) == data[::64].sum()
 
 
 def test_example(normal, tmp_path):
