@@ -3,19 +3,23 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _fastq4
+from . import _fastq4, _released
+from ._backends.dispatch import BackendUnavailable
 from ._backends.profiler import profile
 from ._compiler.compile import compile
 from ._core import imports as _imports
 from ._core import threadpoolctl as _threadpoolctl
 from ._core.formats import formats
-from ._core.settings import BackendUnavailable, configure, info, options
-from ._info.paths import get_cmake_dir, get_include
-from ._layers.transformer import Layer, full_layer, multi_layer_ffn, q4_matvec_pair
-from ._ops.attention import KVCache, causal_attention
+from ._core.settings import configure, options
+from ._info import get_cmake_dir, get_include, info
+from ._layers import Layer, full_layer, multi_layer_ffn, q4_matvec_pair
+from ._ops.attention import causal_attention
+from ._ops.dense import matmul, matmul_transb
 from ._ops.elementwise import add, geglu, multiply, rms_norm, rope, scale
-from ._ops.products import matmul, matmul_transb, q4_matvec, q4_vecmat
-from ._ops.quantize import Q8, dequantize, quantize, quantize_q8
+from ._ops.kv_cache import KVCache
+from ._ops.products import q4_matvec, q4_vecmat
+from ._ops.quantize import dequantize, quantize, quantize_q8
+from ._tensor.q8 import Q8
 from ._tensor.qtensor import QTensor
 
 if _typing.TYPE_CHECKING:
@@ -23,10 +27,12 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The file readers would double the time to import fastq4, so they wait until used."""
+        """Imports these on first use. The file readers alone would double the import time."""
         if name in ("FileFormatError", "load", "save"):
-            with _imports.late_import():
-                return getattr(_importlib.import_module("._files", __name__), name)
+            with _imports.lazy_import():
+                value = getattr(_importlib.import_module("._files", __name__), name)
+            value.__module__ = __name__
+            return value
         if name in ("llm", "testing", "torch"):
             return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -36,8 +42,6 @@ else:
 
 
 __version__ = _fastq4.VERSION
-
-_threadpoolctl.announce_pool()
 
 __all__ = [
     "Q8",
@@ -74,3 +78,10 @@ __all__ = [
     "save",
     "scale",
 ]
+
+_threadpoolctl.register_pool()
+_released.register_module_names()
+
+# help() and pickle then use a function's public name, which does not move between releases.
+for _name in set(__all__).intersection(globals()):
+    globals()[_name].__module__ = __name__

@@ -11,7 +11,7 @@ import pytest
 
 import fastq4
 from fastq4._files import writer
-from fastq4._tensor import qtensor as _tensor
+from fastq4._tensor import matrix
 from support import model_files as files
 from support.model_files import assert_same_tensors, gguf_bytes, write_with_gguf
 
@@ -23,7 +23,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(_tensor, "_CHUNK_BYTES", 1)
+    monkeypatch.setattr(matrix, "_CHUNK_BYTES", 1)
     monkeypatch.setattr(writer, "_CHUNK_ELEMENTS", 5)
 
 
@@ -239,7 +239,7 @@ def test_bad_paths(tmp_path):
 
 
 def test_no_tensor_is_copied_whole(path, monkeypatch):
-    monkeypatch.setattr(_tensor, "_CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr(matrix, "_CHUNK_BYTES", 1 << 16)
     monkeypatch.setattr(writer, "_CHUNK_ELEMENTS", 1 << 14)
     w = np.ones((2048, 1024), np.float32)
     tensors = {"packed": fastq4.quantize(w).pack(), "strided": w[:256].T}

@@ -9,7 +9,7 @@ import pytest
 
 import fastq4
 from fastq4 import KVCache
-from fastq4._compiler import compile as _compile
+from fastq4._compiler import program
 from fastq4.testing import cases, reference
 
 COMPOSITES = ("q4_matvec_pair", "multi_layer_ffn", "full_layer")
@@ -36,7 +36,7 @@ def test_no_retrace_and_no_weights_kept(case, monkeypatch):
     call = case.call()
     call()
     memory = [weakref.ref(w._matrix.data) for w in tensors_in(call.args)]
-    monkeypatch.setattr(_compile, "Trace", None)
+    monkeypatch.setattr(program, "Trace", None)
     call = case.call(seed=1)
     case.verify(call)
     gc.collect()

@@ -55,7 +55,6 @@ def test_a_fork_while_another_thread_decodes_a_vocabulary(run_python):
     [
         "fastq4.load",
         "fastq4.info()",
-        "pickle.dumps(w)",
         "fastq4._backends.dispatch.device_for('', 'auto', 2**60)",
     ],
 )

@@ -50,7 +50,7 @@ def test_memory_is_linear_in_the_sequence(run_python):
     ("q", "kv", "message"),
     [
         ((3, 4, 8), (2, 4, 8), "3 positions, but k has only 2"),
-        ((1, 4, 8), (2, 3, 8), "4 heads, which is no multiple of the 3"),
+        ((1, 4, 8), (2, 3, 8), "4 heads, which is not a multiple of the 3"),
         ((1, 4, 8), (2, 4, 9), "size 8, but k has 9"),
         ((1, 513), (1, 513), "from 1 to 512"),
         ((8,), (8,), r"\(seq, heads, dim\)"),

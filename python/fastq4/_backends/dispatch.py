@@ -1,24 +1,68 @@
-"""Sends steps to the CPU or a GPU, and turns what goes wrong there into the call's errors."""
+"""Chooses the back end for a step or a program, runs it there, and translates its errors."""
+
+from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .. import _fastq4
+from .._core import _fastq4
 from .._core.arrays import Array
-from .._core.imports import late_import
+from .._core.imports import lazy_import
 from .._core.primitives import CODES, Attention, ExpertMatvec, Matvec, Step, Vecmat
-from .._core.settings import Settings, state, unavailable
+from .._core.settings import Settings
+from . import Locate, profiler
 
-if TYPE_CHECKING:
-    from .gpu import Device
-    from .gpu.plan import Locate
+if TYPE_CHECKING:  # at run time it is imported on first use, so that CPU users never load it
+    from .gpu import Device, GpuProgram, Unusable
 
-# "auto" leaves less than this on the CPU, which does it in about the time of a few submissions.
+# "auto" keeps smaller work on the CPU, which finishes it in the time of a few GPU submissions.
 GPU_MULTIPLY_ADDS = 2**29
+
+# Each says whether the named GPU back end gives the CPU's results. A check calls the public
+# operations, which are above this layer, so `_info` supplies it.
+self_checks: list[Callable[[str], bool]] = []
+
+
+class BackendUnavailable(RuntimeError):
+    """The requested back end cannot run here. fastq4 never falls back from one that was named."""
+
+
+class Program:
+    """A list of steps that any back end can run."""
+
+    def __init__(self, steps: Sequence[Step], locate: Locate, arena_bytes: int) -> None:
+        self._definition = steps, locate, arena_bytes
+        coded_steps = [(CODES[type(step)], step) for step in steps]
+        self.native = _fastq4.Program(coded_steps, locate, arena_bytes)
+        self._multiply_adds = sum(map(multiply_adds, steps))
+
+    @functools.cached_property
+    def _gpu_program(self) -> GpuProgram:
+        from . import gpu
+
+        return gpu.GpuProgram(*self._definition)
+
+    def run(self, function: str, settings: Settings, arrays: Sequence[Array]) -> None:
+        device = device_for(function, settings.backend, self._multiply_adds)
+        if not (device and _run_on_gpu(function, settings, device, self._gpu_program, arrays)):
+            _run_on_cpu(function, settings, self.native.run, tuple(arrays))
+
+
+def run_step(function: str, settings: Settings, step: Step) -> None:
+    """The CPU runs a step directly. A GPU runs it as a program of one step."""
+    if settings.backend != "cpu":
+        device = device_for(function, settings.backend, multiply_adds(step))
+        if device:
+            from . import gpu
+
+            if _run_on_gpu(function, settings, device, *gpu.single_step(device, step)):
+                return
+    _run_on_cpu(function, settings, _fastq4.run, CODES[type(step)], step)
 
 
 def multiply_adds(step: Step) -> int:
+    """An estimate of the step's work. Element-wise steps count as none."""
     if isinstance(step, Matvec):
         return step.vectors * sum(w.rows * w.cols for w in step.w)
     if isinstance(step, ExpertMatvec):
@@ -30,50 +74,45 @@ def multiply_adds(step: Step) -> int:
     return 0
 
 
-def device_for(function: str, backend: str, work: int) -> "Device | None":
-    """The GPU that is to do so many multiply-adds, or None for the CPU."""
+def device_for(function: str, backend: str, work: int) -> Device | None:
+    """The GPU that should run `work` multiply-adds, or None for the CPU."""
     if backend == "cpu" or (backend == "auto" and work < GPU_MULTIPLY_ADDS):
         return None
-    with late_import():
-        from .._info import gpu_check
-        from . import gpu as _gpu
+    with lazy_import():
+        from . import gpu
 
     try:
-        return gpu_check.choose_device() if backend == "auto" else _gpu.open_device(backend)
-    except _gpu.Unusable as fault:
-        raise unavailable(function, backend, fault) from fault
+        return _auto_device() if backend == "auto" else gpu.open_device(backend)
+    except gpu.Unusable as fault:
+        raise _unavailable(function, backend, fault) from fault
 
 
-class Program:
-    """Steps that any back end can run. `locate` gives each operand's slot and offset."""
+def _auto_device() -> Device | None:
+    """The first hardware GPU that passes the self-check."""
+    from . import gpu
 
-    def __init__(self, steps: Sequence[Step], locate: "Locate", arena_bytes: int) -> None:
-        self._parts = steps, locate, arena_bytes
-        self._native = _fastq4.Program([(CODES[type(s)], s) for s in steps], locate, arena_bytes)
-        self._work = sum(map(multiply_adds, steps))
+    for backend in gpu.BACKENDS:
+        try:
+            facts = gpu.find_device(backend).facts
+            # Such a GPU would read the weights in host memory over the bus, on every call.
+            reads_over_a_bus = facts.page_bytes and not facts.shares_memory
+            if reads_over_a_bus or not facts.is_hardware:
+                continue
+            device = gpu.open_device(backend)
+        except gpu.Unusable:
+            continue
+        if device.passed_self_check is None:
+            with profiler.paused():
+                device.passed_self_check = all(check(backend) for check in self_checks)
+        if device.passed_self_check:
+            return device
+    return None
 
-    @functools.cached_property
-    def _on_gpu(self) -> Any:
-        from . import gpu as _gpu
 
-        return _gpu.Program(*self._parts)
-
-    def run(self, function: str, settings: Settings, arrays: Sequence[Array]) -> None:
-        device = device_for(function, settings.backend, self._work)
-        if not (device and _run_on_gpu(function, settings, device, self._on_gpu, arrays)):
-            _run_on_cpu(function, settings, self._native.run, tuple(arrays))
-
-
-def run_step(function: str, settings: Settings, step: Step) -> None:
-    """On the CPU it is a direct call, and on a GPU a program of one step."""
-    if settings.backend != "cpu":
-        device = device_for(function, settings.backend, multiply_adds(step))
-        if device:
-            from .gpu import single_step
-
-            if _run_on_gpu(function, settings, device, *single_step(device, step)):
-                return
-    _run_on_cpu(function, settings, _fastq4.run, CODES[type(step)], step)
+def _unavailable(function: str, backend: str, fault: Unusable) -> BackendUnavailable:
+    return BackendUnavailable(
+        f"{function}: cannot run on {backend!r}: {fault.reason} ({fault.remedy})"
+    )
 
 
 def _bad_index(function: str, fault: IndexError) -> ValueError:
@@ -82,34 +121,31 @@ def _bad_index(function: str, fault: IndexError) -> ValueError:
 
 
 def _run_on_cpu(function: str, settings: Settings, native: Any, *arguments: object) -> None:
-    profiles = state.profiles
     try:
-        timings = native(*arguments, settings, bool(profiles))
+        timings = native(*arguments, settings, bool(profiler.active.profiles))
     except IndexError as fault:
         raise _bad_index(function, fault) from None
-    for profile in profiles:
-        profile._record("cpu", timings)
+    if timings:
+        profiler.record("cpu", timings)
 
 
 def _run_on_gpu(
-    function: str, settings: Settings, device: "Device", program: Any, arrays: Sequence[Array]
+    function: str, settings: Settings, device: Device, program: GpuProgram, arrays: Sequence[Array]
 ) -> bool:
-    """False if it could not, and "auto" may go on to the CPU. A named back end raises."""
-    from .gpu import Unusable
+    """If the GPU fails, "auto" gets False and falls back to the CPU. A named back end raises."""
+    from . import gpu
 
-    profiles = state.profiles
     try:
-        timings = program.run(device, arrays, bool(profiles))
+        timings = program.run(device, arrays, bool(profiler.active.profiles))
     except IndexError as fault:
         raise _bad_index(function, fault) from None
-    except (Unusable, MemoryError, RuntimeError) as fault:
+    except (gpu.Unusable, MemoryError, RuntimeError) as fault:
         if settings.backend == "auto":
-            if isinstance(fault, Unusable):  # or every call would wait for the same failed compile
+            if isinstance(fault, gpu.Unusable):  # or every call would repeat the failed compile
                 device.passed_self_check = False
             return False
-        if isinstance(fault, Unusable):
-            raise unavailable(function, device.backend, fault) from fault
+        if isinstance(fault, gpu.Unusable):
+            raise _unavailable(function, device.backend, fault) from fault
         raise type(fault)(f"{function}: on {device.backend!r}, {fault}") from None
-    for profile in profiles:
-        profile._record(device.backend, timings)
+    profiler.record(device.backend, timings)
     return True

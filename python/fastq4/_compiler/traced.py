@@ -1,35 +1,92 @@
-"""The values that a function sees while it is being compiled."""
+"""Traced values: the stand-ins for arrays that a function sees while it is being compiled."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from .._core.arrays import INT64, Array, Shape
+from .._ops.at_operator import at_operator
 from .._ops.call import begin
 from .._ops.elementwise import add, multiply, scale
-from .._ops.products import at_operator
 
-if TYPE_CHECKING:
-    from .trace import Trace
-
-Inputs = list[Any]  # one call's flattened arguments, then the caches that the function captured
+# The values of one call, by slot: its flattened arguments, then whatever is derived from them.
+Inputs = list[Any]
+Fetch = Callable[[Inputs], Array]
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory that a program uses: made from a call's inputs by `fetch`, or else by its steps."""
+    """Memory that a program uses. A step writes it, or `fetch` provides it before each run."""
 
     nbytes: int
-    fetch: Callable[[Inputs], Array] | None = None
+    fetch: Fetch | None = None
+    slot: int = 0  # where the call's inputs keep the fetched array
+    needs: tuple[Buffer, ...] = ()  # the buffers that `fetch` reads
     is_aligned: bool = True
-    is_stale: bool = False  # since the function changed it in place, as with +=
+    is_stale: bool = False  # the function has replaced it in place, as with +=
+
+
+class Buffers:
+    """Creates the traced values of one trace."""
+
+    def __init__(self, argument_count: int) -> None:
+        self.slot_count = argument_count
+        self._fetched: list[Buffer] = []  # each comes after those that it needs
+
+    def new_slot(self) -> int:
+        self.slot_count += 1
+        return self.slot_count - 1
+
+    def new(self, shape: Shape, dtype: np.dtype[Any]) -> Traced:
+        """A value that a step will write."""
+        return Traced(self, Buffer(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def fetched(
+        self,
+        fetch: Fetch,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        needs: Iterable[object] = (),
+        *,
+        strides: Shape | None = None,
+        is_aligned: bool = True,
+    ) -> Traced:
+        """A value that `fetch` provides before each run, from the arguments and from `needs`."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if strides is not None:
+            nbytes = byte_span(shape, strides, dtype)
+        buffer = Buffer(nbytes, fetch, self.new_slot(), (*buffers_in(needs),), is_aligned)
+        self._fetched.append(buffer)
+        return Traced(self, buffer, shape, dtype, strides=strides)
+
+    def fetches_for(self, buffers: Iterable[Buffer]) -> list[tuple[int, Fetch]]:
+        """The slots that a run must fill to provide `buffers`, in order, and how to fill each."""
+        wanted = set(buffers)
+        for buffer in reversed(self._fetched):
+            if buffer in wanted:
+                wanted.update(buffer.needs)
+        return [(b.slot, b.fetch) for b in self._fetched if b.fetch and b in wanted]
+
+
+def buffers_in(fields: Iterable[object]) -> Iterator[Buffer]:
+    """The buffers of the traced values in a step, or in any nested tuples."""
+    for field in fields:
+        if isinstance(field, Traced):
+            yield field.buffer
+        elif isinstance(field, tuple):
+            yield from buffers_in(field)
+
+
+def byte_span(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> int:
+    """The bytes from an array's first element to the end of its last."""
+    return dtype.itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
 
 
 def untraceable(what: str) -> TypeError:
@@ -46,10 +103,9 @@ def _refuse(what: str) -> Callable[..., NoReturn]:
     return refusal
 
 
-class _Opaque:
-    """Refuses, by name, whatever would need the value itself."""
+class _RefusesContents:
+    """Raises a clear error for each Python or NumPy feature that needs a value's contents."""
 
-    trace: Trace
     _is_traced = True
 
     __bool__ = _refuse("a branch on a traced value")
@@ -64,7 +120,7 @@ class _Opaque:
     __hash__ = object.__hash__
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        # `array + traced` and the like arrive here
+        # NumPy calls this for `array + traced` and the other operators.
         name = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.matmul: "matmul"}.get(
             ufunc
         )
@@ -90,19 +146,19 @@ def contiguous_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-class Traced(_Opaque):
+class Traced(_RefusesContents):
     """A strided view of a buffer. As in NumPy, `offset` and `strides` count bytes."""
 
     def __init__(
         self,
-        trace: Trace,
+        buffers: Buffers,
         buffer: Buffer,
         shape: Shape,
         dtype: np.dtype[Any],
         offset: int = 0,
         strides: Shape | None = None,
     ) -> None:
-        self.trace, self.buffer, self.shape, self.dtype = trace, buffer, shape, dtype
+        self.buffers, self.buffer, self.shape, self.dtype = buffers, buffer, shape, dtype
         self.offset = offset
         self.strides = contiguous_strides(shape, dtype.itemsize) if strides is None else strides
 
@@ -129,25 +185,24 @@ class Traced(_Opaque):
     def T(self) -> Traced:
         return self._view(self.shape[::-1], self.strides[::-1])
 
-    def _view(self, shape: Shape, strides: Shape | None, moved: int = 0) -> Traced:
-        return Traced(self.trace, self.buffer, shape, self.dtype, self.offset + moved, strides)
+    def _view(self, shape: Shape, strides: Shape | None, skipped: int = 0) -> Traced:
+        return Traced(self.buffers, self.buffer, shape, self.dtype, self.offset + skipped, strides)
 
-    def _stand_in(self) -> Array:
+    def _dummy(self) -> Array:
         """An array of this shape with no memory, on which NumPy checks shapes and indices."""
         return np.broadcast_to(np.int8(0), self.shape)
 
     def swapaxes(self, first: int, second: int) -> Traced:
-        shape = self._stand_in().swapaxes(first, second).shape
+        shape = self._dummy().swapaxes(first, second).shape
         strides = list(self.strides)
         strides[first], strides[second] = strides[second], strides[first]
         return self._view(shape, tuple(strides))
 
     def reshape(self, *shape: Any) -> Traced:
-        new_shape = self._stand_in().reshape(*shape).shape
+        new_shape = self._dummy().reshape(*shape).shape
         return begin("reshape", None).convert(self, self.dtype)._view(new_shape, None)
 
-    def expanded(self, shape: Shape) -> Traced:
-        """As `np.broadcast_to`."""
+    def broadcast_to(self, shape: Shape) -> Traced:
         own = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
         return self._view(shape, (0,) * (len(shape) - self.ndim) + tuple(own))
 
@@ -157,13 +212,13 @@ class Traced(_Opaque):
             is_index = isinstance(part, numbers.Integral) and not isinstance(part, bool)
             if not (is_index or part is None or part is ... or isinstance(part, slice)):
                 raise untraceable("indexing with anything but constant integers and slices")
-        shape = self._stand_in()[key].shape
+        shape = self._dummy()[key].shape
         named = sum(part is not None and part is not ... for part in parts)
         place = parts.index(...) if ... in parts else len(parts)
         parts[place : place + 1] = [slice(None)] * (self.ndim - named)
 
         axes = zip(self.shape, self.strides, strict=True)
-        strides, moved = [], 0
+        strides, skipped = [], 0
         for part in parts:
             if part is None:
                 strides.append(0)
@@ -172,20 +227,22 @@ class Traced(_Opaque):
             if isinstance(part, slice):
                 start, _, step = part.indices(length)
                 strides.append(stride * step)
-                moved += stride * start
+                skipped += stride * start
             else:
-                moved += stride * (int(part) % length)
-        return self._view(shape, tuple(strides), moved if math.prod(shape) else 0)
+                skipped += stride * (int(part) % length)
+        return self._view(shape, tuple(strides), skipped if math.prod(shape) else 0)
 
     def __len__(self) -> int:
-        return len(self._stand_in())
+        return len(self._dummy())
 
     def __add__(self, other: Any) -> Any:
-        return self._on_host(operator.add, other) if self._are_integers(other) else add(self, other)
+        return (
+            self._in_python(operator.add, other) if self._are_integers(other) else add(self, other)
+        )
 
     def __mul__(self, other: Any) -> Any:
         if self._are_integers(other):
-            return self._on_host(operator.mul, other)
+            return self._in_python(operator.mul, other)
         if isinstance(other, numbers.Real) and math.isfinite(other):
             return scale(self, float(other))
         return multiply(self, other)
@@ -201,7 +258,7 @@ class Traced(_Opaque):
 
     def __sub__(self, other: Any) -> Any:
         if self._are_integers(other):
-            return self._on_host(operator.sub, other)
+            return self._in_python(operator.sub, other)
         return add(self, scale(other, -1))
 
     def __rsub__(self, other: Any) -> Any:
@@ -233,10 +290,10 @@ class Traced(_Opaque):
         return at_operator(other, self)
 
     def __floordiv__(self, other: Any) -> Any:
-        return self._on_host(operator.floordiv, other)
+        return self._in_python(operator.floordiv, other)
 
     def __mod__(self, other: Any) -> Any:
-        return self._on_host(operator.mod, other)
+        return self._in_python(operator.mod, other)
 
     def _are_integers(self, other: Any) -> bool:
         """Whether both are integers that are known when a call starts."""
@@ -247,29 +304,29 @@ class Traced(_Opaque):
         )
         return is_integer and self.dtype.kind in "iu" and self.buffer.fetch is not None
 
-    def _on_host(self, function: Callable[[Any, Any], Any], other: Any) -> Traced:
-        """Arithmetic on positions and ids is done in Python, just before each dispatch."""
+    def _in_python(self, function: Callable[[Any, Any], Any], other: Any) -> Traced:
+        """Integer arithmetic, such as on positions, runs in Python before each native call."""
         if not self._are_integers(other):
             raise untraceable("this arithmetic")
 
         def fetch(inputs: Inputs) -> Array:
-            right = read_view(other, inputs) if isinstance(other, Traced) else other
+            right = read_view(other, inputs)
             with np.errstate(divide="raise"):
                 result = function(read_view(self, inputs).astype(INT64), np.asarray(right, INT64))
             return np.array(result, INT64, order="C")
 
-        return self.trace.fetched(fetch, np.broadcast_shapes(self.shape, np.shape(other)), INT64)
+        shape = np.broadcast_shapes(self.shape, np.shape(other))
+        return self.buffers.fetched(fetch, shape, INT64, [self, other])
 
     def __repr__(self) -> str:
         return f"Traced(shape={self.shape}, dtype={self.dtype})"
 
 
-def read_view(view: Traced, inputs: Inputs) -> Array:
-    """The contents of a view of one of a call's inputs."""
-    assert view.buffer.fetch is not None
-    whole = view.buffer.fetch(inputs)
+def read_view(view: Any, inputs: Inputs) -> Any:
+    """The contents of a view of a fetched buffer. A value that is not traced is returned as is."""
+    if not isinstance(view, Traced):
+        return view
     if view.size == 0:
         return np.empty(view.shape, view.dtype)
-    return np.ndarray(
-        view.shape, view.dtype, whole.reshape(-1).view(np.uint8), view.offset, view.strides
-    )
+    whole = inputs[view.buffer.slot].reshape(-1).view(np.uint8)
+    return np.ndarray(view.shape, view.dtype, whole, view.offset, view.strides)

@@ -1,4 +1,4 @@
-"""Turns what users pass into arrays that the native code can read, and checks `out`."""
+"""Converts arguments to arrays that the native code can read, and checks `out`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +20,7 @@ INT8 = np.dtype(np.int8)
 
 
 def as_array(function: str, name: str, value: Any) -> Array:
-    """`value` as a plain NumPy array, without a copy where it has memory of its own."""
+    """`value` as a plain NumPy array: a view if it is an array or a tensor, or else a copy."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -36,8 +36,8 @@ def as_array(function: str, name: str, value: Any) -> Array:
         raise error(f"{function}: {name} cannot be read as an array: {cause}{hint}") from cause
 
 
-def lasting_array(function: str, name: str, value: Any) -> Array:
-    """`as_array`, for what is kept beyond the call: a copy if the memory could move."""
+def array_to_keep(function: str, name: str, value: Any) -> Array:
+    """Like `as_array`, for an array that outlives the call. Copies memory that could move."""
     array = as_array(function, name, value)
     return aligned_copy(array) if can_move(value) else array
 
@@ -49,7 +49,7 @@ def aligned_copy(array: Array) -> Array:
 
 
 def owner_of(array: Array) -> object:
-    """What holds the memory behind any views: an array, a map, bytes or the like."""
+    """The object that owns a view's memory, such as an array, an mmap or bytes."""
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         if isinstance(owner, np.ndarray) and owner.flags.owndata:
@@ -59,7 +59,7 @@ def owner_of(array: Array) -> object:
 
 
 def clean(array: Array, dtype: DTypeLike) -> Array:
-    """Contiguous, aligned and of `dtype`; the array itself if it already is."""
+    """Returns `array` as contiguous, aligned `dtype`. Copies only if it is not that already."""
     flags = array.flags
     if array.dtype == dtype and flags.c_contiguous and flags.aligned:
         return array
@@ -110,7 +110,7 @@ def dense_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def aligned_empty(shape: Shape, dtype: DTypeLike) -> Array:
-    """Starts on a cache line. NumPy asks for huge pages when it is large."""
+    """Like `np.empty`, but aligned to a cache line. NumPy requests huge pages for large arrays."""
     size = np.dtype(dtype).itemsize
     for length in shape:
         size *= length
@@ -124,11 +124,11 @@ def _overlaps(a: Array, b: Array) -> bool:
         return False
     try:
         return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type]
-    except RuntimeError:  # too hard to tell
+    except RuntimeError:  # the exact test gave up, so assume the worst
         return True
 
 
-def _is_exactly(a: Array, b: Array) -> bool:
+def _is_same_view(a: Array, b: Array) -> bool:
     return a is b or a.__array_interface__ == b.__array_interface__
 
 
@@ -139,7 +139,8 @@ def check_out(
     inputs: Iterable[tuple[str, Array]],
     may_be: tuple[str, ...] = (),
 ) -> None:
-    """`out` must be writable in place. It may be exactly one of the inputs named in `may_be`."""
+    """Checks that a kernel can write `out`. It must overlap no input, except that it may be the
+    same view as one named in `may_be`."""
     if not isinstance(out, np.ndarray) or out.dtype != FLOAT32:
         found = out.dtype if isinstance(out, np.ndarray) else type(out).__name__
         is_tensor = hasattr(out, "__dlpack__") and not isinstance(out, np.ndarray)
@@ -153,5 +154,5 @@ def check_out(
     if not flags.writeable:
         raise ValueError(f"{function}: out is read-only")
     for name, array in inputs:
-        if _overlaps(out, array) and not (name in may_be and _is_exactly(out, array)):
+        if _overlaps(out, array) and not (name in may_be and _is_same_view(out, array)):
             raise ValueError(f"{function}: out overlaps {name}")

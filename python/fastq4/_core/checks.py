@@ -1,4 +1,4 @@
-"""Checks of plain Python arguments, with errors that name the function and the argument."""
+"""Checks scalar arguments, and raises errors that name the function and the argument."""
 
 import math
 import numbers
@@ -40,7 +40,7 @@ def integer(function: str, name: str, value: Any, least: int, most: int = INT64_
 
 
 def number(function: str, name: str, value: Any, least: float = -math.inf) -> float:
-    """A real number that is finite as a float32."""
+    """Returns `value` as a float. It must be real, at least `least`, and finite in float32."""
     if type(value) is not float and not isinstance(value, numbers.Real):
         _check_constant(function, name, value)
         if getattr(value, "shape", None) != () or "complex" in str(value.dtype):

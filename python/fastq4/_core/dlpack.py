@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _fastq4
+from . import _fastq4
 from .formats import BFLOAT16_BITS
 
 _CPU = (1, 0)
-_CPU_DEVICES = (1, 3, 11)  # plain memory, and that pinned by CUDA or ROCm
+_CPU_DEVICES = (1, 3, 11)  # DLPack's codes for CPU memory, and memory pinned by CUDA and ROCm
 _METAL = 8
 
 
 class _Producer:
-    """Stands between the tensor and NumPy, which still chooses the version of the protocol."""
+    """Wraps a tensor for `np.from_dlpack`, relabelling bfloat16, which NumPy refuses, as uint16."""
 
     is_bfloat16 = False
 
@@ -25,7 +25,7 @@ class _Producer:
     def __dlpack__(self, **options: Any) -> Any:
         capsule = None
         if self._is_unified:
-            with contextlib.suppress(TypeError):  # an older MLX takes no options, and needs none
+            with contextlib.suppress(TypeError):  # older MLX takes no options, and needs none
                 capsule = self._tensor.__dlpack__(**options | {"dl_device": _CPU})
         if capsule is None:
             capsule = self._tensor.__dlpack__(**options)
@@ -43,7 +43,7 @@ def _device_type(tensor: Any) -> int | None:
         return _CPU[0]  # NumPy checks the device in the capsule
     try:
         return int(tensor.__dlpack_device__()[0])
-    except (BufferError, ValueError):  # one that DLPack has no name for, such as PyTorch's meta
+    except (BufferError, ValueError):  # a device that DLPack lacks, such as PyTorch's meta
         return None
 
 
@@ -56,18 +56,22 @@ def _has_buffer(tensor: Any) -> bool:
 
 
 def can_move(value: object) -> bool:
-    """Whether a view of it may dangle after this call. DLPack keeps a PyTorch tensor alive, but
-    `share_memory_` and `resize_` give it new memory and free the old."""
+    """Whether a view of `value` could dangle later, which is true of PyTorch tensors.
+
+    DLPack keeps the tensor alive, but `share_memory_` and `resize_` give it new memory and free
+    the old.
+    """
     return hasattr(value, "untyped_storage")
 
 
 def from_dlpack(tensor: Any) -> NDArray[Any]:
     device = _device_type(tensor)
-    is_unified = device == _METAL and _has_buffer(tensor)  # MLX's on a Mac, which the CPU can read
+    is_unified = device == _METAL and _has_buffer(tensor)  # MLX on a Mac: the CPU can read it
     if device not in _CPU_DEVICES and not is_unified:
         name = getattr(tensor, "device", f"DLPack type {device}")
         raise TypeError(f"it is on another device ({name}); move it to the CPU")
-    if hasattr(tensor, "resolve_neg"):  # PyTorch exports no parameter, and negates lazily
+    # PyTorch refuses to export a tensor that needs a gradient, and negates lazily.
+    if hasattr(tensor, "resolve_neg"):
         tensor = (tensor.detach() if tensor.requires_grad else tensor).resolve_neg()
     producer = _Producer(tensor, is_unified)
     array = np.from_dlpack(producer)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _fastq4
+from . import _fastq4
 from .primitives import BF16, F16, F32
 
 GROUP_SIZES = (32, 64, 128)

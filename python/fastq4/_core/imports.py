@@ -1,27 +1,27 @@
-"""Keeps `fork` out of the imports that wait for first use.
+"""A lock around lazy imports, so that `fork` cannot happen in the middle of one.
 
-A child would inherit the module's lock from a thread that it lacks, and wait for it for ever.
+The child would inherit the module's import lock without the thread that holds it, and hang.
 """
 
 import os
 import threading
 from contextlib import AbstractContextManager
 
-_importing = threading.RLock()
+_lock = threading.RLock()
 
 
-def late_import() -> AbstractContextManager[bool]:
-    """For a `with` block around an import that may be a module's first."""
-    return _importing
+def lazy_import() -> AbstractContextManager[bool]:
+    """Use as `with lazy_import():` around an import inside a function."""
+    return _lock
 
 
-def _renew() -> None:
-    global _importing
-    _importing = threading.RLock()
+def _replace_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
 
 
 os.register_at_fork(
-    before=lambda: _importing.acquire(),
-    after_in_parent=lambda: _importing.release(),
-    after_in_child=_renew,
+    before=lambda: _lock.acquire(),
+    after_in_parent=lambda: _lock.release(),
+    after_in_child=_replace_lock,
 )

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .. import _fastq4
+from . import _fastq4
 
 Operand = Any  # a NumPy array, a traced value, or None
 

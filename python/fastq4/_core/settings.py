@@ -8,29 +8,18 @@ import operator
 import os
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .. import _fastq4
+from . import _fastq4
 from .checks import choice, integer
-from .imports import late_import
-
-if TYPE_CHECKING:
-    from .._backends.gpu import Unusable
-    from .._backends.profiler import Profile
-    from .._compiler.trace import Trace
-
-
-class BackendUnavailable(RuntimeError):
-    """The named back end cannot run here. fastq4 never falls back from a named one."""
-
-    __module__ = "fastq4"
+from .tracing import refuse_while_tracing
 
 
 class Settings(NamedTuple):
-    """As the native code reads them."""
+    """The settings of one call. The native code reads the first three by position."""
 
     isa: int
-    threads: int  # 0 for the process's count, which the C API and threadpoolctl can change too
+    threads: int  # 0 means the process-wide count, which the C API and threadpoolctl also set
     strategy: int
     backend: str
 
@@ -43,16 +32,18 @@ BACKEND_NAMES = dict.fromkeys(("cpu", "metal", "vulkan", "auto"))
 _UNCHANGED: Any = object()
 
 
-class ThreadState(threading.local):
-    overrides: tuple[dict[str, Any], ...] = ()  # of the open `options` blocks
-    resolved: tuple[object, Settings] | None = None  # with the `_configured` that it came from
-    trace: Trace | None = None
-    profiles: tuple[Profile, ...] = ()
+class _ThreadState(threading.local):
+    overrides: tuple[dict[str, Any], ...] = ()  # one for each open `options` block
+    resolved: tuple[object, Settings] | None = None  # a cache, valid for that `_configured`
 
 
-state = ThreadState()
-_configured: dict[str, Any] = {}  # replaced, never changed, so that threads notice
+_thread = _ThreadState()
+_configured: dict[str, Any] = {}  # always replaced whole, so that other threads see the change
 _configuring = threading.Lock()
+
+
+def isa_name(code: int) -> str:
+    return _ISAS[code][0]
 
 
 def _isa_code(function: str, name: str, isa: object) -> int:
@@ -99,11 +90,11 @@ os.register_at_fork(after_in_child=_forget_defaults)
 
 def current() -> Settings:
     """The calling thread's settings."""
-    resolved, configured = state.resolved, _configured
+    resolved, configured = _thread.resolved, _configured
     if resolved is None or resolved[0] is not configured:
-        given = functools.reduce(operator.or_, state.overrides, configured)
+        given = functools.reduce(operator.or_, _thread.overrides, configured)
         values = (given[key] if key in given else _default(key) for key in Settings._fields)
-        state.resolved = resolved = (configured, Settings(*values))
+        _thread.resolved = resolved = (configured, Settings(*values))
     return resolved[1]
 
 
@@ -116,12 +107,6 @@ def for_call(function: str, backend: str | None) -> Settings:
     return settings._replace(backend=backend)
 
 
-def unavailable(function: str, backend: str, fault: Unusable) -> BackendUnavailable:
-    return BackendUnavailable(
-        f"{function}: cannot run on {backend!r}: {fault.reason} ({fault.remedy})"
-    )
-
-
 def configure(
     *,
     backend: str | None = _UNCHANGED,
@@ -131,8 +116,8 @@ def configure(
 ) -> None:
     """Sets process-wide defaults. They override FASTQ4_BACKEND, FASTQ4_THREADS and FASTQ4_ISA.
 
-    An omitted argument stays as it is; `None` returns it to the environment's or built-in value.
-    Those are looked up again, so `configure()` notices a new affinity mask.
+    An omitted argument keeps its value. `None` resets it to the environment variable or the
+    built-in default. Defaults are looked up again, so `configure()` notices a new affinity mask.
     """
     global _configured
     given = {"backend": backend, "threads": threads, "isa": isa, "strategy": strategy}
@@ -157,48 +142,16 @@ def options(
     isa: str | None = None,
     strategy: str | None = None,
 ) -> Iterator[None]:
-    """Overrides `configure` in the calling thread, for a `with` block. A call's `backend` wins."""
-    if state.trace is not None:
-        raise TypeError("options: cannot be traced; put it around the compiled function's call")
+    """Overrides `configure` for the calling thread, inside a `with` block.
+
+    An operation's own `backend` argument overrides both.
+    """
+    refuse_while_tracing("options:", "put it around the compiled function's call")
     given = {"backend": backend, "threads": threads, "isa": isa, "strategy": strategy}
     parsed = {k: _parse("options", k, value) for k, value in given.items() if value is not None}
-    state.overrides, state.resolved = (*state.overrides, parsed), None
+    _thread.overrides, _thread.resolved = (*_thread.overrides, parsed), None
     try:
         yield
-    finally:  # blocks in coroutines need not end in order
-        state.overrides = tuple(other for other in state.overrides if other is not parsed)
-        state.resolved = None
-
-
-def _describe_backends() -> dict[str, dict[str, Any]]:
-    with late_import():
-        from .._backends import gpu as _gpu
-
-    backends: dict[str, dict[str, Any]] = {"cpu": {"available": True, "reason": "always available"}}
-    for name in _gpu.BACKENDS:
-        try:
-            found = _gpu.find_device(name)
-        except _gpu.Unusable as fault:
-            backends[name] = {"available": False, "reason": fault.reason}
-            continue
-        kind = "" if found.facts.is_hardware else ", which is software"
-        backends[name] = {
-            "available": True,
-            "reason": f"found {found.facts.name}{kind}",
-            "is_hardware": found.facts.is_hardware,
-            "devices": [facts.name for facts in found.devices],
-        }
-    return backends
-
-
-def info() -> dict[str, Any]:
-    """The version, the calling thread's settings, and what is usable here. It loads GPU drivers."""
-    settings = current()
-    return {
-        "version": _fastq4.VERSION,
-        "isa": _ISAS[settings.isa][0],
-        "isas": list(_USABLE_ISAS),
-        "threads": settings.threads or _fastq4.threads(),
-        "backend": settings.backend,
-        "backends": _describe_backends(),
-    }
+    finally:  # in coroutines, blocks may end in any order
+        _thread.overrides = tuple(other for other in _thread.overrides if other is not parsed)
+        _thread.resolved = None

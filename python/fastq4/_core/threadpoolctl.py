@@ -1,7 +1,8 @@
-"""Makes the pool known to threadpoolctl, whichever of the two is imported first.
+"""Registers the thread pool with threadpoolctl, whichever of the two packages is imported first.
 
 threadpoolctl has no plug-in entry point. Importing it here would cost time, and would set
-KMP_DUPLICATE_LIB_OK in the environment of programs that never use it, so we wait for it instead.
+KMP_DUPLICATE_LIB_OK in the environment of programs that never use it, so an import hook waits
+for someone else to import it.
 """
 
 import ctypes
@@ -11,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from .. import _fastq4
+from . import _fastq4
 
 _NAME = "threadpoolctl"
 
@@ -26,12 +27,13 @@ def _register(threadpoolctl: Any) -> None:
         check_symbols = ("fastq4_get_threads", "fastq4_set_threads", "fastq4_version")
 
         def get_num_threads(self) -> int:
-            threads = ctypes.c_int(1)  # it stays if FASTQ4_THREADS is bad, which our calls report
+            threads = ctypes.c_int(1)  # unchanged if FASTQ4_THREADS is invalid
             self.dynlib.fastq4_get_threads(ctypes.byref(threads))
             return threads.value
 
         def set_num_threads(self, threads: int) -> None:
-            """It restores a count by setting it. The default must stay one that can change."""
+            """threadpoolctl restores a count by setting it again. If that count is the default,
+            set 0, so that the default keeps following the affinity mask."""
             for count in (0, min(max(int(threads), 0), _fastq4.MAX_THREADS)):
                 if self.get_num_threads() != threads:
                     self.dynlib.fastq4_set_threads(count)
@@ -71,8 +73,8 @@ class _Finder:
         return None
 
 
-def announce_pool() -> None:
+def register_pool() -> None:
     if sys.modules.get(_NAME) is None:
         sys.meta_path.insert(0, _Finder())
     else:
-        _register(__import__(_NAME))  # which waits, if another thread is still importing it
+        _register(__import__(_NAME))  # this waits if another thread is still importing it

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from .._core.arrays import Array, Shape, as_array
 from .._core.checks import integer
 from .._core.formats import TRAILER_BYTES, type_letter
-from .._tensor.qtensor import QTensor, row_chunks, take_rows, wrap
+from .._tensor.matrix import row_chunks, take_rows
+from .._tensor.qtensor import QTensor, wrap
 from .atomic import atomic_write
 from .checkpoint import ARRAY_TYPES
 from .errors import FileFormatError, quoted

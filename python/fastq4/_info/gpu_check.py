@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
-import fastq4
-
+from .._backends.dispatch import BackendUnavailable
 from .._backends.gpu.device import BACKENDS, Device, find_device, open_device
 from .._backends.gpu.facts import Unusable
 from .._core.arrays import Floats
-from .._core.settings import state
+from .._ops.attention import causal_attention
+from .._ops.dense import matmul
+from .._ops.elementwise import rms_norm, rope
+from .._ops.products import q4_matvec
+from .._ops.quantize import quantize
 
 TOLERANCE = 1e-3  # of the largest result; float32 sums in another order differ by far less
 _SELF_CHECK_SIZE = 96
@@ -31,24 +34,20 @@ def _probes(size: int) -> dict[str, _Probe]:
         return rng.standard_normal(shape, dtype=np.float32)
 
     width = -(-size // 32) * 32
-    w, x = fastq4.quantize(normal(size, width)), normal(6, width)
+    w, x = quantize(normal(size, width)), normal(6, width)
 
     def quantized(backend: str) -> Floats:
         batches = (x[:1], x, np.tile(x, (6, 1)))  # one for each kernel
-        return np.vstack(
-            [fastq4.q4_matvec(w, b, precision="float32", backend=backend) for b in batches]
-        )
+        return np.vstack([q4_matvec(w, b, precision="float32", backend=backend) for b in batches])
 
     q, k, v = normal(3, 40, 2, 64)
 
     def attention(backend: str) -> Floats:
-        turned = fastq4.rope(fastq4.rms_norm(q, backend=backend), backend=backend)
-        return np.vstack(
-            [fastq4.causal_attention(p, k, v, backend=backend) for p in (turned, q[-1:])]
-        )
+        turned = rope(rms_norm(q, backend=backend), backend=backend)
+        return np.vstack([causal_attention(p, k, v, backend=backend) for p in (turned, q[-1:])])
 
-    matmul = functools.partial(fastq4.matmul, normal(size, size), normal(size, size))
-    return {"matmul": matmul, "quantized": quantized, "attention": attention}
+    dense = functools.partial(matmul, normal(size, size), normal(size, size))
+    return {"matmul": dense, "quantized": quantized, "attention": attention}
 
 
 def _run_probe(device: Device, probe: _Probe) -> dict[str, Any]:
@@ -83,7 +82,7 @@ def _examine(backend: str, size: int, report: dict[str, Any]) -> None:
     try:
         for name, probe in _probes(size).items():
             report["probes"][name] = _run_probe(device, probe)
-    except fastq4.BackendUnavailable as error:
+    except BackendUnavailable as error:
         report["shaders"]["state"] = "failed"
         raise error.__cause__ or error from None
     except MemoryError as error:
@@ -131,23 +130,6 @@ def check(backend: str | None, size: int) -> dict[str, Any]:
     return report
 
 
-def choose_device() -> Device | None:
-    """For "auto": a hardware GPU that passed the self-check."""
-    for backend in BACKENDS:
-        try:
-            facts = find_device(backend).facts
-            reads_over_a_bus = facts.page_bytes and not facts.shares_memory  # on every call
-            if reads_over_a_bus or not facts.is_hardware:
-                continue
-            device = open_device(backend)
-        except Unusable:
-            continue
-        if device.passed_self_check is None:
-            profiles, state.profiles = state.profiles, ()  # the probes are not the caller's work
-            try:
-                device.passed_self_check = check(backend, _SELF_CHECK_SIZE)["verdict"] == "PASS"
-            finally:
-                state.profiles = profiles
-        if device.passed_self_check:
-            return device
-    return None
+def passes_self_check(backend: str) -> bool:
+    """A small version of `check`, which "auto" runs before it first uses a GPU."""
+    return check(backend, _SELF_CHECK_SIZE)["verdict"] == "PASS"

@@ -1,8 +1,8 @@
-"""Where the package keeps the C library, for building against it."""
+"""The paths of the C library's header and CMake files, for building against it."""
 
 import os
 
-from .. import _fastq4
+from .._core import _fastq4
 
 # An editable install keeps these with the extension, away from the Python files.
 _INSTALLED = os.path.dirname(os.path.abspath(_fastq4.__file__))

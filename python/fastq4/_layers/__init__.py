@@ -1,1 +1,8 @@
 """Composite operations: short functions over the public operations, each run as one program."""
+
+from .ffn import multi_layer_ffn
+from .layer import Layer
+from .pair import q4_matvec_pair
+from .transformer import full_layer
+
+__all__ = ["Layer", "full_layer", "multi_layer_ffn", "q4_matvec_pair"]

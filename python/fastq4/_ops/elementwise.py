@@ -1,4 +1,6 @@
-"""Operations that make one pass over their data."""
+"""Element-wise and row-wise operations: activations, norms, rotary embedding, add and multiply."""
+
+from __future__ import annotations
 
 import math
 from typing import Any
@@ -6,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import _fastq4
+from .._core import _fastq4
 from .._core.arrays import FLOAT32, Floats
 from .._core.checks import choice, number
 from .._core.primitives import ACTIVATIONS, F32, Combine, Copy, Geglu, Operand, RmsNorm, Rope, Scale
-from .._core.settings import state
+from .._core.tracing import tracing
 from .call import Call, begin
 
 ROPE_STYLES = {"half": False, "interleaved": True}
@@ -24,7 +26,10 @@ def geglu(
     out: Floats | None = None,
     backend: str | None = None,
 ) -> Floats:
-    """`activation(gate) * up`, with `"silu"`, `"gelu_tanh"` or `"relu2"`."""
+    """Computes `activation(gate) * up`, for `"silu"`, `"gelu_tanh"` or `"relu2"`.
+
+    `gate`, `up` and the result have the same shape, which may be any.
+    """
     call = begin("geglu", backend)
     code = choice(call.function, "activation", activation, ACTIVATIONS)
     gates, ups = call.floats("gate", gate), call.floats("up", up)
@@ -38,21 +43,21 @@ def geglu(
 def add(
     a: ArrayLike, b: ArrayLike, *, out: Floats | None = None, backend: str | None = None
 ) -> Floats:
-    """`a + b`, broadcast as in NumPy."""
+    """Computes `a + b` in float32. The shapes broadcast as in NumPy."""
     return _combine(begin("add", backend), a, b, False, out)
 
 
 def multiply(
     a: ArrayLike, b: ArrayLike, *, out: Floats | None = None, backend: str | None = None
 ) -> Floats:
-    """`a * b`, broadcast as in NumPy."""
+    """Computes `a * b` in float32. The shapes broadcast as in NumPy."""
     return _combine(begin("multiply", backend), a, b, True, out)
 
 
 def scale(
     x: ArrayLike, factor: float, *, out: Floats | None = None, backend: str | None = None
 ) -> Floats:
-    """`x * factor`, for one finite number."""
+    """Computes `x * factor` for one finite number. The result has the shape of `x`."""
     if is_run_time_value(factor):
         return multiply(x, factor, out=out, backend=backend)
     call = begin("scale", backend)
@@ -71,7 +76,10 @@ def rms_norm(
     out: Floats | None = None,
     backend: str | None = None,
 ) -> Floats:
-    """`x / sqrt(mean(x**2) + eps) * weight` along the last axis."""
+    """Computes `x / sqrt(mean(x**2) + eps) * weight` along the last axis.
+
+    `x` and the result are `(..., cols)`, and `weight` is `(cols,)`.
+    """
     call = begin("rms_norm", backend)
     floats = call.floats("x", x)
     if floats.ndim == 0:
@@ -94,11 +102,13 @@ def rope(
     out: Floats | None = None,
     backend: str | None = None,
 ) -> Floats:
-    """Rotary embedding of `(seq, heads, dim)` or `(seq, dim)`.
+    """Applies the rotary position embedding to `x`, of shape `(seq, heads, dim)` or `(seq, dim)`.
 
-    Pair `i` turns by `position * base ** (-2 * i / dim) / freq_factors[i]`. It is elements
-    `(i, i + dim / 2)` for `style="half"`, and `(2 * i, 2 * i + 1)` for `"interleaved"`.
-    `position` is the first row's, or one for each row.
+    Pair `i` is rotated by the angle `position * base ** (-2 * i / dim) / freq_factors[i]`. It is
+    elements `(i, i + dim / 2)` for `style="half"`, and `(2 * i, 2 * i + 1)` for `"interleaved"`.
+
+    `position` is one integer, for the first row, or `(seq,)` integers. `freq_factors` is
+    `(dim / 2,)`.
     """
     call = begin("rope", backend)
     floats = call.floats("x", x)
@@ -114,8 +124,8 @@ def rope(
     base = number(call.function, "base", base, least=1)
     interleaved = choice(call.function, "style", style, ROPE_STYLES)
     y: Floats = call.result(floats.shape, out, ("x",))
-    each = positions.ndim == 1
-    call.run(Rope(floats, positions, each, factors, y, seq, heads, dim, base, interleaved))
+    per_row = positions.ndim == 1
+    call.run(Rope(floats, positions, per_row, factors, y, seq, heads, dim, base, interleaved))
     return y
 
 
@@ -143,9 +153,9 @@ def _combine(call: Call, a: Any, b: Any, multiplies: bool, out: Floats | None) -
 
 
 def is_run_time_value(value: object) -> bool:
-    """Whether a scalar may differ from one run of the function being compiled to the next."""
+    """Whether a scalar may change from one call of the function being traced to the next."""
     is_array = getattr(value, "shape", None) == () and not isinstance(value, np.generic)
-    return is_array and state.trace is not None
+    return is_array and tracing.tracer is not None
 
 
 def read_vector(call: Call, name: str, value: Any, length: int, reason: str) -> Operand:
@@ -158,7 +168,7 @@ def read_vector(call: Call, name: str, value: Any, length: int, reason: str) -> 
 
 
 def split_heads(call: Call, name: str, shape: tuple[int, ...]) -> tuple[int, int, int]:
-    """(seq, heads, dim)"""
+    """Returns `(seq, heads, dim)`. A 2-D shape has one head."""
     if len(shape) not in (2, 3):
         raise call.error(f"{name} must be (seq, heads, dim) or (seq, dim), but has shape {shape}")
     return shape[0], shape[1] if len(shape) == 3 else 1, shape[-1]
@@ -170,7 +180,7 @@ def copy_into(call: Call, source: Operand, target: Operand) -> Floats:
     strides: list[int] = []
     for length, stride in zip(source.shape, source.strides, strict=True):
         stride //= FLOAT32.itemsize
-        if shape and strides[-1] == length * stride:  # one run with the axis before
+        if shape and strides[-1] == length * stride:  # merge it with the previous axis
             shape[-1], strides[-1] = shape[-1] * length, stride
         elif length != 1:
             shape.append(length)

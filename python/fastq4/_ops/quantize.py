@@ -1,14 +1,15 @@
-"""From floats to weights and back, and activations to int8."""
+"""Quantizes and dequantizes weights, and quantizes activations to int8."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from .. import _fastq4
-from .._core import settings as _settings
+from .._core import _fastq4, settings
 from .._core.arrays import FLOAT32, INT8, Array, Floats, Shape, aligned_empty, as_array, clean
 from .._core.checks import number
 from .._core.formats import (
@@ -21,7 +22,10 @@ from .._core.formats import (
     type_letter,
 )
 from .._core.primitives import GROUP, Dequantize, QuantizeQ8
-from .._tensor.qtensor import QTensor, assemble, read_group_size, row_chunks, take_rows
+from .._tensor.buffers import read_group_size
+from .._tensor.matrix import row_chunks, standard_matrix, take_rows
+from .._tensor.q8 import Q8
+from .._tensor.qtensor import QTensor, wrap
 from .call import Call, begin
 from .elementwise import copy_into, is_run_time_value, multiply
 from .weights import Weight, read_weights
@@ -29,24 +33,16 @@ from .weights import Weight, read_weights
 _RowReader = Callable[[int, int], Floats]
 
 
-class Q8(NamedTuple):
-    """Activations in int8: `values` is `(..., cols)`, with one of `scales` for each 32."""
-
-    values: NDArray[np.int8]
-    scales: Floats
-
-
-Q8.__module__ = "fastq4"
-
-
 def quantize(
     w: QTensor | ArrayLike, format: str = "q4_0", *, group_size: int | None = None
 ) -> QTensor:
-    """Encodes floats of shape `(..., rows, cols)`, or another QTensor's values.
+    """Quantizes floats of shape `(..., rows, cols)`, or another QTensor's values, to `format`.
 
-    `group_size` (32, 64 or 128; default 64) is for the affine formats, whose scales and biases
-    take the type of `w` as in MLX. `i2_s` keeps weights that are already ternary, and otherwise
-    rounds to multiples of the mean magnitude, as BitNet b1.58 does.
+    `cols` must be a multiple of the format's block. `group_size` (32, 64 or 128; default 64) is
+    only for the affine formats, whose scales and biases get the float type of `w`, as in MLX.
+
+    `i2_s` keeps weights that are already ternary. It rounds others to multiples of their mean
+    magnitude, as BitNet b1.58 does.
     """
     kind = find_format("quantize", format)
     if kind.scaling is Scaling.GROUP:
@@ -64,20 +60,20 @@ def quantize(
     elif kind.scaling is Scaling.TENSOR:
         scales = np.array(_ternary_scale(read_rows, rows, cols), np.float32)
     data = aligned_empty((rows, kind.row_bytes(cols)), np.uint8)
-    tensor = assemble(kind, shape, data, scales, biases, group_size or 0)
+    matrix = standard_matrix(kind, cols, data, scales, biases, group_size or 0)
 
     for first, count in row_chunks(rows, 4 * cols):
         floats = read_rows(first, count)
         try:
-            _fastq4.encode(take_rows(tensor._matrix, first, count), floats, _settings.current())
+            _fastq4.encode(take_rows(matrix, first, count), floats, settings.current())
         except OverflowError as fault:
             row = fault.args[0]
-            raise _refusal(kind, shape, first + row, floats[row]) from None
-    return tensor
+            raise _unquantizable(kind, shape, first + row, floats[row]) from None
+    return wrap(matrix, shape)
 
 
 def _open_source(w: Any) -> tuple[Shape, np.dtype[Any], _RowReader]:
-    """Rows are converted to float32 a chunk at a time."""
+    """Returns the shape, the type, and a function that converts some rows to float32."""
     if isinstance(w, QTensor):
 
         def decode_rows(first: int, count: int) -> Floats:
@@ -97,7 +93,7 @@ def _open_source(w: Any) -> tuple[Shape, np.dtype[Any], _RowReader]:
     matrix = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
     def convert_rows(first: int, count: int) -> Floats:
-        with np.errstate(over="ignore"):  # the encoder names the row
+        with np.errstate(over="ignore"):  # the encoder will report the row
             return clean(matrix[first : first + count], FLOAT32)
 
     return array.shape, array.dtype, convert_rows
@@ -106,15 +102,15 @@ def _open_source(w: Any) -> tuple[Shape, np.dtype[Any], _RowReader]:
 def _ternary_scale(read_rows: _RowReader, rows: int, cols: int) -> float:
     total, peak, least = 0.0, 0.0, math.inf
     for chunk in row_chunks(rows, 4 * cols):
-        sizes: Array = np.abs(read_rows(*chunk))
-        total += float(sizes.sum(dtype=np.float64))
-        peak = max(peak, float(sizes.max(initial=0)))
-        if least >= peak:  # still ternary, as far as is known
-            least = min(least, float(sizes.min(initial=math.inf, where=sizes > 0)))
+        magnitudes: Array = np.abs(read_rows(*chunk))
+        total += float(magnitudes.sum(dtype=np.float64))
+        peak = max(peak, float(magnitudes.max(initial=0)))
+        if least >= peak:  # the rows so far are ternary
+            least = min(least, float(magnitudes.min(initial=math.inf, where=magnitudes > 0)))
     return peak if least >= peak else total / (rows * cols)
 
 
-def _refusal(format: Format, shape: Shape, row: int, values: Floats) -> ValueError:
+def _unquantizable(format: Format, shape: Shape, row: int, values: Floats) -> ValueError:
     *expert, within = (int(index) for index in np.unravel_index(row, shape[:-1]))
     place = f"row {within} of w" + (str(expert) if expert else "")
     if np.isnan(values).any():
@@ -133,9 +129,11 @@ def dequantize(
     out: Floats | None = None,
     backend: str | None = None,
 ) -> Floats:
-    """`scale * w` in float32, or `scale * w[rows]` for an index or an index array.
+    """Decodes weights to float32, and multiplies them by `scale`.
 
-    A negative index is an error, since in an embedding look-up it is a bad token id.
+    Without `rows`, the result has the shape of `w`. With `rows`, an index or an array of indices
+    into a `(rows, cols)` matrix, it is `(*rows.shape, cols)`. This is an embedding look-up, so a
+    negative index is an error.
     """
     if is_run_time_value(scale):
         return multiply(dequantize(w, rows, backend=backend), scale, out=out, backend=backend)
@@ -143,11 +141,11 @@ def dequantize(
     weights = read_weights(call, "w", w)
     matrix, factor = weights.matrix, number(call.function, "scale", scale)
     if weights.transposed:
-        upright = call.new(weights.shape[::-1])
-        call.run(Dequantize(matrix, None, matrix.rows, factor, upright))
+        stored = call.new(weights.shape[::-1])
+        call.run(Dequantize(matrix, None, matrix.rows, factor, stored))
         if rows is not None:
-            return dequantize(call.convert(upright.T, FLOAT32), rows, out=out, backend=backend)
-        return copy_into(call, upright.T, call.result(weights.shape, out))
+            return dequantize(call.convert(stored.T, FLOAT32), rows, out=out, backend=backend)
+        return copy_into(call, stored.T, call.result(weights.shape, out))
 
     ids, shape, count = None, weights.shape, matrix.rows
     if rows is not None:
@@ -161,9 +159,10 @@ def dequantize(
 
 
 def quantize_q8(x: ArrayLike, *, backend: str | None = None) -> Q8:
-    """Rounds `(..., cols)` to int8: scale = max|x| / 127 for each 32, value = round(x / scale).
+    """Quantizes activations of shape `(..., cols)` to int8, in groups of 32.
 
-    A NaN or an infinity makes its group's scale, and so every product with it, not finite.
+    A group's scale is `max(abs(x)) / 127`, and each value is `round(x / scale)`. A NaN or an
+    infinity makes its group's scale non-finite, and so every product with it.
     """
     call = begin("quantize_q8", backend)
     floats = call.floats("x", x)

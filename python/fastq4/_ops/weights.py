@@ -1,4 +1,4 @@
-"""Reads a weight argument, QTensor or plain array, as a matrix that steps can name."""
+"""Reads a weight argument, a QTensor or a float array, as a `Matrix` for a step."""
 
 import math
 from typing import Any, NamedTuple
@@ -42,14 +42,15 @@ def read_weights(call: Call, name: str, w: Any) -> Weights:
 
 
 def read_experts(call: Call, w: Any) -> tuple[Matrix, int, int]:
-    """A stack's first expert, how many there are, and the rows from one to the next."""
+    """Returns a stack's first expert, the number of experts, and their stride in rows."""
     if not isinstance(w, QTensor | Transposed):
         array = call.array("w", w)
         if array.ndim == 3 and array.size and is_float(array.dtype):
-            between, row_bytes, step = array.strides
+            expert_bytes, row_bytes, step = array.strides
             is_readable = array.dtype == dense_dtype(array.dtype) and step == array.dtype.itemsize
-            if is_readable and row_bytes and between % row_bytes == 0:  # such as half of each
-                return dense_weights(call, array[0]).matrix, len(array), between // row_bytes
+            # A view such as stack[:, :half] is read in place too.
+            if is_readable and row_bytes and expert_bytes % row_bytes == 0:
+                return dense_weights(call, array[0]).matrix, len(array), expert_bytes // row_bytes
     weights = read_weights(call, "w", w)
     if len(weights.shape) != 3:
         raise call.error(f"experts needs a 3-D stack, but w has shape {weights.shape}")
@@ -58,7 +59,7 @@ def read_experts(call: Call, w: Any) -> tuple[Matrix, int, int]:
 
 
 def dense_weights(call: Call, array: Operand) -> Weights:
-    """In place whenever the rows, or the columns, are contiguous."""
+    """Reads a float array in place if its rows or its columns are contiguous, or else copies it."""
     dtype = dense_dtype(array.dtype)
     rows, cols = math.prod(array.shape[:-1]), array.shape[-1]
     row_bytes = cols * dtype.itemsize

@@ -1,1 +1,1 @@
-"""The containers that operations read: quantized weights, and the storage of a KV cache."""
+"""The containers that operations read: quantized weights and activations, and KV caches."""

@@ -1,12 +1,13 @@
-"""Reads the bytes that a QTensor is to view, and the shape that is claimed for them."""
+"""Checks the arguments that a QTensor is built from: its bytes, shape and group size."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .._core.arrays import Array, Shape, lasting_array
+from .._core.arrays import Array, Shape, array_to_keep
 from .._core.checks import integer
+from .._core.formats import GROUP_SIZES
 
 
 def read_shape(function: str, shape: Any) -> Shape:
@@ -18,9 +19,9 @@ def read_shape(function: str, shape: Any) -> Shape:
 
 
 def bytes_of(function: str, name: str, data: Any) -> Array:
-    """Flat uint8, which may be kept."""
+    """The bytes of `data` as a flat uint8 array that is safe to keep after the call."""
     if isinstance(data, np.ndarray) or hasattr(data, "__dlpack__"):
-        array = lasting_array(function, name, data)
+        array = array_to_keep(function, name, data)
     else:
         try:
             array = np.asarray(memoryview(data))
@@ -35,3 +36,10 @@ def bytes_of(function: str, name: str, data: Any) -> Array:
             f"{function}: {name} must be contiguous to be viewed; use np.ascontiguousarray"
         )
     return array.reshape(-1).view(np.uint8)
+
+
+def read_group_size(function: str, group_size: object) -> int:
+    size = integer(function, "group_size", group_size, 0)
+    if size not in GROUP_SIZES:
+        raise ValueError(f"{function}: group_size must be 32, 64 or 128, not {size}")
+    return size

@@ -1,24 +1,20 @@
-"""QTensor: weights in one of the formats, as views of their bytes."""
+"""QTensor: a view of quantized weights, with their format and shape."""
 
 from __future__ import annotations
 
 import copyreg
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import _fastq4
-from .._core import settings as _settings
-from .._core.arrays import Array, Floats, Shape, aligned_empty, lasting_array
+from .._core.arrays import Array, Floats, Shape, array_to_keep
 from .._core.checks import integer, is_integer, number
 from .._core.formats import (
-    BFLOAT16_BITS,
     BY_CODE,
-    GROUP_SIZES,
     SCALE_TYPES,
     TRAILER_BYTES,
     Format,
@@ -27,26 +23,37 @@ from .._core.formats import (
     find_format,
     type_letter,
 )
-from .._core.imports import late_import
 from .._core.primitives import Matrix
-from .buffers import bytes_of, read_shape
+from . import stored
+from .buffers import bytes_of, read_group_size, read_shape
+from .matrix import copied, relayout, standard_matrix, take_rows
 
-_PANEL = _fastq4.PANEL_ROWS
-_CHUNK_BYTES = 64 << 20  # Python sees Ctrl-C between chunks
+
+class MatmulOperand:
+    """The base of weights that support `@`. `_ops` sets its two methods, since they multiply."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # makes NumPy leave `array @ w` to `__rmatmul__`
+
+    __matmul__: ClassVar[Callable[[Any, ArrayLike], Floats]]
+    __rmatmul__: ClassVar[Callable[[Any, ArrayLike], Floats]]
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise TypeError("a QTensor is not an array; fastq4.dequantize(w) gives its values")
 
 
-class QTensor:
+class QTensor(MatmulOperand):
     """Weights of shape `(..., rows, cols)` in one of `formats()`.
 
-    Make one with `quantize`, `QTensor.from_buffer` or `QTensor.from_affine`. It keeps the memory
-    behind it alive, and those bytes must not change once it has been used.
+    Make one with `quantize`, `load`, `QTensor.from_buffer` or `QTensor.from_affine`. It keeps its
+    memory alive. Do not change those bytes after using it: a GPU may hold a copy of them.
+
+    `w @ x`, `x @ w.T` and `a @ w` multiply as in NumPy.
     """
 
-    __module__ = "fastq4"
     __slots__ = ("__weakref__", "_is_packed", "_matrix", "_shape")
-    __array_ufunc__ = None  # so that `a @ w` comes here
 
-    _matrix: Matrix  # every expert's rows, end to end
+    _matrix: Matrix  # a stack's experts are stored one after another, as one matrix
     _shape: Shape
     _is_packed: bool
 
@@ -57,9 +64,10 @@ class QTensor:
     def from_buffer(
         data: Any, format: str, shape: Sequence[int], *, scale: float | None = None
     ) -> QTensor:
-        """A view of existing bytes: an array, `bytes` or `mmap`, read-only or unaligned too.
+        """Views existing bytes as weights of shape `(..., rows, cols)`, without a copy.
 
-        A PyTorch tensor is copied. `scale` stands in for the 32-byte trailer of `i2_s`.
+        `data` is an array, `bytes` or `mmap`, and may be read-only or unaligned. A PyTorch tensor
+        is copied. For `i2_s`, `scale` can replace the 32-byte trailer that holds the scale.
         """
         function = "from_buffer"
         kind = find_format(function, format)
@@ -85,26 +93,27 @@ class QTensor:
             scales = np.array(number(function, "scale", scale), np.float32)
         elif has_trailer:
             scales = flat[size : size + 4].view(np.float32).reshape(())
-        return assemble(kind, shape, flat[:size].reshape(rows, row_bytes), scales)
+        data = flat[:size].reshape(rows, row_bytes)
+        return wrap(standard_matrix(kind, shape[-1], data, scales), shape)
 
     @staticmethod
     def from_affine(
         codes: Any, scales: Any, biases: Any, *, group_size: int = 64, bits: int = 4
     ) -> QTensor:
-        """A view of MLX's three arrays, where value = scale * code + bias.
+        """Views MLX's three arrays as weights, where value = scale * code + bias.
 
         `codes` is uint32 `(..., rows, cols * bits / 32)`. `scales` and `biases` are
-        `(..., rows, cols / group_size)` in float32, float16 or bfloat16; uint16 is bfloat16 bits.
-        PyTorch tensors are copied.
+        `(..., rows, cols / group_size)` in float32, float16 or bfloat16. uint16 is read as the
+        bits of bfloat16. PyTorch tensors are copied.
         """
         function = "from_affine"
         if integer(function, "bits", bits, 0) not in (4, 8):
             raise ValueError(f"{function}: bits must be 4 or 8, not {bits}")
         kind = find_format(function, f"affine{bits}")
         group_size = read_group_size(function, group_size)
-        codes = lasting_array(function, "codes", codes)
-        scales = lasting_array(function, "scales", scales)
-        biases = lasting_array(function, "biases", biases)
+        codes = array_to_keep(function, "codes", codes)
+        scales = array_to_keep(function, "scales", scales)
+        biases = array_to_keep(function, "biases", biases)
         if codes.dtype != np.uint32:
             raise TypeError(f"{function}: codes must be uint32, not {codes.dtype}")
         if codes.ndim < 2:
@@ -129,7 +138,8 @@ class QTensor:
             flat = bytes_of(function, name, array)
             planes.append(flat.view(array.dtype).reshape(rows, wanted[-1]))
         data = bytes_of(function, "codes", codes).reshape(rows, kind.row_bytes(cols))
-        return assemble(kind, (*wanted[:-1], cols), data, planes[0], planes[1], group_size)
+        matrix = standard_matrix(kind, cols, data, planes[0], planes[1], group_size)
+        return wrap(matrix, (*wanted[:-1], cols))
 
     @property
     def shape(self) -> Shape:
@@ -138,24 +148,27 @@ class QTensor:
 
     @property
     def ndim(self) -> int:
+        """2 for a matrix, and more for a stack of matrices."""
         return len(self._shape)
 
     @property
     def format(self) -> str:
+        """The format's name, as in `formats()`."""
         return self._format.name
 
     @property
     def group_size(self) -> int | None:
-        """The weights in a block, or in an affine format's group. `None` for dense formats."""
+        """The number of weights in a block or an affine group, or `None` for a float format."""
         return self._matrix.group_size or None
 
     @property
     def is_packed(self) -> bool:
+        """Whether it is in the layout that `pack` gives."""
         return self._is_packed
 
     @property
     def nbytes(self) -> int:
-        """The size in memory, with scales and any padding."""
+        """The size in bytes, including scales and any padding."""
         matrix = self._matrix
         if self._format.scaling is Scaling.TENSOR:
             return int(matrix.data.nbytes) + TRAILER_BYTES
@@ -191,11 +204,8 @@ class QTensor:
         """A lossless copy in the layout that the CPU kernels read fastest."""
         if self._format.scaling is not Scaling.NONE:
             return wrap(relayout(self._matrix, packed=True), self._shape, is_packed=True)
-        data = aligned_empty(
-            self._matrix.data.shape, np.uint8
-        )  # dense rows are fastest as they are
-        data[...] = self._matrix.data
-        return wrap(self._matrix._replace(data=data), self._shape, is_packed=True)
+        # Float rows are already in their fastest order, so they are only aligned.
+        return wrap(copied(self._matrix), self._shape, is_packed=True)
 
     @property
     def _format(self) -> Format:
@@ -215,7 +225,7 @@ class QTensor:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> QTensor:
-        """Views: `w[e]` is one expert of a stack, and `w[a:b]` a range of the first axis."""
+        """Returns a view: `w[e]` is one expert of a stack, and `w[a:b]` slices the first axis."""
         shape, first = self._shape, 0
         keys = list(key) if isinstance(key, tuple) else [key]
         if keys and keys[-1] is ...:
@@ -226,8 +236,10 @@ class QTensor:
             rows_in_each = math.prod(shape[1:-1])
             if isinstance(part, slice):
                 start, stop, step = part.indices(shape[0])
-                if step != 1 or not all(map(_is_everything, keys[place + 1 :])):
-                    raise ValueError("QTensor: only one range of whole rows, step 1, is a view")
+                if step != 1 or not all(map(_is_full_slice, keys[place + 1 :])):
+                    raise ValueError(
+                        "QTensor: only a range of whole rows, with step 1, can be sliced"
+                    )
                 shape, first = (max(stop - start, 0), *shape[1:]), first + start * rows_in_each
                 break
             if len(shape) == 2 or not is_integer(part):
@@ -242,27 +254,22 @@ class QTensor:
         matrix = take_rows(self._matrix, first, math.prod(shape[:-1]))
         return wrap(matrix, shape, self._is_packed)
 
-    def __matmul__(self, x: ArrayLike) -> Floats:
-        return _at(self, x)
-
-    def __rmatmul__(self, a: ArrayLike) -> Floats:
-        return _at(a, self)
-
-    def __array__(self, *_: object, **__: object) -> Array:
-        raise TypeError("a QTensor is not an array; fastq4.dequantize(w) gives its values")
-
     def __copy__(self) -> QTensor:
         return wrap(self._matrix, self._shape, self._is_packed)
 
     def __deepcopy__(self, memo: object) -> QTensor:
-        return wrap(_storage().copied(self._matrix), self._shape, self._is_packed)
+        return wrap(copied(self._matrix), self._shape, self._is_packed)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        state = _storage().pickled_state(self, operator.index(protocol))
+        state = stored.pickled_state(
+            self._standard(), self._shape, self._is_packed, operator.index(protocol)
+        )
         return copyreg.__newobj__, (QTensor,), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        w = _storage().unpickled(state)
+        w = wrap(*stored.unpickled(state))
+        if state.get("pack"):
+            w = w.pack()
         self._matrix, self._shape, self._is_packed = w._matrix, w._shape, w._is_packed
 
     def __repr__(self) -> str:
@@ -271,12 +278,10 @@ class QTensor:
         return f"QTensor({self.format}, shape={self.shape}{group}{packed})"
 
 
-class Transposed:
+class Transposed(MatmulOperand):
     """`w.T`, which any product accepts as weights."""
 
     __slots__ = ("T",)
-    __array_ufunc__ = None
-    __array__ = QTensor.__array__
     ndim = 2
 
     def __init__(self, tensor: QTensor) -> None:
@@ -286,12 +291,6 @@ class Transposed:
     def shape(self) -> Shape:
         return self.T.shape[::-1]
 
-    def __matmul__(self, x: ArrayLike) -> Floats:
-        return _at(self, x)
-
-    def __rmatmul__(self, a: ArrayLike) -> Floats:
-        return _at(a, self)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.T, "T")
 
@@ -299,86 +298,12 @@ class Transposed:
         return f"{self.T!r}.T"
 
 
-def _storage() -> Any:
-    with late_import():
-        from . import stored as _stored
-
-    return _stored
-
-
-def _is_everything(key: object) -> bool:
+def _is_full_slice(key: object) -> bool:
     return isinstance(key, slice) and key == slice(None)
 
 
-def _at(left: object, right: object) -> Floats:
-    from .._ops.products import at_operator  # which needs this module
-
-    return at_operator(left, right)
-
-
 def wrap(matrix: Matrix, shape: Shape, is_packed: bool = False) -> QTensor:
+    """Makes a QTensor from a matrix that has already been checked."""
     tensor = object.__new__(QTensor)
     tensor._matrix, tensor._shape, tensor._is_packed = matrix, shape, is_packed
     return tensor
-
-
-def assemble(
-    format: Format,
-    shape: Shape,
-    data: Array,
-    scales: Array | None = None,
-    biases: Array | None = None,
-    group_size: int = 0,
-) -> QTensor:
-    """A tensor in the standard layout, from arrays that have one row for each of its rows."""
-    if format.scaling in (Scaling.BLOCK, Scaling.TENSOR):
-        group_size = format.block_weights
-    if scales is not None and biases is not None and scales.dtype == BFLOAT16_BITS:
-        scales, biases = scales.view(np.uint16), biases.view(np.uint16)
-    scale_type = 0 if scales is None else SCALE_TYPES[scales.dtype.char]
-    rows, row_bytes = data.shape
-    layout = (format.code, False, 0, rows, shape[-1], row_bytes, group_size, scale_type)
-    return wrap(Matrix(*layout, data, scales, biases), shape)
-
-
-def take_rows(matrix: Matrix, first: int, count: int) -> Matrix:
-    """A view of some rows. If packed, it holds the whole panels that they lie in."""
-    unit = _PANEL if matrix.packed else 1
-    first += matrix.first_row
-    kept = slice(first - first % unit, -(-(first + count) // unit) * unit)
-    view = matrix._replace(first_row=first % unit, rows=count, data=matrix.data[kept])
-    if matrix.biases is None:
-        return view
-    return view._replace(scales=matrix.scales[kept], biases=matrix.biases[kept])
-
-
-def row_chunks(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
-    """(first, count) for stretches of whole panels."""
-    step = max(_CHUNK_BYTES // max(row_bytes, 1) // _PANEL, 1) * _PANEL
-    return ((first, min(step, rows - first)) for first in range(0, rows, step))
-
-
-def relayout(source: Matrix, *, packed: bool) -> Matrix:
-    def plane_like(plane: Array) -> Array:
-        rows = -(-source.rows // _PANEL) * _PANEL if packed else source.rows
-        made = aligned_empty((rows, plane.shape[1]), plane.dtype)
-        made[-_PANEL:] = 0  # the padding
-        return made
-
-    if not isinstance(source.data, np.ndarray):
-        raise TypeError("QTensor: repacking cannot be traced; do it outside the compiled function")
-    target = source._replace(packed=packed, first_row=0, data=plane_like(source.data))
-    if source.biases is not None:
-        target = target._replace(scales=plane_like(source.scales), biases=plane_like(source.biases))
-    elif source.scales is not None:
-        target = target._replace(scales=source.scales.copy())  # or it would pin the source's memory
-    for chunk in row_chunks(source.rows, source.row_bytes):
-        _fastq4.repack(take_rows(source, *chunk), take_rows(target, *chunk), _settings.current())
-    return target
-
-
-def read_group_size(function: str, group_size: object) -> int:
-    size = integer(function, "group_size", group_size, 0)
-    if size not in GROUP_SIZES:
-        raise ValueError(f"{function}: group_size must be 32, 64 or 128, not {size}")
-    return size

@@ -12,30 +12,30 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import Array, Shape, aligned_copy
+from .._core.arrays import Array, Shape
 from .._core.checks import choice
-from .._core.formats import Format, Scaling, check_columns, find_format
+from .._core.formats import BY_CODE, Format, Scaling, check_columns, find_format
 from .._core.primitives import BF16, F16, F32, Matrix
-from .buffers import bytes_of, read_shape
-from .qtensor import QTensor, assemble, read_group_size
+from .buffers import bytes_of, read_group_size, read_shape
+from .matrix import PLANES, standard_matrix
 
-Header = dict[str, Any]  # only what JSON can hold
+Header = dict[str, Any]  # must be valid JSON
 
 VERSION = 1
-PLANES = ("data", "scales", "biases")
 _SCALE_NAMES = {F32: "float32", F16: "float16", BF16: "bfloat16"}
 _SCALE_DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
 
 
-def header_of(w: QTensor) -> Header:
-    header: Header = {"version": VERSION, "format": w.format, "shape": list(w.shape)}
-    if w._format.scaling is Scaling.GROUP:
-        header |= {"group_size": w.group_size, "scale_type": _SCALE_NAMES[w._matrix.scale_type]}
+def header_of(matrix: Matrix, shape: Shape) -> Header:
+    format = BY_CODE[matrix.format]
+    header: Header = {"version": VERSION, "format": format.name, "shape": list(shape)}
+    if format.scaling is Scaling.GROUP:
+        header |= {"group_size": matrix.group_size, "scale_type": _SCALE_NAMES[matrix.scale_type]}
     return header
 
 
 def planes_of(matrix: Matrix) -> dict[str, Array]:
-    """uint8 views of the arrays that the matrix has, in whichever layout it is."""
+    """The matrix's arrays by name, viewed as uint8, in the layout that they have."""
     arrays = ((name, getattr(matrix, name)) for name in PLANES)
     return {name: np.atleast_1d(a).view(np.uint8) for name, a in arrays if a is not None}
 
@@ -52,8 +52,10 @@ def read_header(function: str, header: Mapping[str, Any]) -> tuple[Format, Shape
     return find_format(function, header.get("format")), read_shape(function, header.get("shape"))
 
 
-def restore(function: str, header: Mapping[str, Any], planes: Mapping[str, Any]) -> QTensor:
-    """A view of `planes`, which are buffers of any shape, once their sizes have been checked."""
+def restore(
+    function: str, header: Mapping[str, Any], planes: Mapping[str, Any]
+) -> tuple[Matrix, Shape]:
+    """Checks the sizes of `planes`, which are buffers of any shape, and views them as a matrix."""
     kind, shape = read_header(function, header)
     rows, cols = math.prod(shape[:-1]), shape[-1]
 
@@ -79,33 +81,23 @@ def restore(function: str, header: Mapping[str, Any], planes: Mapping[str, Any])
         scales, biases = (plane(name, dtype, rows, cols // group_size) for name in PLANES[1:])
     elif kind.scaling is Scaling.TENSOR:
         scales = plane("scales", np.float32)
-    return assemble(kind, shape, data, scales, biases, group_size)
+    return standard_matrix(kind, cols, data, scales, biases, group_size), shape
 
 
-def copied(matrix: Matrix) -> Matrix:
-    """The same layout, in memory of its own."""
-    copies: dict[str, Any] = {}
-    for name in PLANES:
-        if (plane := getattr(matrix, name)) is not None:
-            copies[name] = aligned_copy(plane)
-    return matrix._replace(**copies)
-
-
-def pickled_state(w: QTensor, protocol: int) -> dict[str, Any]:
-    """Built-in types only, so that it loads under any version of NumPy."""
+def pickled_state(matrix: Matrix, shape: Shape, pack: bool, protocol: int) -> dict[str, Any]:
+    """The state of an unpacked matrix. It has only built-in types, to load under any NumPy."""
     as_buffer: Any = pickle.PickleBuffer if protocol >= 5 else np.ndarray.tobytes
-    matrix = w._standard()
-    state = header_of(w) | {"pack": w.is_packed}
+    state = header_of(matrix, shape) | {"pack": pack}
     if matrix.scales is not None and matrix.scales.dtype.char == "E":
         state["ml_dtypes"] = True
     return state | {name: as_buffer(a.reshape(-1)) for name, a in planes_of(matrix).items()}
 
 
-def unpickled(state: Mapping[str, Any]) -> QTensor:
-    w = restore("unpickling a QTensor", state, state)
+def unpickled(state: Mapping[str, Any]) -> tuple[Matrix, Shape]:
+    matrix, shape = restore("unpickling a QTensor", state, state)
     if state.get("ml_dtypes"):
-        with contextlib.suppress(ImportError):  # the scales then stay as bits
-            dtype, matrix = importlib.import_module("ml_dtypes").bfloat16, w._matrix
+        with contextlib.suppress(ImportError):  # without it, the scales stay uint16
+            dtype = importlib.import_module("ml_dtypes").bfloat16
             scales, biases = matrix.scales.view(dtype), matrix.biases.view(dtype)
-            w._matrix = matrix._replace(scales=scales, biases=biases)
-    return w.pack() if state.get("pack") else w
+            matrix = matrix._replace(scales=scales, biases=biases)
+    return matrix, shape

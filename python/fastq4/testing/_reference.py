@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._core.arrays import Array
-from .._layers.transformer import Layer
-from .._ops.attention import KVCache
-from .._ops.quantize import Q8
+from .._layers import Layer
+from .._ops.kv_cache import KVCache
+from .._tensor.q8 import Q8
 from .._tensor.qtensor import QTensor
 from ._decoders import decode
 
@@ -189,8 +189,8 @@ class Reference:
         k = turn(norm(split(project(layer.k, h, layer.k_bias), layer.kv_heads), layer.k_norm))
         v = split(project(layer.v, h, layer.v_bias), layer.kv_heads)
         if cache is not None:
-            k = np.concatenate([cache._keys[:position], k.astype(cache.dtype)])
-            v = np.concatenate([cache._values[:position], v.astype(cache.dtype)])
+            k = np.concatenate([cache._state.keys[:position], k.astype(cache.dtype)])
+            v = np.concatenate([cache._state.values[:position], v.astype(cache.dtype)])
         h = self.causal_attention(q, k, v, scale=layer.attn_scale, window=layer.window)
         h = norm(h.reshape(len(h), h.shape[1] * h.shape[2]), layer.attn_sub_norm)
         y = y + norm(project(layer.o, h, layer.o_bias), layer.post_attn_norm)

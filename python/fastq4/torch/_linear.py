@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from .._core.arrays import (
     FLOAT32,
+    array_to_keep,
     as_array,
     check_real,
     check_weight_dtype,
     clean,
     dense_dtype,
-    lasting_array,
 )
 from .._core.checks import choice
 from .._core.formats import DENSE_FORMATS, type_letter
@@ -168,7 +168,7 @@ def _read_weights(w: Any) -> QTensor:
             "in_features); pass it without .T, or quantize the transposed floats"
         )
     if not isinstance(w, QTensor):
-        array = lasting_array("Linear", "w", w)
+        array = array_to_keep("Linear", "w", w)
         check_weight_dtype("Linear", "w", w, array.dtype)
         if array.ndim < 2:
             raise ValueError(f"Linear: w must be a matrix, but has shape {array.shape}")

@@ -19,8 +19,9 @@ from .. import _fastq4
 from .._core.arrays import Array
 from .._core.checks import integer
 from .._core.formats import Scaling
-from .._tensor.qtensor import QTensor, take_rows, wrap
-from .._tensor.stored import PLANES, Header, header_of, planes_of, read_header, restore
+from .._tensor.matrix import PLANES, take_rows
+from .._tensor.qtensor import QTensor, wrap
+from .._tensor.stored import Header, header_of, planes_of, read_header, restore
 
 OpArguments = tuple[Tensor, Tensor | None, Tensor | None, str]  # data, scales, biases, layout
 
@@ -48,7 +49,7 @@ class LayerWeights:
 
     @staticmethod
     def of(w: QTensor) -> "LayerWeights":
-        return LayerWeights(w, header_of(w), w.is_packed)
+        return LayerWeights(w, header_of(w._matrix, w.shape), w.is_packed)
 
     @property
     def device(self) -> torch.device:
@@ -73,7 +74,9 @@ def _as_tensor(plane: Array) -> Tensor:
 def _arguments_of(w: QTensor) -> OpArguments:
     matrix = w._matrix
     tensors = {name: _as_tensor(plane) for name, plane in planes_of(matrix).items()}
-    layout = header_of(w) | ({"first_packed_row": matrix.first_row} if matrix.packed else {})
+    layout = header_of(matrix, w.shape)
+    if matrix.packed:
+        layout["first_packed_row"] = matrix.first_row
     return tensors["data"], tensors.get("scales"), tensors.get("biases"), json.dumps(layout)
 
 
@@ -103,11 +106,10 @@ def qtensor_from(
     header, given = json.loads(layout), zip(PLANES, (data, scales, biases), strict=True)
     planes = {name: plane.numpy() for name, plane in given if plane is not None}
     if "first_packed_row" not in header:
-        return restore("Linear", header, planes)
+        return wrap(*restore("Linear", header, planes))
     panel, (rows, cols) = _fastq4.PANEL_ROWS, shape_from_layout(layout)
     first = integer("Linear", "first_packed_row", header["first_packed_row"], 0, panel - 1)
-    panels = restore(
-        "Linear", header | {"shape": [-(-(first + rows) // panel) * panel, cols]}, planes
-    )
+    padded = header | {"shape": [-(-(first + rows) // panel) * panel, cols]}
+    panels = wrap(*restore("Linear", padded, planes))
     matrix = panels._matrix._replace(packed=panels._format.scaling is not Scaling.NONE)
     return wrap(take_rows(matrix, first, rows), (rows, cols), is_packed=True)

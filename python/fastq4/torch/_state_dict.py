@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._tensor.matrix import PLANES, copied
 from .._tensor.qtensor import wrap
-from .._tensor.stored import PLANES, Header, copied, planes_of, read_header, restore
+from .._tensor.stored import Header, planes_of, read_header, restore
 from ._operands import LayerWeights
 
 _PARTS = ("header", *PLANES)
@@ -57,5 +58,5 @@ def read_entries(name: str, entries: Mapping[str, Any], like: LayerWeights) -> L
             f"{name}: the state dict has {_describe(header)}, "
             f"but the layer has {_describe(like.header)}"
         )
-    w = restore(name, header, planes)
+    w = wrap(*restore(name, header, planes))
     return LayerWeights.of(w.pack() if like.pack else wrap(copied(w._matrix), w.shape))

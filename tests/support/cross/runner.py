@@ -14,9 +14,10 @@ from pathlib import Path
 import fastq4
 from fastq4 import _fastq4
 from fastq4._backends import dispatch as _dispatch
+from fastq4._backends import single_step
 from fastq4._backends.gpu.memory import address_of
 from fastq4._backends.gpu.plan import bounds
-from fastq4._core.primitives import CODES, Dequantize
+from fastq4._core.primitives import Dequantize
 from support import builds as tools
 from support.sampling import EVERYTHING
 
@@ -124,17 +125,9 @@ class Runner:
 _runners = {}
 
 
-def _operands_of(field):
-    if isinstance(field, tuple):
-        return [operand for item in field for operand in _operands_of(item)]
-    return [field] * hasattr(field, "strides")
-
-
-def _one_step(step):
-    arrays = {id(array): array for array in _operands_of(step)}
-    slots = {identity: 1 + index for index, identity in enumerate(arrays)}
-    program = _fastq4.Program([(CODES[type(step)], step)], lambda a: (slots[id(a)], 0), 0)
-    return program, list(arrays.values())
+def _as_program(step):
+    pattern, arrays = single_step.separate_arrays(step)
+    return _dispatch.Program([pattern], single_step.locate, 0).native, arrays
 
 
 def take_over(name, monkeypatch, kind=None):
@@ -148,7 +141,7 @@ def take_over(name, monkeypatch, kind=None):
     def run_there(function, settings, native, *arguments):
         if settings.isa == 0:
             return run_on_cpu(function, settings, native, *arguments)
-        work = _one_step(arguments[1]) if native is _fastq4.run else (native.__self__, *arguments)
+        work = _as_program(arguments[1]) if native is _fastq4.run else (native.__self__, *arguments)
         status, _ = runner.run(*work, settings)
         if status == _NOT_IN_SAMPLE:
             return run_on_cpu(function, settings, native, *arguments)
@@ -158,7 +151,7 @@ def take_over(name, monkeypatch, kind=None):
         if settings.isa == 0:
             return encode(matrix, floats, settings)
         carrier = Dequantize(matrix, None, matrix.rows, 1.0, floats)
-        status, row = runner.run(*_one_step(carrier), settings, encodes=True)
+        status, row = runner.run(*_as_program(carrier), settings, encodes=True)
         if status == _NOT_IN_SAMPLE:
             return encode(matrix, floats, settings)
         if status == _UNQUANTIZABLE:

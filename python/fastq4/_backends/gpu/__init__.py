@@ -2,12 +2,12 @@
 
 from .device import BACKENDS, Device, find_device, open_device
 from .facts import Unusable
-from .program import Program, single_step
+from .program import GpuProgram, single_step
 
 __all__ = [
     "BACKENDS",
     "Device",
-    "Program",
+    "GpuProgram",
     "Unusable",
     "find_device",
     "open_device",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ..._core.arrays import Array, owner_of
+from ..._tensor.kv_state import CacheMemory
 from .facts import Facts
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ def address_of(array: Array) -> int:
 
 
 def _is_on_the_heap(array: Array) -> bool:
-    return isinstance(owner_of(array), np.ndarray | bytes | bytearray)
+    return isinstance(owner_of(array), np.ndarray | bytes | bytearray | CacheMemory)
 
 
 class Memory:

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from ..._core.arrays import Array
 from ..._core.primitives import Matrix, Operand
+from .. import Locate
 from .device import Device
 from .memory import too_large
 from .shaders import Pipeline
-
-Locate = Callable[[Operand], tuple[int, int]]  # to a slot and an offset; slot 0 is scratch
 
 # What gets a place on the device: a slot's array, or if that is too large, a range of its bytes.
 Part = tuple[int, tuple[int, int] | None]

@@ -1,9 +1,7 @@
 """Runs a list of steps on a GPU: plans them once, and records once for each set of weights."""
 
 import ctypes
-import dataclasses
 import functools
-import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from ..._core import primitives as steps
-from ..._core.arrays import Array, Shape
+from ..._core.arrays import Array
 from ..._core.primitives import Matrix, Step
-from ..._tensor.qtensor import relayout
+from ..._tensor.matrix import relayout
+from .. import Locate
+from ..profiler import Timing
+from ..single_step import locate, separate_arrays
 from . import elementwise, products
 from .attention import attention
 from .device import Device
 from .memory import Memory, address_of
-from .plan import IndexCheck, Layout, Locate, Plan
-from .recording import Recording, Timing
+from .plan import IndexCheck, Layout, Plan
+from .recording import Recording
 
 _MOST_PLANS, _MOST_SINGLE_STEPS = 16, 512
 
@@ -39,7 +40,7 @@ _PLANNERS: dict[type, Any] = {
 }
 
 
-class Program:
+class GpuProgram:
     """Takes what the CPU's program does. Slot `i` of a run is `arrays[i - 1]`."""
 
     def __init__(self, steps: Sequence[Step], locate: Locate, arena_bytes: int) -> None:
@@ -80,42 +81,17 @@ class Program:
         return self._plans[device, layout]
 
 
-@dataclasses.dataclass(frozen=True)
-class _StandIn:
-    """All that a plan asks of an array."""
-
-    slot: int
-    shape: Shape
-    strides: Shape
-    dtype: np.dtype[Any]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
-def _with_stand_ins(field: Any, arrays: dict[int, Array]) -> Any:
-    """Collects the arrays by id, in the order of their slots."""
-    if isinstance(field, tuple):
-        return getattr(type(field), "_make", tuple)([_with_stand_ins(f, arrays) for f in field])
-    if not isinstance(field, np.ndarray):
-        return field
-    arrays[id(field)] = field
-    return _StandIn(1 + list(arrays).index(id(field)), field.shape, field.strides, field.dtype)
-
-
-def single_step(device: Device, step: Step) -> tuple[Program, list[Array]]:
+def single_step(device: Device, step: Step) -> tuple[GpuProgram, list[Array]]:
     """A direct call's program, which serves every call like it, and the arrays of this one."""
-    arrays: dict[int, Array] = {}
-    pattern = _with_stand_ins(step, arrays)
+    pattern, arrays = separate_arrays(step)
     key = type(step), pattern, *(f.hex() for f in step if isinstance(f, float))  # -0.0 is not 0.0
     with device.lock:
         programs = device.single_steps
         if key not in programs:
             if len(programs) >= _MOST_SINGLE_STEPS:
                 del programs[next(iter(programs))]
-            programs[key] = Program([pattern], lambda operand: (operand.slot, 0), 0)
-        return programs[key], list(arrays.values())
+            programs[key] = GpuProgram([pattern], locate, 0)
+        return programs[key], arrays
 
 
 def _check_indices(check: IndexCheck, array: Array) -> None:

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._core.arrays import Array
-from ..._tensor.cache_copies import CacheCopy, add_copy, find_copy
+from ..._tensor.kv_state import DeviceCopy, add_copy, find_copy
+from ..profiler import Timing
 from .device import Device
 from .memory import Memory, Place, address_of
 from .plan import SCRATCH, Layout, Part, Plan, Use, aligned
-
-Timing = tuple[str, int, int]  # a name, nanoseconds and bytes
 
 
 class _Staged(NamedTuple):
@@ -28,7 +27,7 @@ class _Mirrored(NamedTuple):
     """An array that is in the device's copy of a cache, and how much of the cache it needs."""
 
     slot: int
-    copy: CacheCopy
+    copy: DeviceCopy
     is_view: bool
     needed_bytes: int
 
@@ -133,7 +132,7 @@ class Recording:
         for append, at, echo in zip(self._appends, rows_at, self._echoes, strict=True):
             ctypes.memmove(address_of(slots[append.slot]) + at, echo, append.size)
         for copy, size in current:
-            copy.current_bytes = max(copy.current_bytes, size)
+            copy.valid_bytes = max(copy.valid_bytes, size)
         if not ns:
             return []
         bytes_in = device.memory.uploaded_bytes - uploaded + sum(s.size for s in self._inputs)
@@ -147,7 +146,7 @@ class Recording:
 
     def _update_caches(
         self, memory: Memory, slots: list[Any], rows_at: list[int]
-    ) -> list[tuple[CacheCopy, int]]:
+    ) -> list[tuple[DeviceCopy, int]]:
         """Uploads what was appended elsewhere. Returns what will be current after the run."""
         written: dict[int, tuple[int, int]] = {}
         for append, at in zip(self._appends, rows_at, strict=True):
@@ -155,9 +154,9 @@ class Recording:
         current = []
         for slot, copy, is_view, needed in self._mirrored:
             first, end = written.get(slot, (needed, needed))
-            if copy.current_bytes < first:
+            if copy.valid_bytes < first:
                 storage = slots[slot].base if is_view else slots[slot]
-                memory.upload(copy.place, storage, copy.current_bytes, first)
+                memory.upload(copy.place, storage, copy.valid_bytes, first)
             current.append((copy, end))
         return current
 

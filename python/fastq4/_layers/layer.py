@@ -1,0 +1,114 @@
+"""Layer: the weights and settings of one transformer layer, with their shapes checked."""
+
+from dataclasses import dataclass
+
+from .._core import _fastq4
+from .._core.arrays import Shape
+from .._core.checks import choice, integer, number
+from .._core.primitives import ACTIVATIONS
+from .._core.signatures import hide_annotations
+from .._ops.call import Call, begin
+from .._ops.elementwise import ROPE_STYLES
+from .._ops.weights import Weight
+from .composite import OptionalVector, as_operand, check_shape, matrix_shape
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Layer:
+    """The weights and settings of one transformer layer. `full_layer` shows where each is used.
+
+    Matrices are QTensors or float arrays, and the rest are vectors:
+
+        q                                (heads * head_dim, hidden)
+        k, v                             (kv_heads * head_dim, hidden)
+        o                                (hidden, heads * head_dim)
+        gate, up                         (intermediate, hidden)
+        down                             (hidden, intermediate)
+        q_bias, k_bias, v_bias, o_bias   one value for each row of its matrix
+        attn_norm, post_attn_norm        (hidden,)
+        ffn_norm, post_ffn_norm          (hidden,)
+        q_norm, k_norm                   (head_dim,)
+        attn_sub_norm                    (heads * head_dim,)
+        ffn_sub_norm                     (intermediate,)
+        rope_factors                     (head_dim / 2,)
+
+    A norm or bias that is `None` is skipped. Norm weights multiply as given, without adding 1.
+    The settings mean what they do in `rms_norm`, `geglu`, `causal_attention` and `rope`.
+    """
+
+    q: Weight
+    k: Weight
+    v: Weight
+    o: Weight
+    gate: Weight
+    up: Weight
+    down: Weight
+    heads: int
+    kv_heads: int
+    q_bias: OptionalVector = None
+    k_bias: OptionalVector = None
+    v_bias: OptionalVector = None
+    o_bias: OptionalVector = None
+    attn_norm: OptionalVector = None
+    q_norm: OptionalVector = None
+    k_norm: OptionalVector = None
+    attn_sub_norm: OptionalVector = None
+    post_attn_norm: OptionalVector = None
+    ffn_norm: OptionalVector = None
+    ffn_sub_norm: OptionalVector = None
+    post_ffn_norm: OptionalVector = None
+    eps: float = 1e-6
+    activation: str = "silu"
+    attn_scale: float | None = None
+    window: int | None = None
+    rope_base: float = 10000.0
+    rope_style: str = "half"
+    rope_factors: OptionalVector = None
+
+    def __post_init__(self) -> None:
+        call, fields = begin("Layer", None), vars(self)
+        for name in ("heads", "kv_heads", *(("window",) if self.window is not None else ())):
+            fields[name] = integer("Layer", name, fields[name], 1)
+        fields["eps"] = number("Layer", "eps", self.eps, least=0)
+        fields["rope_base"] = number("Layer", "rope_base", self.rope_base, least=1)
+        if self.attn_scale is not None:
+            fields["attn_scale"] = number("Layer", "attn_scale", self.attn_scale)
+        choice("Layer", "activation", self.activation, ACTIVATIONS)
+        choice("Layer", "rope_style", self.rope_style, ROPE_STYLES)
+
+        fields["q"], fields["gate"] = (as_operand(call, n, fields[n]) for n in ("q", "gate"))
+        for name, (shape, meaning) in self._shapes(call).items():
+            if fields[name] is not None or len(shape) == 2:
+                fields[name] = as_operand(call, name, fields[name])
+                check_shape(call, name, fields[name], shape, meaning)
+
+    def _shapes(self, call: Call) -> dict[str, tuple[Shape, str]]:
+        """The shape that each field must have, given `q` and `gate`, and its description."""
+        q_width, hidden = matrix_shape(call, "q", self.q)
+        inner = matrix_shape(call, "gate", self.gate)[0]
+        dim, remainder = divmod(q_width, self.heads)
+        if remainder or dim % 2 or not dim:
+            raise call.error(f"q has {q_width} rows, which are not {self.heads} heads of even size")
+        if dim > _fastq4.MAX_HEAD_DIM:
+            raise call.error(f"the head size is {dim}, but the most is {_fastq4.MAX_HEAD_DIM}")
+        if self.heads % self.kv_heads:
+            raise call.error(
+                f"heads ({self.heads}) is not a multiple of kv_heads ({self.kv_heads})"
+            )
+        kv_width = self.kv_heads * dim
+        groups: list[tuple[str, Shape, str]] = [
+            ("k v", (kv_width, hidden), "(kv_heads * head_dim, hidden)"),
+            ("o", (hidden, q_width), "(hidden, heads * head_dim)"),
+            ("gate up", (inner, hidden), "(intermediate, hidden)"),
+            ("down", (hidden, inner), "(hidden, intermediate)"),
+            ("q_bias attn_sub_norm", (q_width,), "(heads * head_dim,)"),
+            ("k_bias v_bias", (kv_width,), "(kv_heads * head_dim,)"),
+            ("o_bias attn_norm post_attn_norm ffn_norm post_ffn_norm", (hidden,), "(hidden,)"),
+            ("q_norm k_norm", (dim,), "(head_dim,)"),
+            ("ffn_sub_norm", (inner,), "(intermediate,)"),
+            ("rope_factors", (dim // 2,), "(head_dim / 2,)"),
+        ]
+        return {name: (shape, why) for names, shape, why in groups for name in names.split()}
+
+
+hide_annotations(Layer.__init__)

@@ -1,0 +1,171 @@
+"""KVCache: the keys and values that attention reads while decoding."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from .._core import _fastq4
+from .._core.arrays import FLOAT16, FLOAT32, INT64, Array
+from .._core.checks import integer
+from .._core.primitives import F16, F32, Copy, Operand
+from .._core.tracing import refuse_while_tracing, tracing
+from .._tensor.kv_state import KVState
+from .call import Call, begin
+from .elementwise import split_heads
+
+ELEMENT_TYPES = {FLOAT16: F16, FLOAT32: F32}
+
+
+class KVCache:
+    """Keys and values for up to `capacity` positions, each `(kv_heads, head_dim)`.
+
+    `dtype` is "float16" or "float32". A cache holds one sequence, so only one thread at a time
+    may append to it.
+    """
+
+    _state: KVState
+
+    def __init__(
+        self, capacity: int, kv_heads: int, head_dim: int, dtype: DTypeLike = "float16"
+    ) -> None:
+        shape = (
+            integer("KVCache", "capacity", capacity, 1),
+            integer("KVCache", "kv_heads", kv_heads, 1),
+            integer("KVCache", "head_dim", head_dim, 1, _fastq4.MAX_HEAD_DIM),
+        )
+        if dtype not in ("float16", "float32", np.float16, np.float32):
+            raise ValueError(f"KVCache: dtype must be 'float16' or 'float32', not {dtype!r}")
+        refuse_while_tracing("KVCache: making one", "pass it to the compiled function")
+        self._state = KVState.empty(shape, np.dtype(dtype))
+
+    @property
+    def capacity(self) -> int:
+        """The most positions that it can hold."""
+        return int(self._state.keys.shape[0])
+
+    @property
+    def kv_heads(self) -> int:
+        """The number of key heads, which is also the number of value heads."""
+        return int(self._state.keys.shape[1])
+
+    @property
+    def head_dim(self) -> int:
+        """The size of each head."""
+        return int(self._state.keys.shape[2])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type in which keys and values are stored."""
+        return FLOAT16 if self._state.keys.dtype == FLOAT16 else FLOAT32
+
+    @property
+    def position(self) -> int:
+        """How many positions it holds. In a compiled function this is a run-time value."""
+        if tracing.tracer is None:
+            return self._state.length
+        return _next_position(begin("KVCache.position", None).cache(self)._state)
+
+    def append(self, k: ArrayLike, v: ArrayLike) -> tuple[Array, Array]:
+        """Stores keys and values of shape `(seq, kv_heads, head_dim)`.
+
+        Returns read-only views of all keys and values so far: `(position, kv_heads, head_dim)`.
+        """
+        call = begin("KVCache.append", None)
+        cache = call.cache(self)
+        state = cache._state
+        keys, values = read_keys_and_values(call, k, v)
+        rows, kv_heads, head_dim = split_heads(call, "k", keys.shape)
+        if (kv_heads, head_dim) != state.keys.shape[1:]:
+            raise call.error(
+                f"k has shape {keys.shape}, but the cache holds "
+                f"(seq, {self.kv_heads}, {self.head_dim})"
+            )
+        position = _next_position(state)
+        if state.start is None:  # a compiled function does this at the start of each call
+            state.prepare_append(call.function, rows)
+            keys, values = _copy_if_inside(state, keys), _copy_if_inside(state, values)
+            position = np.array(position, INT64)
+
+        for new, stored in ((keys, state.keys), (values, state.values)):
+            source = new, ELEMENT_TYPES[new.dtype], (new.size,), (1,)
+            target = stored, ELEMENT_TYPES[stored.dtype], position, kv_heads * head_dim
+            call.run(Copy(*source, *target))
+        cache._state = state = state.advanced(rows)
+        return _rows_in_use(state, state.keys), _rows_in_use(state, state.values)
+
+    def truncate(self, n: int) -> None:
+        """Keeps only the first `n` positions."""
+        refuse_while_tracing("KVCache: reset and truncate", "call them between runs")
+        length = integer("KVCache.truncate", "n", n, 0, self._state.length)
+        self._state = self._state._replace(length=length)
+
+    def reset(self) -> None:
+        """Empties the cache."""
+        self.truncate(0)
+
+    def __repr__(self) -> str:
+        return (
+            f"KVCache(capacity={self.capacity}, kv_heads={self.kv_heads}, "
+            f"head_dim={self.head_dim}, dtype='{self.dtype}', position={self.position})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """These three names are the stored form of a cache, and must stay readable."""
+        stored = dict(vars(self))
+        state = stored.pop("_state")
+        return stored | {"_keys": state.keys, "_values": state.values, "_position": state.length}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        stored = dict(stored)
+        keys, values, length = (stored.pop(name) for name in ("_keys", "_values", "_position"))
+        state = KVState.empty(keys.shape, keys.dtype).advanced(length)
+        state.keys[:length], state.values[:length] = keys[:length], values[:length]
+        vars(self).update(stored, _state=state)
+
+
+class TracedRows:
+    """What `append` returns while tracing, when the number of rows in use is not known yet."""
+
+    def __init__(self, state: KVState, array: Operand) -> None:
+        self.state, self.array = state, array
+
+    def refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            "cached keys and values cannot be traced except into causal_attention, "
+            "since their length changes from call to call"
+        )
+
+    shape = property(refuse)
+    __array__ = __getitem__ = __len__ = __add__ = __mul__ = __matmul__ = reshape = refuse
+
+
+def read_keys_and_values(call: Call, k: Any, v: Any) -> tuple[Operand, Operand]:
+    """Both as contiguous float16 if they are both float16, and otherwise as float32."""
+    keys, values = call.reals("k", k), call.reals("v", v)
+    if keys.shape != values.shape:
+        raise call.error(f"k has shape {keys.shape}, but v has {values.shape}")
+    dtype = FLOAT16 if keys.dtype == values.dtype == FLOAT16 else FLOAT32
+    return call.convert(keys, dtype), call.convert(values, dtype)
+
+
+def _next_position(state: KVState) -> Operand:
+    if state.start is None:
+        return state.length
+    return state.start + state.length if state.length else state.start
+
+
+def _copy_if_inside(state: KVState, rows: Array) -> Array:
+    """After a `truncate`, new rows may be a view of the very rows that they will overwrite."""
+    is_inside = np.may_share_memory(rows, state.keys) or np.may_share_memory(rows, state.values)
+    return rows.copy() if is_inside else rows
+
+
+def _rows_in_use(state: KVState, array: Operand) -> Any:
+    if state.start is not None:
+        return TracedRows(state, array)
+    view = array[: state.length]
+    view.flags.writeable = False  # a GPU's copy of the cache would miss a write
+    return view

@@ -1,0 +1,80 @@
+"""The one representation of a KV cache, shared by the operations, the tracer and the GPUs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.arrays import Array, Shape
+from .._core.primitives import Operand
+
+
+class KVState(NamedTuple):
+    """The keys and values of one sequence, and how many of their rows are in use.
+
+    It is immutable. An append writes unused rows and then makes a new state, so a call that fails
+    leaves the old state valid.
+
+    The rows in use number `start + length`. While tracing, the arrays are traced values, `start`
+    is the cache's position when the compiled function is called, and `length` counts the rows
+    appended since. Otherwise `start` is None.
+    """
+
+    keys: Operand  # (capacity, kv_heads, head_dim)
+    values: Operand
+    length: int
+    start: Operand = None
+
+    @staticmethod
+    def empty(shape: Shape, dtype: np.dtype[Any]) -> KVState:
+        keys, values = (np.asarray(CacheMemory(shape, dtype)) for _ in range(2))
+        return KVState(keys, values, 0)
+
+    def advanced(self, rows: int) -> KVState:
+        return KVState(self.keys, self.values, self.length + rows, self.start)
+
+    def prepare_append(self, function: str, rows: int) -> None:
+        """Checks that `rows` more fit. Call it before any back end writes them."""
+        capacity = len(self.keys)
+        if self.length + rows > capacity:
+            raise ValueError(
+                f"{function}: the cache is full: it holds {self.length} of its capacity of "
+                f"{capacity} positions, and {rows} more do not fit"
+            )
+        for array in (self.keys, self.values):
+            for copy in array.base.device_copies.copy().values():
+                copy.valid_bytes = min(copy.valid_bytes, self.length * array.strides[0])
+
+
+@dataclass
+class DeviceCopy:
+    """A cache's keys or values in the memory of a GPU that cannot read the CPU's.
+
+    The CPU's rows are always up to date, because a GPU sends back what it appends. The copy is up
+    to date as far as the first row that another back end wrote.
+    """
+
+    place: Any
+    valid_bytes: int = 0
+
+
+class CacheMemory:
+    """The `base` of a cache's keys or values. It owns their device copies, so they go together."""
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self._array = np.zeros(shape, dtype)
+        self.__array_interface__ = self._array.__array_interface__
+        self.device_copies: dict[object, DeviceCopy] = {}
+
+
+def find_copy(array: Array | None, device: object) -> DeviceCopy | None:
+    """The device's copy of `array`, if that is all of a cache's keys or values and has one."""
+    memory = getattr(array, "base", None)
+    return memory.device_copies.get(device) if isinstance(memory, CacheMemory) else None
+
+
+def add_copy(array: Array, device: object, place: Any) -> None:
+    memory: Any = array.base
+    memory.device_copies[device] = DeviceCopy(place)

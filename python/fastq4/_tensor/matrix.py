@@ -1,0 +1,82 @@
+"""Builds, slices and repacks a `Matrix`: the form in which steps refer to weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._core import _fastq4, settings
+from .._core.arrays import Array, aligned_copy, aligned_empty
+from .._core.formats import BFLOAT16_BITS, SCALE_TYPES, Format, Scaling
+from .._core.primitives import Matrix
+
+PLANES = ("data", "scales", "biases")  # a matrix's arrays; most formats have only the first
+
+_PANEL = _fastq4.PANEL_ROWS
+_CHUNK_BYTES = 64 << 20  # Python handles Ctrl-C between chunks
+
+
+def standard_matrix(
+    format: Format,
+    cols: int,
+    data: Array,
+    scales: Array | None = None,
+    biases: Array | None = None,
+    group_size: int = 0,
+) -> Matrix:
+    """A matrix in the standard (unpacked) layout. `data` is uint8 `(rows, row_bytes)`."""
+    if format.scaling in (Scaling.BLOCK, Scaling.TENSOR):
+        group_size = format.block_weights
+    if scales is not None and biases is not None and scales.dtype == BFLOAT16_BITS:
+        scales, biases = scales.view(np.uint16), biases.view(np.uint16)
+    scale_type = 0 if scales is None else SCALE_TYPES[scales.dtype.char]
+    rows, row_bytes = data.shape
+    layout = (format.code, False, 0, rows, cols, row_bytes, group_size, scale_type)
+    return Matrix(*layout, data, scales, biases)
+
+
+def take_rows(matrix: Matrix, first: int, count: int) -> Matrix:
+    """A view of some rows. A packed view keeps the whole panels that contain them."""
+    unit = _PANEL if matrix.packed else 1
+    first += matrix.first_row
+    kept = slice(first - first % unit, -(-(first + count) // unit) * unit)
+    view = matrix._replace(first_row=first % unit, rows=count, data=matrix.data[kept])
+    if matrix.biases is None:
+        return view
+    return view._replace(scales=matrix.scales[kept], biases=matrix.biases[kept])
+
+
+def row_chunks(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
+    """Splits long work into chunks of whole panels. Yields each one's first row and row count."""
+    step = max(_CHUNK_BYTES // max(row_bytes, 1) // _PANEL, 1) * _PANEL
+    return ((first, min(step, rows - first)) for first in range(0, rows, step))
+
+
+def relayout(source: Matrix, *, packed: bool) -> Matrix:
+    """Copies a matrix into the packed or the standard layout."""
+
+    def plane_like(plane: Array) -> Array:
+        rows = -(-source.rows // _PANEL) * _PANEL if packed else source.rows
+        made = aligned_empty((rows, plane.shape[1]), plane.dtype)
+        made[-_PANEL:] = 0  # the last panel's padding rows
+        return made
+
+    if not isinstance(source.data, np.ndarray):
+        raise TypeError("QTensor: repacking cannot be traced; do it outside the compiled function")
+    target = source._replace(packed=packed, first_row=0, data=plane_like(source.data))
+    if source.biases is not None:
+        target = target._replace(scales=plane_like(source.scales), biases=plane_like(source.biases))
+    elif source.scales is not None:  # a view of the scale would keep all of the source alive
+        target = target._replace(scales=source.scales.copy())
+    for chunk in row_chunks(source.rows, source.row_bytes):
+        _fastq4.repack(take_rows(source, *chunk), take_rows(target, *chunk), settings.current())
+    return target
+
+
+def copied(matrix: Matrix) -> Matrix:
+    """Copies a matrix, keeping its layout."""
+    copies: dict[str, Any] = {}
+    for name in PLANES:
+        if (plane := getattr(matrix, name)) is not None:
+            copies[name] = aligned_copy(plane)
+    return matrix._replace(**copies)
