@@ -213,7 +213,7 @@ class NoCapsule:
         (Elsewhere(2), r"another device \(DLPack type 2\)"),
         (Elsewhere(8), "another device"),
         (torch.ones(32, 32).to_sparse(), "layout"),
-        (torch.ones(32, 32).to(torch.float8_e4m3fn), "dtype"),
+        (torch.ones(32, 32).to(torch.float8_e4m3fn), "(dtype|float8)"),
         (torch._efficientzerotensor((32, 32)), "no memory of its own"),
         (NoCapsule(), "returned a int"),
     ],

@@ -75,6 +75,7 @@ def test_inductor(model):
         assert_close(result_and_gradient(compiled, x), result_and_gradient(model, x))
 
 
+@pytest.mark.filterwarnings("ignore:.*get_attr")  # PyTorch 2.7 warns of any constant tensor
 @pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_exported_program_is_saved_with_the_standard_bytes(strict, model):
     batch = {0: torch.export.Dim("batch")}

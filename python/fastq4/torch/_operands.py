@@ -55,9 +55,14 @@ class LayerWeights:
     def device(self) -> torch.device:
         return self.arguments[0].device
 
-    @functools.cached_property
+    # A method, because PyTorch 2.7 cannot pass this object to a constant function as an argument.
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def export_arguments(self) -> OpArguments:
         """Unpacked arguments for `torch.export`, since a release may change the packed layout."""
+        return self._unpacked_arguments
+
+    @functools.cached_property
+    def _unpacked_arguments(self) -> OpArguments:
         w = self.w
         if w is None or not w._matrix.packed:
             return self.arguments

@@ -136,17 +136,21 @@ _transformable: Any = _Transformable.apply
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _export_arguments(weights: LayerWeights) -> OpArguments:
-    return weights.export_arguments
+def _dynamo_is_exporting() -> bool:
+    """Dynamo runs this, where it would trace `is_exporting()`, which PyTorch 2.7 takes to be always
+    true. That version also sets no flag during a strict export, so we ask Dynamo itself."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return torch.compiler.is_exporting() or InstructionTranslator.current_tx().export
 
 
 def graph_arguments(weights: LayerWeights) -> OpArguments:
     """Returns the operator arguments to record in a traced graph."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise RuntimeError("Linear: torch.jit.trace is not supported; use torch.export")
-    # Under torch.compile, older versions of PyTorch always return True from is_exporting().
-    exports = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-    return _export_arguments(weights) if exports else weights.arguments
+    in_dynamo = torch.compiler.is_dynamo_compiling()
+    exports = _dynamo_is_exporting() if in_dynamo else torch.compiler.is_exporting()
+    return weights.export_arguments() if exports else weights.arguments
 
 
 def is_traced() -> bool:
