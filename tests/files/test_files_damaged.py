@@ -44,9 +44,10 @@ def allocating_under(limit):
 
 
 def assert_refused(path, message, memory=1 << 20):
-    with allocating_under(memory), pytest.raises(FileFormatError, match=message) as caught:
-        fastq4.load(path)
-    assert str(caught.value).startswith(str(path)) and len(str(caught.value)) < 1000
+    for mmap in (True, False):
+        with allocating_under(memory), pytest.raises(FileFormatError, match=message) as caught:
+            fastq4.load(path, mmap=mmap)
+        assert str(caught.value).startswith(str(path)) and len(str(caught.value)) < 1000
 
 
 def by_message(cases):
@@ -185,6 +186,15 @@ def test_limits_apply_even_if_the_file_is_large_enough(content, message, tmp_pat
     (tmp_path / "m").unlink()
 
 
+def test_a_large_truncated_file_is_refused_before_its_tensors_are_read(tmp_path):
+    (tmp_path / "m").write_bytes(
+        tensors(record("a", (2**26,)), record("b", (2**26,), offset=2**28))
+    )
+    os.truncate(tmp_path / "m", 2**29)
+    assert_refused(tmp_path / "m", "truncated .* tensor 'b' needs")
+    (tmp_path / "m").unlink()
+
+
 def test_json_with_too_many_values_is_refused_before_parsing(tmp_path):
     (tmp_path / "m").write_bytes(safetensors_bytes(b'{"w": [' + b"[]," * 1_500_000 + b"[]]}"))
     assert_refused(tmp_path / "m", "brackets and commas; the limit is 4194304", memory=30 << 20)
@@ -284,7 +294,7 @@ def test_random_mutations_load_or_raise_file_format_error(sample, tmp_path, norm
                 content = mutate(content, rng)
             rewrite(path, content)
             try:
-                opened = fastq4.load(model)
+                opened = fastq4.load(model, mmap=rng.random() < 0.5)
             except FileFormatError as error:
                 assert str(error).isprintable()
                 refusals += 1

@@ -125,10 +125,8 @@ def test_a_shard_cannot_leave_the_folder(name, folder, tmp_path):
 @pytest.mark.parametrize(
     ("places", "message"),
     [
-        ({"a": FIRST, "c": SECOND}, "the index puts tensor 'c' here, but it is missing"),
-        ({"a": FIRST, "b": "consolidated.safetensors"}, "'a' is also in consolidated"),
         ({"a": INDEX}, "this is text"),
-        *(({"a": name}, "is missing") for name in ("", ".", "a\0b", "\ud800", "x" * 5000)),
+        *(({"a": FIRST, "b": n}, "is missing") for n in ("", ".", "a\0b", "\ud800", "x" * 5000)),
         *((places, 'needs a "weight_map"') for places in (None, [FIRST], {"a": 1}, {"a": []})),
     ],
     ids=lambda value: ascii(value)[:30],

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from .._core.arrays import FLOAT32, Array, Shape, clean
 from .._core.formats import BFLOAT16_BITS, formats
 from .._tensor.qtensor import QTensor
 from . import limits
-from .errors import file_error, quoted
-from .mapping import File
+from .errors import FileFormatError, file_error, quoted
+from .file import File
 
 Tensor = QTensor | Array
 
@@ -33,7 +32,7 @@ class Entry(Protocol):
     """A tensor as the file's header describes it. `view` builds the tensor on first use."""
 
     @property
-    def file(self) -> File: ...
+    def path(self) -> Path: ...
     @property
     def format(self) -> str: ...
     @property
@@ -46,7 +45,7 @@ class Entry(Protocol):
 
 
 class StoredTensor(NamedTuple):
-    """A tensor that occupies one contiguous byte range of a file."""
+    """The position of a tensor that occupies one contiguous byte range of a file."""
 
     file: File
     format: str
@@ -58,9 +57,19 @@ class StoredTensor(NamedTuple):
     def end(self) -> int:
         return self.start + (self.nbytes or 0)
 
+
+class RawTensor(NamedTuple):
+    """The `Entry` for a `StoredTensor`, with its bytes."""
+
+    path: Path
+    format: str
+    shape: Shape
+    nbytes: int | None
+    data: Array
+
     def array(self) -> Array:
         dtype = BFLOAT16_BITS if self.format == "bf16" else ARRAY_TYPES[self.format]
-        return self.file.data[self.start : self.end].view(dtype).reshape(self.shape)
+        return self.data.view(dtype).reshape(self.shape)
 
     def view(self) -> Tensor:
         if self.format in ARRAY_TYPES:
@@ -73,7 +82,15 @@ class StoredTensor(NamedTuple):
             raise ValueError(f"its type is {self.format}, which fastq4 does not support")
         # ggml omits leading dimensions of size 1, so a 1-D quantized tensor is a one-row matrix.
         shape = (1,) * (2 - len(self.shape)) + self.shape
-        return QTensor.from_buffer(self.file.data[self.start : self.end], self.format, shape)
+        return QTensor.from_buffer(self.data, self.format, shape)
+
+
+def read_tensors(tensors: Mapping[str, StoredTensor]) -> dict[str, RawTensor]:
+    """With `mmap=False` this reads the whole model, so call it after every header is checked."""
+    return {
+        name: RawTensor(t.file.path, t.format, t.shape, t.nbytes, t.file.read(t.start, t.end))
+        for name, t in tensors.items()
+    }
 
 
 def check_dimensions(file: File, name: str, count: int) -> None:
@@ -98,7 +115,7 @@ def check_byte_ranges(file: File, tensors: Mapping[str, StoredTensor]) -> None:
     """Checks that every tensor lies inside the file, and that no two overlap."""
     previous, previous_end = "", 0
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].start):
-        if tensor.end > file.data.size:
+        if tensor.end > file.size:
             raise file.truncated_error(f"tensor {quoted(name)}", tensor.end)
         if tensor.nbytes:
             if tensor.start < previous_end:
@@ -117,45 +134,93 @@ def join_shards(shards: Iterable[Mapping[str, StoredTensor]]) -> dict[str, Store
     return joined
 
 
+class Metadata(Mapping[str, Any]):
+    """A read-only dict. Unlike `types.MappingProxyType`, it can be pickled and copied."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def copy(self) -> dict[str, Any]:
+        return self._values.copy()
+
+    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self, **other}
+
+    def __ror__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**other, **self}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Metadata, (self._values,)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
 class Checkpoint(Mapping[str, Tensor]):
-    """A model's tensors by name, and its `metadata`. Both are read-only."""
+    """A model's tensors by name, and its `metadata`. Both are read-only.
+
+    A pickle or deep copy holds the tensors' bytes, and does not depend on the file.
+    """
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # Mapping.__eq__ would read every tensor
 
     def __init__(self, path: Path, entries: Mapping[str, Entry], metadata: dict[str, Any]) -> None:
-        self._path, self._entries, self._metadata = path, entries, metadata
-        # A GPU back end caches uploads by object, so each name must always give the same one.
-        self._tensors: dict[str, Tensor] = {}
+        self._path, self._entries, self._metadata = path, entries, Metadata(metadata)
+        self._names = dict.fromkeys(entries)
+        # The tensors built so far, or the error message for an unsupported one. A GPU back end
+        # caches uploads by object, so each name must always give the same object.
+        self._built: dict[str, Tensor | str] = {}
 
     @property
-    def metadata(self) -> Mapping[str, Any]:
+    def metadata(self) -> Metadata:
         """A GGUF file's keys and values, or a safetensors header's `__metadata__`."""
-        return MappingProxyType(self._metadata)
+        return self._metadata
 
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._tensors:
+    def _build(self, name: str) -> Tensor | str:
+        if name not in self._built:
             entry = self._entries[name]
             try:
-                self._tensors.setdefault(name, entry.view())
+                self._built.setdefault(name, entry.view())
             except (TypeError, ValueError) as cause:
                 message = f"tensor {quoted(name)} cannot be used: {cause}"
-                raise file_error(entry.file.path, message) from None
-        return self._tensors[name]
+                self._built[name] = str(file_error(entry.path, message))
+        return self._built[name]
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self._build(name)
+        if isinstance(tensor, str):
+            raise FileFormatError(tensor)
+        return tensor
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._names)
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "the result of load holds memory-mapped files, and cannot be pickled or copied; "
-            "load its path again, or take the tensors with dict(...)"
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        """Holds no entries, so that a stored pickle does not depend on the readers' classes."""
+        tensors = {name: self._build(name) for name in self}
+        return {"path": str(self._path), "tensors": tensors, "metadata": self._metadata}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._path, self._entries, self._metadata = Path(state["path"]), {}, state["metadata"]
+        self._names, self._built = dict.fromkeys(state["tensors"]), state["tensors"]
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors from {str(self._path)!r}>"

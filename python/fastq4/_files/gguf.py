@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from .checkpoint import Checkpoint, StoredTensor, check_byte_ranges, join_shards
+from .checkpoint import Checkpoint, StoredTensor, check_byte_ranges, join_shards, read_tensors
 from .errors import quoted
+from .file import File, OpenFile
 from .ggml_types import GGML_TYPES, GgmlType
 from .gguf_header import (
     ALIGNMENT_KEY,
@@ -13,8 +14,7 @@ from .gguf_header import (
     SPLIT_TENSORS,
     read_header,
 )
-from .mapping import File
-from .signatures import map_shard
+from .signatures import open_shard
 
 
 class _Shard(NamedTuple):
@@ -24,22 +24,22 @@ class _Shard(NamedTuple):
     total: int
 
 
-def open_gguf(file: File) -> Checkpoint:
+def open_gguf(open_file: OpenFile, file: File) -> Checkpoint:
     given = _read_shard(file)
     if given.total <= 1:
-        return Checkpoint(file.path, given.tensors, given.metadata)
+        return Checkpoint(file.path, read_tensors(given.tensors), given.metadata)
 
-    shards = _all_shards(file, given)
+    shards = _all_shards(open_file, file, given)
     metadata, tensors = shards[0].metadata, join_shards(shard.tensors for shard in shards)
     expected = _count_from(file, metadata, SPLIT_TENSORS, len(tensors))
     if len(tensors) != expected:
         raise file.error(
             f"the shards hold {len(tensors)} tensors, but {SPLIT_TENSORS} is {expected}"
         )
-    return Checkpoint(file.path, tensors, metadata)
+    return Checkpoint(file.path, read_tensors(tensors), metadata)
 
 
-def _all_shards(file: File, given: _Shard) -> list[_Shard]:
+def _all_shards(open_file: OpenFile, file: File, given: _Shard) -> list[_Shard]:
     def suffix(number: int) -> str:
         return f"-{number:05}-of-{given.total:05}.gguf"
 
@@ -54,7 +54,7 @@ def _all_shards(file: File, given: _Shard) -> list[_Shard]:
         if number == given.number:
             shards.append(given)
             continue
-        other = map_shard(file.path.with_name(stem + suffix(number)), "GGUF", file.path)
+        other = open_shard(open_file, file.path.with_name(stem + suffix(number)), "GGUF", file.path)
         shard = _read_shard(other)
         if (shard.number, shard.total) != (number, given.total):
             raise other.error(f"its header says that it is shard {shard.number} of {shard.total}")

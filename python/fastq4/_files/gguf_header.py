@@ -12,6 +12,7 @@ from .._core.arrays import Array, Shape
 from . import limits
 from .checkpoint import check_dimensions, count_elements
 from .errors import quoted
+from .file import File
 from .gguf_values import (
     ARRAY,
     BOOL,
@@ -22,10 +23,10 @@ from .gguf_values import (
     decode_text,
     python_number,
 )
-from .mapping import File
 
 ALIGNMENT_KEY, DEFAULT_ALIGNMENT = "general.alignment", 32
 SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS = "split.no", "split.count", "split.tensors.count"
+_SCAN_BYTES = 1 << 20  # read at a time while looking for the end of an array of strings
 
 
 class TensorInfo(NamedTuple):
@@ -48,7 +49,6 @@ def read_header(file: File) -> Header:
 class _Parser:
     def __init__(self, file: File) -> None:
         self.file, self.position = file, 0
-        self.memory = file.data[: limits.GGUF_HEADER_BYTES].data
         self.subject = "the header"  # names the part being parsed in error messages
         self.values = self.strings = 0
 
@@ -90,12 +90,12 @@ class _Parser:
         self.check_limit(self.values, limits.GGUF_VALUES, "keys and inner arrays")
 
     def take(self, size: int) -> Array:
-        """Returns a view of the next `size` bytes, and moves past them."""
+        """Returns the next `size` bytes, and moves past them."""
         start, self.position = self.position, self.position + size
-        if self.position > self.file.data.size:
+        if self.position > self.file.size:
             raise self.file.truncated_error(self.subject, self.position)
         self.check_limit(self.position, limits.GGUF_HEADER_BYTES, "bytes of header")
-        return self.file.data[start : self.position]
+        return self.file.read(start, self.position)
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack(layout, self.take(struct.calcsize(layout)).data)
@@ -142,10 +142,14 @@ class _Parser:
         """Skips over the strings without decoding them. This loop dominates the time of `load`."""
         self.strings += count
         self.check_limit(self.strings, limits.GGUF_STRINGS, "strings")
-        end, memory, read_length = self.position, self.memory, LENGTH.unpack_from
-        try:
-            for _ in range(count):
-                end += 8 + read_length(memory, end)[0]
-        except (struct.error, OverflowError):
+        end, remaining, read_length = self.position, count, LENGTH.unpack_from
+        while remaining and end + 8 <= min(self.file.size, limits.GGUF_HEADER_BYTES):
+            window = self.file.read(end, end + min(8 * remaining, _SCAN_BYTES)).data
+            offset, last = 0, len(window) - 8
+            while offset <= last and remaining:
+                offset += 8 + read_length(window, offset)[0]
+                remaining -= 1
+            end += offset
+        if remaining:
             end += 8  # a length lies past the end of the file or the limit; `take` will raise
         return Strings(self.take(end - self.position), count)

@@ -100,6 +100,9 @@ class Strings(Sequence[str]):
             return NotImplemented
         return self._items == list(other)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Strings, (self._encoded, self._count)  # without the decoded copy
+
     def __repr__(self) -> str:
         return f"<{self._count} strings>"
 

@@ -2,13 +2,14 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from . import limits
 from .errors import quoted
-from .mapping import File
+from .file import File, opening_files
 
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 
@@ -17,12 +18,12 @@ def read_json(
     file: File, what: str, start: int = 0, end: int | None = None, *, unique_keys: bool = True
 ) -> dict[str, Any]:
     """Parses bytes `start` to `end` of the file. `what` names them in error messages."""
-    end = file.data.size if end is None else end
-    if end > file.data.size:
+    end = file.size if end is None else end
+    if end > file.size:
         raise file.truncated_error(what, end)
     if end - start > limits.JSON_BYTES:
         raise file.error(f"{what} has {end - start} bytes; the limit is {limits.JSON_BYTES}")
-    raw = file.data[start:end].tobytes()
+    raw = file.read(start, end).tobytes()
     try:
         text = raw.decode(json.detect_encoding(raw))
         _check_structure(text)
@@ -32,6 +33,12 @@ def read_json(
     if not isinstance(value, dict):
         raise file.error(f"{what} must be a JSON object, not {quoted(value)}")
     return value
+
+
+def read_json_file(path: Path, what: str = "the file") -> dict[str, Any]:
+    """Parses a whole file. As in transformers and mlx-lm, a repeated key has its last value."""
+    with opening_files(mmap=False) as open_file:
+        return read_json(open_file(path), what, unique_keys=False)
 
 
 def is_count(value: object) -> bool:

@@ -1,16 +1,14 @@
 """Joins each quantized MLX layer's `weight`, `scales` and `biases` into one affine tensor."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._core.arrays import Shape
 from .._core.formats import GROUP_SIZES
 from .._tensor.qtensor import QTensor
-from .checkpoint import Entry, StoredTensor
-from .errors import quoted
-from .json_files import is_count, read_json
-from .mapping import File, map_file
+from .checkpoint import Entry, RawTensor, StoredTensor, read_tensors
+from .errors import file_error, quoted
+from .json_files import is_count, read_json_file
 
 _DEFAULTS = {"mode": "affine", "bits": 4, "group_size": 64}
 
@@ -18,14 +16,14 @@ _DEFAULTS = {"mode": "affine", "bits": 4, "group_size": 64}
 class _MlxLayer(NamedTuple):
     """The `Entry` for one quantized layer, which MLX stores as up to three tensors."""
 
-    codes: StoredTensor
-    scales: StoredTensor
-    biases: StoredTensor | None
+    codes: RawTensor
+    scales: RawTensor
+    biases: RawTensor | None
     settings: dict[str, Any] | None  # None if config.json says that it is not quantized
 
     @property
-    def file(self) -> File:
-        return self.codes.file
+    def path(self) -> Path:
+        return self.codes.path
 
     @property
     def format(self) -> str:
@@ -62,8 +60,23 @@ class _MlxLayer(NamedTuple):
         return QTensor.from_affine(*arrays, group_size=group_size, bits=bits)
 
 
-def join_mlx_layers(tensors: dict[str, StoredTensor], folder: Path) -> Mapping[str, Entry]:
-    """Replaces the parts of each quantized layer with one entry, named `LAYER.weight`.
+def read_entries(tensors: dict[str, StoredTensor], folder: Path) -> dict[str, Entry]:
+    """Reads the tensors, and joins each quantized layer's parts into one, named `LAYER.weight`."""
+    layers = _quantized_layers(tensors, folder / "config.json")
+    raw = read_tensors(tensors)
+    entries: dict[str, Entry] = dict(raw)
+    for layer, settings in layers.items():
+        codes, scales = raw[f"{layer}.weight"], raw[f"{layer}.scales"]
+        entries[f"{layer}.weight"] = _MlxLayer(codes, scales, raw.get(f"{layer}.biases"), settings)
+        del entries[f"{layer}.scales"]
+        entries.pop(f"{layer}.biases", None)
+    return entries
+
+
+def _quantized_layers(
+    tensors: dict[str, StoredTensor], config: Path
+) -> dict[str, dict[str, Any] | None]:
+    """Returns the settings of each layer that has uint32 codes and scales.
 
     The bits and group size come from config.json. Shapes alone are ambiguous: 4 bits in groups of
     64 give the same shapes as 8 bits in groups of 32.
@@ -74,26 +87,19 @@ def join_mlx_layers(tensors: dict[str, StoredTensor], folder: Path) -> Mapping[s
         if codes.format == "u32" and codes.shape and name.endswith(".weight")
         if f"{(layer := name.removesuffix('.weight'))}.scales" in tensors
     ]
-    if not layers or not (folder / "config.json").exists():
-        return tensors
-    config = map_file(folder / "config.json")
-    quantization = read_json(config, "the file", unique_keys=False).get("quantization")
+    quantization = (
+        read_json_file(config).get("quantization") if layers and config.exists() else None
+    )
     if quantization is None:
-        return tensors
+        return {}
     if not isinstance(quantization, dict):
-        raise config.error(f'"quantization" must be a JSON object, not {quoted(quantization)}')
-
-    joined: dict[str, Entry] = dict(tensors)
-    for layer in layers:
-        codes, scales = tensors[f"{layer}.weight"], tensors[f"{layer}.scales"]
-        biases, settings = tensors.get(f"{layer}.biases"), _settings(config, quantization, layer)
-        joined[f"{layer}.weight"] = _MlxLayer(codes, scales, biases, settings)
-        del joined[f"{layer}.scales"]
-        joined.pop(f"{layer}.biases", None)
-    return joined
+        raise file_error(
+            config, f'"quantization" must be a JSON object, not {quoted(quantization)}'
+        )
+    return {layer: _settings(config, quantization, layer) for layer in layers}
 
 
-def _settings(config: File, quantization: dict[str, Any], layer: str) -> dict[str, Any] | None:
+def _settings(config: Path, quantization: dict[str, Any], layer: str) -> dict[str, Any] | None:
     """Returns a layer's mode, bits and group size, or None if it is not quantized.
 
     As in mlx-lm, a key that a per-layer override omits gets MLX's default, not the model's value.
@@ -103,15 +109,16 @@ def _settings(config: File, quantization: dict[str, Any], layer: str) -> dict[st
         return None
     given = quantization if override is True else override
     if not isinstance(given, dict):
-        raise config.error(
+        raise file_error(
+            config,
             f"the quantization of {quoted(layer)} must be true, false or a JSON object, "
-            f"not {quoted(given)}"
+            f"not {quoted(given)}",
         )
-    settings = {key: given.get(key, default) for key, default in _DEFAULTS.items()}
+    settings = _DEFAULTS | {key: given[key] for key in _DEFAULTS if given.get(key) is not None}
     for key, value in settings.items():
         if not (isinstance(value, str) if key == "mode" else is_count(value) and value):
             expected = "a string" if key == "mode" else "a positive integer"
-            raise config.error(
-                f'"{key}" for {quoted(layer)} must be {expected}, not {quoted(value)}'
+            raise file_error(
+                config, f'"{key}" for {quoted(layer)} must be {expected}, not {quoted(value)}'
             )
     return settings

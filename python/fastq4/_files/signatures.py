@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from .errors import file_error, quoted
-from .mapping import File, map_file
+from .errors import FileFormatError, file_error, quoted
+from .file import File, OpenFile
 
 GGUF_MAGIC = b"GGUF"
 
@@ -24,7 +24,7 @@ _OTHER_KINDS = {
 
 def identify(file: File) -> str:
     """Returns "GGUF" or "safetensors". The content decides, not the file name."""
-    head = file.data[:256].tobytes()
+    head = file.read(0, 256).tobytes()
     if GGUF_MAGIC.startswith(head[:4]):
         return "GGUF"
     # Safetensors has no magic number. It starts with the header's length, whose bytes could match
@@ -47,11 +47,15 @@ def identify(file: File) -> str:
     raise file.error(f"this is neither GGUF nor safetensors: it starts with {head[:8]!r}")
 
 
-def map_shard(path: Path, kind: str, asked_for: Path) -> File:
-    """Maps one shard, which must be of `kind`. `asked_for` is the path that was given to `load`."""
+def missing_shard_error(asked_for: Path, name: str) -> FileFormatError:
+    return file_error(asked_for, f"the shard {quoted(name)} is missing")
+
+
+def open_shard(open_file: OpenFile, path: Path, kind: str, asked_for: Path) -> File:
+    """Opens a shard, which must be of `kind`. `asked_for` is the path that was given to `load`."""
     if not os.path.isfile(path):  # Path.is_file would raise for a name that is too long
-        raise file_error(asked_for, f"the shard {quoted(path.name)} is missing")
-    file = map_file(path)
+        raise missing_shard_error(asked_for, path.name)
+    file = open_file(path)
     if (found := identify(file)) != kind:
         raise file.error(f"this shard is {found}, not {kind}")
     return file

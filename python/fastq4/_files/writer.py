@@ -19,6 +19,7 @@ from .._tensor.qtensor import QTensor, wrap
 from .atomic import atomic_write
 from .checkpoint import ARRAY_TYPES
 from .errors import FileFormatError, quoted
+from .file import ArrayFile
 from .ggml_types import GGML_IDS, GGML_TYPES
 from .gguf_header import (
     ALIGNMENT_KEY,
@@ -29,7 +30,6 @@ from .gguf_header import (
     read_header,
 )
 from .gguf_values import encode_text, encode_value
-from .mapping import File
 from .reader import as_path
 from .signatures import GGUF_MAGIC
 
@@ -75,7 +75,7 @@ def save(
     entries = [_check_tensor(name, tensor) for name, tensor in tensors.items()]
     header = _encode_header(keys, entries, alignment)
     try:
-        read_header(File(path, np.frombuffer(header, np.uint8)))
+        read_header(ArrayFile(path, np.frombuffer(header, np.uint8)))
     except FileFormatError as cause:
         raise ValueError(f"save: load would refuse {cause}") from None
     with atomic_write(path) as stream:
