@@ -1,4 +1,4 @@
-"""The API reference has every public name as it is, and the docs' links lead somewhere."""
+"""The API reference lists every public name with its real signature, and no link is broken."""
 
 import importlib
 import inspect
@@ -17,7 +17,7 @@ DOCUMENTED = dict(re.findall(r"(?m)^([\w.]+)(\([\s\S]*?\)$)?", "".join(_BLOCKS))
 
 def parameters(function):
     def default(value):
-        return ... if type(value) is object else value  # a mark for "left as it is"
+        return ... if type(value) is object else value  # a sentinel, documented as `...`
 
     found = inspect.signature(function).parameters.values()
     return [(p.name, p.kind, default(p.default)) for p in found if p.name != "self"]
@@ -49,7 +49,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
+def test_links_are_not_broken(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page

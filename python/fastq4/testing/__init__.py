@@ -1,4 +1,4 @@
-"""Float64 NumPy references for every operation, and the cases that tests and benchmarks share.
+"""NumPy reference implementations of every operation, and the cases for tests and benchmarks.
 
 >>> from fastq4.testing import cases
 >>> case = cases("test")[0]

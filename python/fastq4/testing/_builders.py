@@ -1,4 +1,4 @@
-"""For each operation, how a case's size becomes arguments, and how much arithmetic they hold."""
+"""Builds each operation's arguments from a case's size, and counts its multiply-adds."""
 
 import copy
 from collections.abc import Callable
@@ -8,35 +8,44 @@ import numpy as np
 
 import fastq4
 
-from ._case import Inputs
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from ._case import Arguments, Builder, Inputs
 
 
 def _batch(batch: int | None) -> tuple[int, ...]:
     return () if batch is None else (batch,)
 
 
-def _matvec(make: Inputs, rows: int, cols: int, batch: int | None = None, **how: Any) -> Arguments:
+def _matvec(
+    make: Inputs, rows: int, cols: int, batch: int | None = None, **options: Any
+) -> Arguments:
     cols = make.columns(cols)
     x: Any = make.activations(*_batch(batch), cols)
-    if how.pop("q8", False):
+    if options.pop("q8", False):
         x = fastq4.quantize_q8(x)
-    return (make.weights(rows, cols), x), how
+    return (make.weights(rows, cols), x), options
 
 
 def _experts(
-    make: Inputs, rows: int, cols: int, experts: int, tokens: int, k: int, shared: bool, **how: Any
+    make: Inputs,
+    rows: int,
+    cols: int,
+    experts: int,
+    tokens: int,
+    k: int,
+    shared: bool,
+    **options: Any,
 ) -> Arguments:
     cols = make.columns(cols)
     ids = np.argsort(make.normal(tokens, experts))[:, :k]
     x = make.activations(tokens, 1 if shared else k, cols)
-    return (make.weights(experts, rows, cols), x), {"experts": ids, **how}
+    return (make.weights(experts, rows, cols), x), {"experts": ids, **options}
 
 
-def _pair(make: Inputs, rows: int, cols: int, batch: int | None = None, **how: Any) -> Arguments:
+def _pair(
+    make: Inputs, rows: int, cols: int, batch: int | None = None, **options: Any
+) -> Arguments:
     (w, x), _ = _matvec(make, rows, cols, batch)
-    return (w, make.weights(*w.shape), x), how
+    return (w, make.weights(*w.shape), x), options
 
 
 def _vecmat(
@@ -55,27 +64,30 @@ def _matmul_transb(make: Inputs, m: int, k: int, n: int) -> Arguments:
     return (make.activations(m, k), make.dense(n, k)), {}
 
 
-def _dequantize(make: Inputs, rows: int, cols: int, picks: int = 0, **how: Any) -> Arguments:
+def _dequantize(make: Inputs, rows: int, cols: int, picks: int = 0, **options: Any) -> Arguments:
     ids = make.rng.integers(rows, size=picks) if picks else None
-    return (make.weights(rows, make.columns(cols)), ids), how
+    return (make.weights(rows, make.columns(cols)), ids), options
 
 
-def _one_array(make: Inputs, shape: tuple[int, ...], **how: Any) -> Arguments:
-    return (make.activations(*shape),), how
+def _one_array(make: Inputs, shape: tuple[int, ...], **options: Any) -> Arguments:
+    return (make.activations(*shape),), options
 
 
 def _two_arrays(
-    make: Inputs, shape: tuple[int, ...], other: tuple[int, ...] | None = None, **how: Any
+    make: Inputs, shape: tuple[int, ...], other: tuple[int, ...] | None = None, **options: Any
 ) -> Arguments:
-    return (make.activations(*shape), make.activations(*(shape if other is None else other))), how
+    return (
+        make.activations(*shape),
+        make.activations(*(shape if other is None else other)),
+    ), options
 
 
-def _rms_norm(make: Inputs, shape: tuple[int, ...], **how: Any) -> Arguments:
-    return (make.activations(*shape), make.norm(shape[-1])), how
+def _rms_norm(make: Inputs, shape: tuple[int, ...], **options: Any) -> Arguments:
+    return (make.activations(*shape), make.norm(shape[-1])), options
 
 
-def _rope(make: Inputs, shape: tuple[int, ...], factors: bool = False, **how: Any) -> Arguments:
-    return (make.activations(*shape),), how | (
+def _rope(make: Inputs, shape: tuple[int, ...], factors: bool = False, **options: Any) -> Arguments:
+    return (make.activations(*shape),), options | (
         {"freq_factors": make.norm(shape[-1] // 2)} if factors else {}
     )
 
@@ -87,14 +99,14 @@ def _attention(
     heads: tuple[int, int],
     dim: int,
     kv: str = "float32",
-    **how: Any,
+    **options: Any,
 ) -> Arguments:
     k, v = (make.normal(keys, heads[1], dim).astype(kv) for _ in range(2))
-    return (make.activations(queries, heads[0], dim), k, v), how
+    return (make.activations(queries, heads[0], dim), k, v), options
 
 
 def _ffn(
-    make: Inputs, layers: int, hidden: int, inner: int, batch: int | None = None, **how: Any
+    make: Inputs, layers: int, hidden: int, inner: int, batch: int | None = None, **options: Any
 ) -> Arguments:
     hidden, inner = make.columns(hidden), make.columns(inner)
 
@@ -102,12 +114,12 @@ def _ffn(
         shapes = (inner, hidden), (inner, hidden), (hidden, inner)
         return (*(make.weights(*shape) for shape in shapes), make.norm(hidden))
 
-    if layers > 4:  # copies in memory of their own are as slow to read, and far quicker to make
+    if layers > 4:  # copying is much faster than quantizing, and gives the same memory traffic
         first = layer()
         stack = [first, *(copy.deepcopy(first) for _ in range(layers - 1))]
     else:
         stack = [layer() for _ in range(layers)]
-    return (stack, make.activations(*_batch(batch), hidden)), how
+    return (stack, make.activations(*_batch(batch), hidden)), options
 
 
 def _layer(
@@ -124,18 +136,18 @@ def _layer(
 ) -> Arguments:
     hidden, inner = make.columns(hidden), make.columns(inner)
     dim = dim if dense_attention else make.columns(heads[0] * dim) // heads[0]
-    wide, narrow = heads[0] * dim, heads[1] * dim
+    q_width, kv_width = heads[0] * dim, heads[1] * dim
     attention: Callable[..., Any] = make.dense if dense_attention else make.weights
-    lengths = {"q_bias": wide, "k_bias": narrow, "v_bias": narrow, "attn_sub_norm": wide}
+    lengths = {"q_bias": q_width, "k_bias": kv_width, "v_bias": kv_width, "attn_sub_norm": q_width}
     lengths |= {"q_norm": dim, "k_norm": dim, "ffn_sub_norm": inner, "rope_factors": dim // 2}
     vectors: dict[str, Any] = {
         name: make.norm(lengths.get(name, hidden)) for name in ("attn_norm", "ffn_norm", *extras)
     }
     layer = fastq4.Layer(
-        q=attention(wide, hidden),
-        k=attention(narrow, hidden),
-        v=attention(narrow, hidden),
-        o=attention(hidden, wide),
+        q=attention(q_width, hidden),
+        k=attention(kv_width, hidden),
+        v=attention(kv_width, hidden),
+        o=attention(hidden, q_width),
         gate=make.weights(inner, hidden),
         up=make.weights(inner, hidden),
         down=make.weights(hidden, inner),
@@ -146,7 +158,7 @@ def _layer(
     return (layer, make.activations(seq, hidden)), {"precision": precision}
 
 
-_BUILDERS: dict[str, Callable[..., Arguments]] = {
+_BUILDERS: dict[str, Builder] = {
     "q4_matvec": _matvec,
     "q4_matvec_pair": _pair,
     "q4_vecmat": _vecmat,
@@ -166,7 +178,7 @@ _BUILDERS: dict[str, Callable[..., Arguments]] = {
 }
 
 
-def builder(operation: str, size: dict[str, Any]) -> Callable[..., Arguments]:
+def builder(operation: str, size: dict[str, Any]) -> Builder:
     return _experts if "experts" in size else _BUILDERS[operation]
 
 
@@ -183,6 +195,6 @@ def multiply_adds(operation: str, size: dict[str, Any]) -> int:
         widths = 2 * sum(size["heads"]) * size["dim"] + 3 * size["inner"]
         return int(size["seq"] * size["hidden"] * widths)
     if operation == "causal_attention":
-        seen = size["keys"] - (size["queries"] - 1) / 2
-        return int(2 * size["queries"] * seen * size["heads"][0] * size["dim"])
+        mean_keys = size["keys"] - (size["queries"] - 1) / 2
+        return int(2 * size["queries"] * mean_keys * size["heads"][0] * size["dim"])
     return 0

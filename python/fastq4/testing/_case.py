@@ -1,4 +1,4 @@
-"""A case: one operation at one size, which can make its own inputs and check a result."""
+"""`Case`: one operation at one size, with the code to make its inputs and check its result."""
 
 from __future__ import annotations
 
@@ -22,9 +22,12 @@ ACTIVATION_DTYPES = ("float32", "float16", "float64") + (
     ("bfloat16",) if importlib.util.find_spec("ml_dtypes") else ()
 )
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Builder = Callable[..., Arguments]
+
 
 class BoundCall(functools.partial[Any]):
-    """An operation with its arguments; call it to run it."""
+    """An operation bound to its arguments. Calling it runs the operation."""
 
     @classmethod
     def of(cls, operation: str, *args: Any, **keywords: Any) -> BoundCall:
@@ -32,7 +35,7 @@ class BoundCall(functools.partial[Any]):
 
 
 class Inputs:
-    """Seeded random inputs, scaled so that results are near 1."""
+    """Makes a case's seeded random inputs, scaled so that the results have a magnitude near 1."""
 
     def __init__(self, case: Case, seed: int) -> None:
         self.case, self.rng = case, np.random.default_rng(seed)
@@ -42,28 +45,30 @@ class Inputs:
 
     def activations(self, *shape: int) -> Array:
         if self.case.dtype == "bfloat16":
-            importlib.import_module("ml_dtypes")  # which teaches NumPy the name
+            importlib.import_module("ml_dtypes")  # registers the name "bfloat16" with NumPy
         return self.normal(*shape).astype(self.case.dtype, copy=False)
 
     def norm(self, length: int) -> Array:
+        """The weights of a normalization, which are positive and near 1."""
         return self.rng.uniform(0.5, 1.5, length).astype(np.float32)
 
     def dense(self, *shape: int, summed: int = -1) -> Array:
-        """`summed` is the axis that a product adds along."""
+        """Float weights. `summed` is the axis that the product reduces over."""
         values = self.normal(*shape)
         values *= max(shape[summed], 1) ** -0.5
         return values
 
     def weights(self, *shape: int, summed: int = -1) -> fastq4.QTensor:
+        """Quantized weights, in the case's format and layout."""
         assert self.case.format is not None
         values = self.dense(*shape, summed=summed)
         if self.case.format.startswith("affine"):
-            values = values.astype(np.float16)  # for the float16 scales that checkpoints have
+            values = values.astype(np.float16)  # so the scales are float16, as in checkpoints
         tensor = fastq4.quantize(values, self.case.format)
         return tensor.pack() if self.case.packed else tensor
 
     def columns(self, least: int) -> int:
-        """The first width from `least` up that the case's format can have."""
+        """Rounds `least` up to a number of columns that the case's format can store."""
         assert self.case.format is not None
         format = find_format("Case", self.case.format)
         multiple = 64 if format.name.startswith("affine") else format.block_weights
@@ -72,18 +77,26 @@ class Inputs:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """One operation at one size. Get cases from `cases()`.
+
+    `operation` names a function of fastq4, and `size` holds its shapes and settings. `format` and
+    `packed` describe the quantized weights; `format` is None if there are none. `dtype` is the type
+    of the activations. `multiply_adds` counts the arithmetic, for benchmarks.
+    """
+
     operation: str
     size: Mapping[str, Any]
-    build: Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]  # (inputs, **size) to arguments
+    build: Builder  # build(inputs, **size) returns the operation's (args, keywords)
     label: str = ""
     multiply_adds: int = 0
-    format: str | None = None  # of the quantized weights, if it has any
+    format: str | None = None
     packed: bool = False
-    dtype: str = "float32"  # of the activations
-    tolerance: float = 2e-5  # some hundred float32 roundings of terms near 1
+    dtype: str = "float32"
+    tolerance: float = 2e-5  # allows a few hundred float32 roundings of values near 1
 
     @property
     def name(self) -> str:
+        """The operation and its size. `str(case)` adds the format, the layout and the type."""
         label = self.label or " ".join(f"{key}={value}" for key, value in self.size.items())
         return f"{self.operation} {label}"
 
@@ -97,7 +110,10 @@ class Case:
         layouts: Iterable[bool] = (False, True),
         dtypes: Iterable[str] = ("float32",),
     ) -> list[Case]:
-        """This case over formats (all, by default), `packed` or not, and activation types."""
+        """Returns a copy of this case for each combination of format, layout and activation type.
+
+        `formats` defaults to all of them. `layouts` holds values of `packed`.
+        """
         weights: Iterable[tuple[str | None, bool]] = [(None, False)]
         if self.format is not None:
             weights = itertools.product(formats or fastq4.formats(), layouts)
@@ -107,32 +123,44 @@ class Case:
         ]
 
     def call(self, seed: int = 0) -> BoundCall:
+        """Makes random inputs, and returns a `functools.partial` of the operation on them."""
         args, keywords = self.build(Inputs(self, seed), **self.size)
         return BoundCall.of(self.operation, *args, **keywords)
 
     def expected(self, call: BoundCall, *, rounds: bool = True) -> Any:
+        """Computes the result of `call` in float64. `rounds` is that of `Reference`."""
         return getattr(Reference(rounds=rounds), self.operation)(*call.args, **call.keywords)
 
     def verify(self, call: BoundCall) -> None:
-        """Runs the call and checks its result, whichever back end takes it."""
+        """Runs `call`, and checks the result against the reference for the back end that ran it."""
         with fastq4.profile() as measured:
             result = call()
         on_cpu = all(kernel.backend == "cpu" for kernel in measured.kernels)
         self.check(result, self.expected(call, rounds=on_cpu))
 
     def check(self, result: Any, expected: Any) -> None:
-        """Raises AssertionError unless `result` is within this case's tolerance of `expected`."""
+        """Raises AssertionError unless `result` has the shape of `expected`, and is close to it.
+
+        Each element's error is divided by the largest of its expected magnitude, the root mean
+        square of `expected`, and 1. That must not exceed `tolerance`.
+        """
         if isinstance(expected, tuple):
             for part, wanted in zip(result, expected, strict=True):
                 self.check(part, wanted)
             return
         dtype = np.int8 if expected.dtype == np.int8 else np.float32
         if result.shape != expected.shape or result.dtype != dtype:
-            raise AssertionError(f"{self}: got {result.dtype} {result.shape}, not {expected.shape}")
+            raise AssertionError(
+                f"{self}: the result is {result.dtype} of shape {result.shape}, "
+                f"but should be {np.dtype(dtype)} of shape {expected.shape}"
+            )
         typical = max(
             1.0, math.sqrt(np.square(expected, dtype=float).sum() / max(expected.size, 1))
         )
         difference = np.abs(np.subtract(result, expected, dtype=float))
         error = np.max(difference / np.maximum(np.abs(expected), typical), initial=0)
         if not error <= self.tolerance:
-            raise AssertionError(f"{self}: the error is {error:.2g}, over {self.tolerance:.2g}")
+            raise AssertionError(
+                f"{self}: the relative error is {error:.2g}, "
+                f"but the tolerance is {self.tolerance:.2g}"
+            )

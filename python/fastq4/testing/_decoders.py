@@ -1,4 +1,4 @@
-"""Each format's definition in plain NumPy, independent of the native decoders."""
+"""A NumPy decoder for each format, which shares no code with the native decoders that it checks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +10,14 @@ from .._tensor.qtensor import QTensor
 
 
 def _floats(array: Any) -> Array:
-    """Float32, from float32, float16, or bfloat16 as itself or as its bits."""
+    """Converts to float32. The input is float32, float16, bfloat16, or bfloat16's bits."""
     if array.dtype.kind == "f":
         return np.asarray(array, np.float32)
     return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 
 def _fields(w: QTensor, *sizes: int) -> list[Array]:
-    """The bytes of each field, with one row for each block."""
+    """Splits the blocks into fields of these byte sizes. Each has the shape (blocks, size)."""
     return np.split(w.data.reshape(-1, sum(sizes)), np.cumsum(sizes[:-1]), axis=1)
 
 
@@ -26,15 +26,16 @@ def _f16(field: Array) -> Array:
 
 
 def _unpack(field: Array, bits: int, span: int) -> Array:
-    """Each `span` bytes hold `span` codes in their lowest `bits`, then as many in the next."""
+    """Unpacks codes of `bits` bits, in ggml's order: a run of `span` bytes holds `span` consecutive
+    codes in the lowest bits of its bytes, the next `span` codes in the next bits, and so on."""
     blocks, size = field.shape
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     codes = field.reshape(blocks, size // span, 1, span) >> shifts & (1 << bits) - 1
     return codes.reshape(blocks, size * 8 // bits).view(np.int8)
 
 
-def _in_runs(per_run: Array, length: int) -> Array:
-    return np.repeat(per_run, length, axis=1)
+def _per_weight(per_group: Array, group_size: int) -> Array:
+    return np.repeat(per_group, group_size, axis=1)
 
 
 def _q4_0(w: QTensor) -> Array:
@@ -48,13 +49,13 @@ def _q4_1(w: QTensor) -> Array:
 
 
 def _q5_0(w: QTensor) -> Array:
-    scale, fifths, nibbles = _fields(w, 2, 4, 16)
-    return _f16(scale) * (_unpack(nibbles, 4, 16) + 16 * _unpack(fifths, 1, 1) - 16)
+    scale, high_bits, nibbles = _fields(w, 2, 4, 16)
+    return _f16(scale) * (_unpack(nibbles, 4, 16) + 16 * _unpack(high_bits, 1, 1) - 16)
 
 
 def _q5_1(w: QTensor) -> Array:
-    scale, bias, fifths, nibbles = _fields(w, 2, 2, 4, 16)
-    return _f16(scale) * (_unpack(nibbles, 4, 16) + 16 * _unpack(fifths, 1, 1)) + _f16(bias)
+    scale, bias, high_bits, nibbles = _fields(w, 2, 2, 4, 16)
+    return _f16(scale) * (_unpack(nibbles, 4, 16) + 16 * _unpack(high_bits, 1, 1)) + _f16(bias)
 
 
 def _q8_0(w: QTensor) -> Array:
@@ -63,11 +64,14 @@ def _q8_0(w: QTensor) -> Array:
 
 
 def _k_values(header: Array, codes: Array) -> Array:
-    units, first, rest = np.split(header, [4, 12], axis=1)
-    early, late = first & 63, _unpack(rest, 4, 4).view(np.uint8) | first >> 6 << 4
-    scales = _f16(units[:, :2]) * np.hstack([early[:, :4], late[:, :4]])
-    biases = _f16(units[:, 2:]) * np.hstack([early[:, 4:], late[:, 4:]])
-    return _in_runs(scales, 32) * codes - _in_runs(biases, 32)
+    """Q4_K and Q5_K. The header has two float16 factors, and a 6-bit scale and minimum for each of
+    8 groups. Those of groups 4 to 7 keep their top 2 bits in the bytes of groups 0 to 3."""
+    factors, first, nibbles = np.split(header, [4, 12], axis=1)
+    groups_0_3 = first & 63
+    groups_4_7 = _unpack(nibbles, 4, 4).view(np.uint8) | first >> 6 << 4
+    scales = _f16(factors[:, :2]) * np.hstack([groups_0_3[:, :4], groups_4_7[:, :4]])
+    minimums = _f16(factors[:, 2:]) * np.hstack([groups_0_3[:, 4:], groups_4_7[:, 4:]])
+    return _per_weight(scales, 32) * codes - _per_weight(minimums, 32)
 
 
 def _q4_k(w: QTensor) -> Array:
@@ -76,20 +80,20 @@ def _q4_k(w: QTensor) -> Array:
 
 
 def _q5_k(w: QTensor) -> Array:
-    header, fifths, nibbles = _fields(w, 16, 32, 128)
-    return _k_values(header, _unpack(nibbles, 4, 32) + 16 * _unpack(fifths, 1, 32))
+    header, high_bits, nibbles = _fields(w, 16, 32, 128)
+    return _k_values(header, _unpack(nibbles, 4, 32) + 16 * _unpack(high_bits, 1, 32))
 
 
 def _q6_k(w: QTensor) -> Array:
-    nibbles, crumbs, scales, unit = _fields(w, 128, 64, 16, 2)
-    codes = _unpack(nibbles, 4, 64) + 16 * _unpack(crumbs, 2, 32)
-    return _in_runs(_f16(unit) * scales.view(np.int8), 16) * (codes - 32)
+    nibbles, high_bits, scales, factor = _fields(w, 128, 64, 16, 2)
+    codes = _unpack(nibbles, 4, 64) + 16 * _unpack(high_bits, 2, 32)
+    return _per_weight(_f16(factor) * scales.view(np.int8), 16) * (codes - 32)
 
 
 _IQ4_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8
 )
-_FP4_SIZES = np.array([0, 1, 2, 3, 4, 6, 8, 12], np.int8)
+_FP4_MAGNITUDES = np.array([0, 1, 2, 3, 4, 6, 8, 12], np.int8)
 
 
 def _iq4_nl(w: QTensor) -> Array:
@@ -98,14 +102,14 @@ def _iq4_nl(w: QTensor) -> Array:
 
 
 def _iq4_xs(w: QTensor) -> Array:
-    unit, tops, rest, nibbles = _fields(w, 2, 2, 4, 128)
-    scales = _f16(unit) * (_unpack(rest, 4, 1) + 16 * _unpack(tops, 2, 1) - 32)
-    return _in_runs(scales, 32) * _IQ4_LEVELS[_unpack(nibbles, 4, 16)]
+    factor, high_bits, low_bits, nibbles = _fields(w, 2, 2, 4, 128)
+    scales = _f16(factor) * (_unpack(low_bits, 4, 1) + 16 * _unpack(high_bits, 2, 1) - 32)
+    return _per_weight(scales, 32) * _IQ4_LEVELS[_unpack(nibbles, 4, 16)]
 
 
 def _mxfp4(w: QTensor) -> Array:
     exponent, nibbles = _fields(w, 1, 16)
-    levels = np.concatenate([_FP4_SIZES, -_FP4_SIZES])[_unpack(nibbles, 4, 16)]
+    levels = np.concatenate([_FP4_MAGNITUDES, -_FP4_MAGNITUDES])[_unpack(nibbles, 4, 16)]
     return np.ldexp(levels.astype(np.float32), exponent.astype(np.int32) - 128)
 
 
@@ -147,5 +151,5 @@ _DECODERS = {
 
 
 def decode(w: QTensor) -> Array:
-    """The values as the format's owner defines them: float32, or float64 for an affine format."""
+    """Returns the values of `w`, in its shape: as float64 for an affine format, else float32."""
     return _DECODERS[w.format](w).reshape(w.shape)

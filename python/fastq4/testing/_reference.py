@@ -1,4 +1,6 @@
-"""Every operation in plain NumPy, with the signatures of the real ones."""
+"""`Reference`: every operation in plain NumPy, with the same arguments as the real one."""
+
+from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
@@ -16,8 +18,11 @@ from ._decoders import decode
 
 
 class Reference:
-    """Computes in `dtype`. If it `rounds`, `precision="fast"` rounds what meets quantized weights,
-    as the CPU does; a GPU does not."""
+    """NumPy implementations of fastq4's operations, which compute in and return `dtype`.
+
+    With `rounds=True`, `precision="fast"` rounds the activations to int8 before a product with
+    quantized weights, as the CPU does. Use `rounds=False` to check a GPU, which does not round.
+    """
 
     def __init__(self, dtype: DTypeLike = np.float64, *, rounds: bool = True) -> None:
         self.rounds = rounds
@@ -35,11 +40,15 @@ class Reference:
         return self._floats(x)
 
     def dequantize(self, w: Any, rows: Any = None, *, scale: float = 1.0) -> Array:
+        """`w * scale` in the shape of `w`, or `w[rows] * scale` of shape (*rows.shape, cols)."""
         values = self._floats(w)
         return (values if rows is None else values[np.asarray(rows)]) * self.dtype.type(scale)
 
     def quantize_q8(self, x: Any) -> Q8:
-        """In float32 whatever `dtype` is, since that decides how ties fall."""
+        """Rounds `x` (..., n) to int8 values (..., n) with scales (..., n / 32).
+
+        It computes in float32 whatever `dtype` is, so that ties round as in the real operation.
+        """
         x = np.asarray(x, np.float32)
         groups = x.reshape(*x.shape[:-1], x.shape[-1] // 32, 32)
         scales = np.abs(groups).max(axis=-1, keepdims=True) / np.float32(127)
@@ -48,6 +57,11 @@ class Reference:
         return Q8(values.astype(np.int8).reshape(x.shape), scales[..., 0])
 
     def q4_matvec(self, w: Any, x: Any, *, precision: str = "fast", experts: Any = None) -> Array:
+        """`x @ w.T`, from `w` (rows, cols) and `x` (..., cols) to (..., rows).
+
+        With `experts` (..., k), `w` is (experts, rows, cols), `x` broadcasts to (..., k, cols), and
+        the result is (..., k, rows).
+        """
         values, x = self._floats(w), self._activations(w, x, precision)
         if experts is None:
             return x @ values.T
@@ -61,19 +75,24 @@ class Reference:
     def q4_matvec_pair(
         self, w1: Any, w2: Any, x: Any, *, precision: str = "fast"
     ) -> tuple[Array, Array]:
+        """`(x @ w1.T, x @ w2.T)`, each as in `q4_matvec`."""
         first, second = (self.q4_matvec(w, x, precision=precision) for w in (w1, w2))
         return first, second
 
     def q4_vecmat(self, a: Any, w: Any) -> Array:
+        """`a @ w`, from `a` (..., rows) and `w` (rows, cols) to (..., cols)."""
         return self._floats(a) @ self._floats(w)
 
     def matmul(self, a: Any, b: Any) -> Array:
+        """`a @ b`, from (..., k) and (k, n) to (..., n)."""
         return self._floats(a) @ self._floats(b)
 
     def matmul_transb(self, a: Any, b: Any) -> Array:
+        """`a @ b.T`, from (..., k) and (n, k) to (..., n)."""
         return self._floats(a) @ self._floats(b).T
 
     def geglu(self, gate: Any, up: Any, activation: str) -> Array:
+        """`activation(gate) * up`, for "silu", "gelu_tanh" or "relu2". All have one shape."""
         x = self._floats(gate)
         if activation == "silu":
             active = x * (1 + np.tanh(x / 2)) / 2
@@ -84,15 +103,19 @@ class Reference:
         return active * self._floats(up)
 
     def add(self, a: Any, b: Any) -> Array:
+        """`a + b`, with NumPy's broadcasting."""
         return self._floats(a) + self._floats(b)
 
     def multiply(self, a: Any, b: Any) -> Array:
+        """`a * b`, with NumPy's broadcasting."""
         return self._floats(a) * self._floats(b)
 
     def scale(self, x: Any, factor: float) -> Array:
+        """`x * factor`, in the shape of `x`."""
         return self._floats(x) * factor
 
     def rms_norm(self, x: Any, weight: Any = None, *, eps: float = 1e-6) -> Array:
+        """`x / sqrt(mean(x**2) + eps) * weight` over the last axis of `x` (..., n)."""
         x = self._floats(x)
         y: Array = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)
         return y if weight is None else self.multiply(y, weight)
@@ -106,6 +129,10 @@ class Reference:
         style: str = "half",
         freq_factors: Any = None,
     ) -> Array:
+        """Rotary position embedding of `x` (seq, ..., dim), in the same shape.
+
+        `position` is that of the first row, or one for each row. `freq_factors` is (dim / 2,).
+        """
         x = self._floats(x)
         pairs = x.shape[-1] // 2
         positions = position + np.arange(len(x)) if np.ndim(position) == 0 else np.asarray(position)
@@ -124,14 +151,19 @@ class Reference:
     def causal_attention(
         self, q: Any, k: Any, v: Any, *, scale: float | None = None, window: int | None = None
     ) -> Array:
+        """Attention of `q` (queries, heads, dim) over `k` and `v` (keys, kv_heads, dim).
+
+        The queries are the last positions, and the result has the shape of `q`. A single head may
+        leave out its axis.
+        """
         shape = np.shape(q)
         q, k, v = (self._floats(a) for a in (q, k, v))
         q, k, v = (a.transpose(1, 0, 2) if a.ndim == 3 else a[None] for a in (q, k, v))
         (heads, queries, dim), (kv_heads, keys, _) = q.shape, k.shape
         grouped = q.reshape(kv_heads, heads // kv_heads, queries, dim)
         scores = grouped @ k[:, None].swapaxes(-1, -2) * (dim**-0.5 if scale is None else scale)
-        age = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
-        scores[..., (age < 0) | (age >= (window or keys))] = -np.inf
+        distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+        scores[..., (distance < 0) | (distance >= (window or keys))] = -np.inf
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True, initial=-np.inf))
         y: Array = weights @ v[:, None] / weights.sum(axis=-1, keepdims=True)
         return y.reshape(heads, queries, dim).transpose(1, 0, 2).reshape(shape)
@@ -146,6 +178,7 @@ class Reference:
         eps: float = 1e-6,
         precision: str = "fast",
     ) -> Array:
+        """Applies each `(gate, up, down[, norm])` in turn, from and to (..., hidden)."""
         decoded: dict[object, Array] = {}  # layers that hold the same bytes are decoded once
 
         def product(w: Any, h: Array) -> Array:
@@ -166,7 +199,10 @@ class Reference:
     def full_layer(
         self, layer: Layer, x: Any, cache: KVCache | None = None, *, precision: str = "fast"
     ) -> Array:
-        """Reads the cache's earlier positions, and leaves the cache as it is."""
+        """One transformer layer, from `x` (seq, hidden) or (hidden,) to the same shape.
+
+        It attends to the positions in `cache`, but unlike the real operation does not append to it.
+        """
 
         def project(w: Any, h: Array, bias: Any = None) -> Array:
             y = self.q4_matvec(w, h, precision=precision)
@@ -178,15 +214,15 @@ class Reference:
         def split(h: Array, heads: int) -> Array:
             return h.reshape(len(h), heads, h.shape[1] // heads)
 
-        def turn(h: Array) -> Array:
+        def rotate(h: Array) -> Array:
             base, style, factors = layer.rope_base, layer.rope_style, layer.rope_factors
             return self.rope(h, position, base=base, style=style, freq_factors=factors)
 
         position = 0 if cache is None else cache.position
         y = np.atleast_2d(self._floats(x))
         h = norm(y, layer.attn_norm)
-        q = turn(norm(split(project(layer.q, h, layer.q_bias), layer.heads), layer.q_norm))
-        k = turn(norm(split(project(layer.k, h, layer.k_bias), layer.kv_heads), layer.k_norm))
+        q = rotate(norm(split(project(layer.q, h, layer.q_bias), layer.heads), layer.q_norm))
+        k = rotate(norm(split(project(layer.k, h, layer.k_bias), layer.kv_heads), layer.k_norm))
         v = split(project(layer.v, h, layer.v_bias), layer.kv_heads)
         if cache is not None:
             k = np.concatenate([cache._state.keys[:position], k.astype(cache.dtype)])
@@ -201,7 +237,7 @@ class Reference:
 
 
 def fingerprint(w: Any) -> object:
-    """Equal for weights that hold the same values in the same form."""
+    """A hashable key that is equal for QTensors with the same format, shape and bytes."""
     if not isinstance(w, QTensor):
         return id(w)
     digest = hashlib.sha1(usedforsecurity=False)

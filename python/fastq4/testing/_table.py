@@ -1,4 +1,4 @@
-"""The one table of cases: awkward small sizes for tests, and real ones for benchmarks."""
+"""The table of cases: small, irregular sizes for the tests, and models' sizes for benchmarks."""
 
 import math
 from collections.abc import Iterator
@@ -9,8 +9,9 @@ from ._builders import builder, multiply_adds
 from ._case import Case
 
 HIDDEN, INNER = 2560, 10240
-# A value that float32 and float64 round to different int8 steps moves a result by about a step.
-_ROUNDED_AGAIN = 0.03
+# A composite operation rounds its own intermediate values to int8. A value near a tie can round
+# one way in float32 and the other way in the float64 reference, which costs about one int8 step.
+_INT8_STEP_TOLERANCE = 0.03
 
 
 def _case(operation: str, label: str = "", *, format: str = "q4_0", **size: Any) -> Case:
@@ -18,7 +19,7 @@ def _case(operation: str, label: str = "", *, format: str = "q4_0", **size: Any)
     has_weights = is_composite or operation.startswith(("q4_", "dequantize"))
     tolerance = Case.tolerance
     if is_composite and size.get("precision") != "float32":
-        tolerance = _ROUNDED_AGAIN * math.sqrt(size.get("layers", 1))
+        tolerance = _INT8_STEP_TOLERANCE * math.sqrt(size.get("layers", 1))
     return Case(
         operation,
         size,
@@ -34,22 +35,24 @@ def _test_cases() -> Iterator[Case]:
     size: dict[str, Any]
     dims: tuple[int, ...]
     for precision in ("fast", "float32"):
-        how: dict[str, Any] = {"precision": precision}
+        options: dict[str, Any] = {"precision": precision}
         for rows, cols, batch in (
             (1, 32, None), (7, 95, 3), (33, 96, None), (33, 160, 0), (16, 2081, 1), (49, 1100, 2),
             (33, 96, 5), (17, 64, 7), (200, 288, 8), (48, 64, 11), (33, 1120, 14), (1100, 64, 6),
             (85, 96, 129), (1111, 544, None), (0, 64, 3), (5, 0, 3),
         ):  # fmt: skip
-            yield _case("q4_matvec", rows=rows, cols=cols, batch=batch, **how)
+            yield _case("q4_matvec", rows=rows, cols=cols, batch=batch, **options)
         for rows, tokens, shared in ((7, 1, True), (33, 9, False), (24, 300, True)):
             size = {"experts": 4, "tokens": tokens, "k": 2, "shared": shared}
-            yield _case("q4_matvec", rows=rows, cols=96, **size, **how)
-        yield _case("q4_matvec_pair", rows=33, cols=96, batch=5, **how)
+            yield _case("q4_matvec", rows=rows, cols=96, **size, **options)
+        yield _case("q4_matvec_pair", rows=33, cols=96, batch=5, **options)
         for batch, activation in ((None, "silu"), (19, "gelu_tanh")):
             size = {"layers": 2, "hidden": 64, "inner": 160, "batch": batch}
-            yield _case("multi_layer_ffn", **size, activation=activation, residual=not batch, **how)
+            yield _case(
+                "multi_layer_ffn", **size, activation=activation, residual=not batch, **options
+            )
         shape: dict[str, Any] = {"hidden": 96, "inner": 160, "heads": (4, 2), "dim": 32}
-        yield _case("full_layer", seq=1, **shape, **how)
+        yield _case("full_layer", seq=1, **shape, **options)
         yield _case(
             "full_layer",
             f"with every option, {precision}",
@@ -59,7 +62,7 @@ def _test_cases() -> Iterator[Case]:
                 "post_attn_norm", "ffn_sub_norm", "post_ffn_norm", "rope_factors",
             ),
             eps=0.01, activation="relu2", attn_scale=0.3, window=7, rope_base=500.0,
-            rope_style="interleaved", **shape, **how,
+            rope_style="interleaved", **shape, **options,
         )  # fmt: skip
     yield _case("q4_matvec", rows=33, cols=96, batch=5, q8=True)
 
@@ -204,5 +207,9 @@ _SUITES = {
 
 
 def cases(suite: str = "test") -> list[Case]:
-    """The cases of the tests, or of a benchmark: main, ops, peers, fusion or strategies."""
+    """Returns the cases of a suite.
+
+    "test" has small, irregular sizes. "main", "ops", "peers", "fusion" and "strategies" are the
+    benchmarks, with the sizes of real models.
+    """
     return list(choice("cases", "suite", suite, _SUITES)())

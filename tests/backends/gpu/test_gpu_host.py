@@ -1,4 +1,4 @@
-"""What the Metal back end asks of the device, its faults, and what it shares with Vulkan."""
+"""The host side of the Metal back end, and what both GPUs share: memory, limits, faults."""
 
 import gc
 import json
@@ -36,7 +36,8 @@ def check_product(w, batch=1, backend="metal"):
     return measured.kernels
 
 
-def growth(double, function):
+def counter_changes(double, function):
+    """How much each of the double's counters changes during a call."""
     gc.collect()
     before = double.counters()
     function()
@@ -49,7 +50,9 @@ def layer_case():
 
 
 @pytest.mark.parametrize("what", ["q4_matvec_pair", "multi_layer_ffn", "full_layer", "token"])
-def test_a_program_is_one_command_buffer_and_makes_nothing_new(what, double, normal, tmp_path):
+def test_a_repeated_program_submits_one_command_buffer_and_allocates_nothing(
+    what, double, normal, tmp_path
+):
     with fastq4.options(backend="metal"):
         if what == "token":
             model = llm.load(tiny("llama").write_folder(tmp_path), format="q4_0")
@@ -60,7 +63,7 @@ def test_a_program_is_one_command_buffer_and_makes_nothing_new(what, double, nor
         else:
             call = next(case for case in cases() if case.operation == what).call()
         call()
-        change = growth(double, call)
+        change = counter_changes(double, call)
     assert change.pop("command_buffers") == 1 and change.pop("dispatches") > 1
     assert not any(change.values()), change
 
@@ -72,19 +75,21 @@ def test_weights_are_bound_once_without_a_copy_and_freed_with_their_tensor(
     check_product(w)
     held = [fastq4.quantize(normal(70, 64) / 8)]
     held[0] = held[0].pack() if packed else held[0]
-    change = growth(double, lambda: [check_product(held[0]) for _ in range(3)])
+    change = counter_changes(double, lambda: [check_product(held[0]) for _ in range(3)])
     assert change["no_copy_buffers_made"] == change["live_buffers"] == 1
-    assert growth(double, held.clear)["live_buffers"] == -1
+    assert counter_changes(double, held.clear)["live_buffers"] == -1
 
 
 def test_an_expert_of_a_packed_stack_is_unpacked_once(double, normal):
     stack = fastq4.quantize(normal(3, 20, 64) / 8).pack()
     for expert in (0, 1):
         check_product(stack[expert])
-    assert growth(double, lambda: [check_product(w) for w in stack[:2]])["buffers_made"] == 0
+    assert (
+        counter_changes(double, lambda: [check_product(w) for w in stack[:2]])["buffers_made"] == 0
+    )
 
 
-def test_memory_is_flat_over_many_calls(double, w):
+def test_many_calls_leak_nothing(double, w):
     x, dense = np.ones(64, "f4"), np.ones((1, 64), "f4")
 
     def calls(count):
@@ -92,7 +97,7 @@ def test_memory_is_flat_over_many_calls(double, w):
             fastq4.q4_matvec(dense[:], x, backend="metal")  # a new view each time
 
     calls(1)
-    change = growth(double, lambda: calls(100_000 if EVERYTHING else 1000))
+    change = counter_changes(double, lambda: calls(100_000 if EVERYTHING else 1000))
     assert change["live_objects"] == change["live_buffers"] == 0
     assert len(open_device("metal").memory._kept) == 0
 
@@ -100,7 +105,7 @@ def test_memory_is_flat_over_many_calls(double, w):
 def test_a_device_that_refuses_no_copy_buffers_gets_copies(double, w, normal):
     double.configure(refuses_no_copy=True)
     check_product(w)
-    assert growth(double, lambda: check_product(w))["buffers_made"] == 0
+    assert counter_changes(double, lambda: check_product(w))["buffers_made"] == 0
     dense = normal(5, 64) / 8
     for _ in range(2):
         check_product(dense)
@@ -110,7 +115,7 @@ def test_a_device_that_refuses_no_copy_buffers_gets_copies(double, w, normal):
     np.testing.assert_allclose(np.vstack(parts), exact.full_layer(layer, x), atol=1e-4)
 
 
-def test_the_device_list_serves_when_there_is_no_default(double, w):
+def test_the_device_list_is_used_when_there_is_no_default_device(double, w):
     double.configure(default_device=False)
     assert fastq4.info()["backends"]["metal"]["available"]
     check_product(w)
@@ -159,7 +164,7 @@ def test_a_failed_command_buffer_raises_and_changes_nothing(double):
     ],
     ids=str,
 )
-def test_kernels_fit_the_device(limits, variant, double, w):
+def test_the_choice_of_kernel_respects_the_devices_limits(limits, variant, double, w):
     double.configure(**limits)
     assert f"matvec/q4_0/{variant}" in [kernel.name for kernel in check_product(w, batch=20)]
     check_product(w)
@@ -184,7 +189,7 @@ def test_weights_over_the_limit_are_split_and_other_limits_raise(double, w, norm
         check_product(w, batch=50)
 
 
-def test_profile_has_the_time_of_each_kernel_and_transfers_apart(gpu, w):
+def test_the_profile_lists_kernels_and_transfers_separately(gpu, w):
     assert "transfer/weights" in [kernel.name for kernel in check_product(w, backend=gpu)]
     kernels = {kernel.name: kernel for kernel in check_product(w, backend=gpu)}
     assert set(kernels) == {"transfer/in", "matvec/q4_0/one-vector", "transfer/out"}
@@ -193,7 +198,7 @@ def test_profile_has_the_time_of_each_kernel_and_transfers_apart(gpu, w):
     assert kernels["matvec/q4_0/one-vector"].bytes == w.nbytes + 4 * (64 + 70)
 
 
-def test_several_threads(gpu, w):
+def test_several_threads_can_share_a_gpu(gpu, w):
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(lambda batch: check_product(w, batch, gpu), [1, 3, 12] * 8))
 
@@ -236,9 +241,9 @@ class TestAuto:
     def backends(self, w, batch):
         return {kernel.backend for kernel in check_product(w, batch, "auto")}
 
-    def test_large_work_goes_to_hardware_and_small_work_opens_nothing(self, double, w, normal):
+    def test_large_work_goes_to_hardware_and_small_work_opens_no_device(self, double, w, normal):
         double.configure(name=HARDWARE)
-        assert not any(growth(double, lambda: check_product(w, 1, "auto")).values())
+        assert not any(counter_changes(double, lambda: check_product(w, 1, "auto")).values())
         assert self.backends(w, 2) == {"metal"} and self.backends(w, 1) == {"cpu"}
         with fastq4.profile() as measured:
             fastq4.matmul(normal(60, 60), normal(60, 60), backend="auto")
@@ -253,7 +258,7 @@ class TestAuto:
         double.configure(**{"name": HARDWARE} | fault)
         assert self.backends(w, 2) == {"cpu"}
 
-    def test_nor_is_one_whose_numbers_are_wrong(self, double, w, monkeypatch):
+    def test_a_device_that_gives_wrong_results_is_not_used(self, double, w, monkeypatch):
         double.configure(name=HARDWARE)
         monkeypatch.setattr(
             "fastq4._backends.gpu.products._TILE_OUTPUTS", 128
@@ -278,7 +283,7 @@ class TestAuto:
             model.forward([5])
         assert {kernel.backend for kernel in measured.kernels} == {backend}
 
-    def test_work_that_fails_on_the_gpu_goes_on_to_the_cpu(self, double, w):
+    def test_work_that_fails_on_the_gpu_falls_back_to_the_cpu(self, double, w):
         double.configure(name=HARDWARE)
         assert self.backends(w, 2) == {"metal"}
         double.configure(fails_commands=True)

@@ -1,4 +1,4 @@
-"""The Metal rig itself: it computes what a GPU would, and it catches each planted mistake."""
+"""Tests of the Metal emulator and double: they compute as a GPU would, and catch planted bugs."""
 
 import ctypes
 import gc
@@ -56,14 +56,14 @@ KERNEL(overrun) { y[i + 1] = 0; }
 
 
 class Gpu:
-    """The host's functions, as briefly as these tests can use them."""
+    """A thin wrapper that compiles and launches a kernel through the real host code."""
 
     def __init__(self):
         self.host = rig.load()
         [self.facts], self.device = self.host.devices(), self.host.open(0)
 
     def compile(self, source):
-        # The host has only its own modules, so this comes before one of them.
+        # The host compiles only its embedded sources, so we pass ours as the macro prefix of one.
         return self.host.compile(
             self.device, "elementwise", f"{PRELUDE}{source}\n#define LANES 1\n"
         )
@@ -101,13 +101,13 @@ def assert_violation(gpu, message, kernel, **launch):
         gpu.run(kernel, **launch)
     [violation] = rig.double.violations()
     assert kernel in violation and message in violation
-    assert gpu.run("with_barrier")[63] == 7  # and the emulator has recovered
+    assert gpu.run("with_barrier")[63] == 7  # the emulator still works afterwards
 
 
 # ---- The emulator ----
 
 
-def test_threads_cover_the_grid_and_leave_the_rest_as_garbage(gpu, order):
+def test_threads_cover_the_grid_and_unwritten_memory_is_nan(gpu, order):
     y = gpu.run("twice", groups=3, threads=40)
     np.testing.assert_array_equal(y, [*range(0, 240, 2), *[np.nan] * 8])
 
@@ -120,7 +120,7 @@ def test_simd_operations(gpu, order, rng, width):
     np.testing.assert_array_equal(gpu.run("sums", x.ravel(), groups=2), expected.ravel())
 
 
-def test_matrices(gpu, order, rng):
+def test_simdgroup_matrices(gpu, order, rng):
     x = rng.integers(-9, 9, (8, 16))
     left, right = x[:, :8], x[:, 8:].T
     y = gpu.run("matrices", x.ravel(), threads=32)
@@ -135,7 +135,7 @@ def test_subnormals_can_be_flushed(gpu):
     assert gpu.run("twice", [1e-40])[0] > 0
     rig.double.configure(flushes_subnormals=True)
     assert gpu.run("twice", [1e-40])[0] == 0
-    assert np.float32(1e-40) * np.float32(2) > 0  # only within the kernel
+    assert np.float32(1e-40) * np.float32(2) > 0  # the mode is restored after the kernel
 
 
 def test_a_missing_barrier_shows_in_one_order(gpu):
@@ -162,7 +162,7 @@ def test_threadgroup_memory_is_poisoned_for_each_group(gpu):
         ("too_much_memory", "more than 32 KiB"),
     ],
 )
-def test_planted_bugs(gpu, order, kernel, message):
+def test_divergence_and_excess_threadgroup_memory_are_caught(gpu, order, kernel, message):
     assert_violation(gpu, message, kernel)
 
 
@@ -226,14 +226,14 @@ def test_illegal_metal_does_not_compile(gpu, source, message):
         ({"operands": [(0, 0), (1, 512)]}, "buffer 2 has an offset beyond its end"),
     ],
 )
-def test_bad_launches(gpu, launch, message):
+def test_invalid_launches_are_caught(gpu, launch, message):
     assert_violation(gpu, message, "twice", **launch)
 
 
 @pytest.fixture
 def misuse(gpu):
     library = ctypes.CDLL(str(rig.build() / "libmisuse.so"))
-    library.completes_unasked.restype = ctypes.c_bool
+    library.completes_without_a_wait.restype = ctypes.c_bool
     return library
 
 
@@ -252,7 +252,7 @@ def misuse(gpu):
         ("two commits", "commit came twice"),
     ],
 )
-def test_misuse(misuse, mistake, message):
+def test_misuse_of_the_api_is_caught(misuse, mistake, message):
     misuse.misuse(mistake.encode())
     assert next(iter(rig.double.violations()), None) == message
 
@@ -262,8 +262,8 @@ def test_autorelease_needs_a_pool(misuse):
     assert rig.double.violations() == ["NSString was autoreleased outside a pool"]
 
 
-def test_work_waits_to_be_waited_for(misuse):
-    assert not misuse.completes_unasked()
+def test_a_command_buffer_runs_only_when_it_is_waited_for(misuse):
+    assert not misuse.completes_without_a_wait()
 
 
 def test_a_violation_fails_the_test(gpu):
@@ -327,7 +327,7 @@ def test_counters_and_no_leaks(gpu):
     )
     assert rig.double.counters() == before | once | {"buffers_made": 2}
     _held = gpu.allocate(1)
-    assert all(rig.double.counters()[name] == before[name] + 1 for name in rig.LEVELS)
+    assert all(rig.double.counters()[name] == before[name] + 1 for name in rig.LIVE_COUNTERS)
 
 
 def test_threads_and_fork(gpu):

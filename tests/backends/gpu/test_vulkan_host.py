@@ -1,4 +1,4 @@
-"""What the Vulkan back end asks of a device, and what it does when that goes wrong."""
+"""The host side of the Vulkan back end: memory, device limits, faults and the choice of device."""
 
 import copy
 import gc
@@ -47,7 +47,8 @@ def check_product(w, batch=1, backend=None):
     return {kernel.name: kernel for kernel in measured.kernels}
 
 
-def growth(stand_in, function):
+def counter_changes(stand_in, function):
+    """The stand-in's counters that change during a call, and by how much."""
     gc.collect()
     before = stand_in.counters()
     function()
@@ -74,7 +75,7 @@ def test_the_committed_spirv_is_what_the_shaders_compile_to(tmp_path):
 @slow
 @pytest.mark.parametrize("family", ["navi21", "vega10"][: 2 if EVERYTHING else 1])
 def test_amds_compiler_keeps_every_kernel_in_registers(family, run_python):
-    """Mesa's driver for AMD can compile for a GPU that is not there."""
+    """Mesa's driver for AMD can compile shaders without the GPU being present."""
     if not (radv := rig.system_driver("radeon")):
         pytest.skip("Mesa's driver for AMD is missing: see .ci/vulkan-tools.sh")
     formats = fastq4.formats() if EVERYTHING else ["q4_0", "q6_k", "f16"]
@@ -99,7 +100,7 @@ def test_amds_compiler_keeps_every_kernel_in_registers(family, run_python):
 
 
 class TestValidation:
-    """The layer must be there, or no other test here could fail by it."""
+    """Checks that the validation layer is active, since the other tests rely on its messages."""
 
     def test_it_reports_a_missing_barrier(self, stand_in, validated, monkeypatch):
         monkeypatch.setattr(plan.Ref, "conflicts_with", lambda *_: False)
@@ -120,7 +121,7 @@ class TestMemory:
         stand_in.configure(device_type=kind)
         model = llm.load(tiny("llama").write_folder(tmp_path), format="q4_0")
         model.forward([5])
-        assert growth(stand_in, lambda: [model.forward([n]) for n in range(3)]) == {
+        assert counter_changes(stand_in, lambda: [model.forward([n]) for n in range(3)]) == {
             "submissions": 3
         }
 
@@ -133,21 +134,23 @@ class TestMemory:
         size, held = held[0].nbytes, [w.pack() for w in held] if packed else held
         check_product(held.pop())
         assert check_product(held[0])["transfer/weights"].bytes == size
-        assert growth(stand_in, lambda: check_product(held[0])) == {"submissions": 1}
+        assert counter_changes(stand_in, lambda: check_product(held[0])) == {"submissions": 1}
         assert "transfer/weights" not in check_product(held[0])
-        assert growth(stand_in, held.clear) == {"live_allocations": -1}
+        assert counter_changes(stand_in, held.clear) == {"live_allocations": -1}
 
     @pytest.mark.parametrize("refuses", [False, True])
     def test_shared_memory_is_imported_without_a_copy_if_possible(self, refuses, stand_in, w):
         stand_in.configure(device_type=rig.INTEGRATED, refuses_imports=refuses)
         kernels = {}
-        change = growth(stand_in, lambda: kernels.update(check_product(w)))
+        change = counter_changes(stand_in, lambda: kernels.update(check_product(w)))
         assert change.get("imports", 0) == (not refuses) and "copied_bytes" not in change
         assert kernels["transfer/weights"].bytes == w.nbytes * refuses
 
     @slow
     @pytest.mark.parametrize("kind", [rig.DISCRETE, rig.INTEGRATED])
-    def test_a_cache_stays_on_the_device_and_follows_the_cpu(self, kind, stand_in, normal):
+    def test_a_cache_stays_on_the_device_and_only_changed_rows_are_copied(
+        self, kind, stand_in, normal
+    ):
         stand_in.configure(device_type=kind, refuses_imports=True)
         held, (q, k, v) = [KVCache(500, 2, 8, "float32")], normal(3, 30, 2, 8)
         step = fastq4.compile(
@@ -179,13 +182,13 @@ class TestMemory:
         np.testing.assert_allclose(y, exact.causal_attention(q[-1:], k[3:], v[3:]), atol=1e-5)
         assert next(each for each in measured.kernels if each.name == "transfer/in").bytes == row
         del keys, values
-        assert growth(stand_in, held.clear) == {"live_allocations": -2}
+        assert counter_changes(stand_in, held.clear) == {"live_allocations": -2}
 
     def test_a_mapped_file_is_not_imported(self, stand_in, w, tmp_path):
         stand_in.configure(device_type=rig.INTEGRATED)
         fastq4.save(tmp_path / "w.gguf", {"w": w})
         mapped = fastq4.load(tmp_path / "w.gguf")["w"]
-        assert "imports" not in growth(stand_in, lambda: check_product(mapped))
+        assert "imports" not in counter_changes(stand_in, lambda: check_product(mapped))
 
     def test_growing_calls_keep_little_memory_and_seldom_replace_the_scratch(self, stand_in):
         cache, rows = KVCache(200, 1, 256), np.ones((200, 256), "f4")
@@ -197,12 +200,12 @@ class TestMemory:
 
         tracemalloc.start()
         try:
-            assert growth(stand_in, appends)["allocations"] < 10
+            assert counter_changes(stand_in, appends)["allocations"] < 10
             assert tracemalloc.get_traced_memory()[0] < 5 * rows.nbytes
         finally:
             tracemalloc.stop()
 
-    def test_it_is_flat_over_many_calls(self, stand_in):
+    def test_many_calls_leak_nothing(self, stand_in):
         stand_in.configure(device_type=rig.INTEGRATED)
         x, dense = np.ones(64, "f4"), np.ones((1, 64), "f4")
 
@@ -211,7 +214,9 @@ class TestMemory:
                 assert fastq4.q4_matvec(dense[:], x) == 64  # a new view each time
 
         calls(1)
-        assert "live_allocations" not in growth(stand_in, lambda: calls(5000 if EVERYTHING else 50))
+        assert "live_allocations" not in counter_changes(
+            stand_in, lambda: calls(5000 if EVERYTHING else 50)
+        )
         assert not device.open_device("vulkan").memory._recorded
 
     def test_direct_calls_that_differ_only_in_a_sign_do_not_share_a_program(self, stand_in):
@@ -239,7 +244,7 @@ class TestLimits:
             expected = exact.q4_matvec(stack, x, experts=ids)
             np.testing.assert_allclose(fastq4.q4_matvec(stack, x, experts=ids), expected, atol=2e-5)
 
-    def test_so_are_plain_arrays_and_activations(self, stand_in, normal):
+    def test_plain_arrays_and_activations_over_the_limits_are_split(self, stand_in, normal):
         stand_in.configure(max_range=1 << 14)
         x, y = normal(2, 70, 192)
         check_product(x[::-1] / 16)
@@ -272,7 +277,7 @@ class TestLimits:
 
 
 class TestFaults:
-    def test_lack_of_memory_raises_and_the_gpu_goes_on(self, stand_in, w):
+    def test_running_out_of_memory_raises_and_the_gpu_stays_usable(self, stand_in, w):
         device.open_device("vulkan")
         stand_in.configure(memory_bytes=0)
         with pytest.raises(MemoryError, match="q4_matvec: on 'vulkan', the GPU has no room"):
@@ -301,7 +306,9 @@ class TestFaults:
             ({"api_minor": 1}, "Stand-in GPU 900 lacks Vulkan 1.2"),
         ],
     )
-    def test_a_named_back_end_raises(self, fault, cause, stand_in, w, monkeypatch):
+    def test_a_named_back_end_raises_rather_than_fall_back(
+        self, fault, cause, stand_in, w, monkeypatch
+    ):
         monkeypatch.setenv("FASTQ4_VULKAN_DEVICE", "stand-in")
         stand_in.configure(**fault)
         with pytest.raises(BackendUnavailable, match=f"cannot run on 'vulkan'.*{cause}"):
@@ -329,13 +336,13 @@ class TestFaults:
 
 class TestChoice:
     @pytest.mark.parametrize("kind", [rig.DISCRETE, rig.INTEGRATED])
-    def test_hardware_comes_before_software(self, kind, stand_in, capsys):
+    def test_hardware_is_preferred_to_software(self, kind, stand_in, capsys):
         stand_in.configure(device_type=kind)
-        assert not growth(stand_in, lambda: main(["info"]))
+        assert not counter_changes(stand_in, lambda: main(["info"]))
         printed = capsys.readouterr().out
         assert "vulkan found Stand-in GPU 900\n" in printed and ": llvmpipe" in printed
 
-    def test_discrete_comes_before_integrated_unless_it_lacks_something(
+    def test_discrete_is_preferred_to_integrated_unless_it_lacks_a_feature(
         self, stand_in, monkeypatch
     ):
         native = device._load("vulkan")
@@ -348,19 +355,19 @@ class TestChoice:
 
     def test_the_user_chooses_by_number_or_name(self, stand_in, monkeypatch):
         names = fastq4.info()["backends"]["vulkan"]["devices"]
-        wishes = {"0": names[0], " 1": names[1], "LLVMpipe": "llvmpipe", "900": "Stand-in"}
-        wishes |= dict.fromkeys(["9", "radeon"], f"but the devices are 0: {names[0]}; 1: ")
-        for wish, expected in wishes.items():
-            monkeypatch.setenv("FASTQ4_VULKAN_DEVICE", wish)
+        choices = {"0": names[0], " 1": names[1], "LLVMpipe": "llvmpipe", "900": "Stand-in"}
+        choices |= dict.fromkeys(["9", "radeon"], f"but the devices are 0: {names[0]}; 1: ")
+        for choice, expected in choices.items():
+            monkeypatch.setenv("FASTQ4_VULKAN_DEVICE", choice)
             device._known.clear()
             assert expected in fastq4.info()["backends"]["vulkan"]["reason"]
 
     @slow
-    @pytest.mark.parametrize(("wish", "backend"), [("stand-in", "vulkan"), ("llvmpipe", "cpu")])
+    @pytest.mark.parametrize(("choice", "backend"), [("stand-in", "vulkan"), ("llvmpipe", "cpu")])
     def test_auto_and_gpu_check_accept_only_hardware(
-        self, wish, backend, stand_in, w, monkeypatch, capsys
+        self, choice, backend, stand_in, w, monkeypatch, capsys
     ):
-        monkeypatch.setenv("FASTQ4_VULKAN_DEVICE", wish)
+        monkeypatch.setenv("FASTQ4_VULKAN_DEVICE", choice)
         monkeypatch.setattr(_dispatch, "GPU_MULTIPLY_ADDS", 1)
         assert {kernel.backend for kernel in check_product(w, 1, "auto").values()} == {backend}
         assert main(["gpu-check", "--json", "--probe", "64"]) == (0 if backend == "vulkan" else 2)

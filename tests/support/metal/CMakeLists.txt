@@ -1,4 +1,4 @@
-# The test-only build of the extension _metal, which rig.py runs with Clang.
+# Builds the extension module _metal for Linux, linked to the double. rig.py runs this with Clang.
 cmake_minimum_required(VERSION 3.18...4.1)
 project(fastq4_metal_rig LANGUAGES CXX OBJCXX)
 
@@ -8,7 +8,7 @@ set(SANITIZER_LIBRARIES "" CACHE STRING "The runtimes that the process has not p
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_OBJCXX_STANDARD 17)
 add_compile_options(-O1 -Wall -Wextra -Wno-unused-parameter -Werror)
-# double/objc_runtime.cpp has no exceptions.
+# double/objc_runtime.cpp does not support exceptions.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:OBJCXX>:-fobjc-runtime=objfw;-fblocks;-fno-exceptions;-fno-objc-exceptions>")
 add_compile_options(${SANITIZER_FLAGS})

@@ -1,4 +1,4 @@
-"""Compares the stand-in Foundation and Metal with what Apple publishes.
+"""Compares the stand-in headers of Foundation and Metal with the API that Apple publishes.
 
 The wheel mlx-metal carries Apple's metal-cpp, which has each class's selectors with their types,
 and the constants. PyObjC's metadata, which is read from Apple's SDK, has the C functions.
@@ -21,7 +21,7 @@ ENCODINGS = {"NSUInteger": "Q"}
 
 
 def download():
-    """The text of the wheels' headers and metadata."""
+    """Returns the wheels' headers and metadata as one text."""
     folder = builds.CACHE / f"apple-{builds.digest(WHEELS)}"
     with builds.locked(folder):
         if len(list(folder.glob("*.whl"))) < len(WHEELS):
@@ -39,12 +39,12 @@ def download():
 
 
 def plain_type(text):
-    """One spelling for both languages: `id<MTLBuffer>` and `const MTL::Buffer*` are the same."""
+    """Normalizes a type, so that `id<MTLBuffer>` and `const MTL::Buffer*` compare equal."""
     if "^" in text:
         return "block"
     text = re.sub(r"\b(const|class|__strong|__autoreleasing)\b|::|\s", "", text)
     text = re.sub(r"^id<(\w+)>", r"\1*", text)
-    text = re.sub(r"^(MTL|NS)", "", text)  # metal-cpp leaves it out within its namespace
+    text = re.sub(r"^(MTL|NS)", "", text)  # metal-cpp omits the prefix inside its namespace
     return SYNONYMS.get(text, text)
 
 
@@ -65,7 +65,7 @@ class Published:
             self.methods.setdefault(key, []).append([plain_type(kind) for kind in types])
 
     def signatures(self, owner, selector):
-        """The types that Apple gives a method, the result's first."""
+        """Apple's signatures of a method, each as [result type, parameter types...]."""
         if found := self.methods.get((owner, selector)):
             return found
         parent = self.parents.get(owner.removeprefix("MTL"))
@@ -76,12 +76,12 @@ class Published:
         return bool(re.search(entry, self.text))
 
     def function(self, name):
-        """Its types as Objective-C encodes them, and whether the caller owns the result."""
+        """A C function's Objective-C type encoding, and whether the caller owns its result."""
         entry = re.search(rf'"{name}": \(\s*b"([^"]*)"([^)]*)\)', self.text)
         return entry and (entry[1], '"already_retained": True' in entry[2])
 
     def constant(self, enum, name):
-        """The type that the enum is based on, and the constant's value."""
+        """The enum's underlying type, and the constant's value."""
         pattern = rf"_MTL_(?:ENUM|OPTIONS)\(([\w:]+), {enum.removeprefix('MTL')}\) \{{([^}}]*)"
         base, body = re.search(pattern, self.text).groups()
         value = re.search(rf"\b{name.removeprefix('MTL')} = (\d+),", body)
@@ -89,18 +89,18 @@ class Published:
 
 
 def declarations(header):
-    """Clang's description of each top-level declaration."""
+    """Clang's AST dump of each top-level declaration."""
     dump = builds.run(
         *(CLANG, "-x", "objective-c++", "-fblocks", "-fobjc-arc", "-fobjc-runtime=objfw"),
         *("-I", HERE / "include", "-w"),
-        *("-fsyntax-only", "-Xclang", "-ast-dump", "-"),  # its JSON form crashes on protocols
+        *("-fsyntax-only", "-Xclang", "-ast-dump", "-"),  # the JSON dump crashes on protocols
         input=header,
     )
     return re.split(r"\n(?=[|`]-)", dump)
 
 
 def compare(header, published):
-    """For each method, function and constant in the header, what is wrong with it, or None."""
+    """Maps each method, function and constant in the header to its mismatch, or to None."""
     found = {}
     for declaration in declarations(header):
         if owner := re.match(r"..ObjC(?:Protocol|Interface)Decl .* ((?:MTL|NS)\w+)\n", declaration):

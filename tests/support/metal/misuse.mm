@@ -1,11 +1,11 @@
-// Wrong uses of Metal that the host cannot be made to commit, to show that the double sees them.
+// Misuses of Metal, which the host code never makes, to test that the double reports them.
 #import <Metal/Metal.h>
 
 #include <string_view>
 
 extern "C" void misuse_without_pool() { [NSString stringWithUTF8String:"leaked"]; }
 
-// `mistake` names one; any other name makes none.
+// Makes the named mistake. With any other name, it uses the API correctly.
 extern "C" void misuse(const char *name) {
   const std::string_view mistake = name;
   @autoreleasepool {
@@ -39,7 +39,7 @@ extern "C" void misuse(const char *name) {
 }
 
 // Whether a command buffer is complete before anyone has waited for it.
-extern "C" bool completes_unasked() {
+extern "C" bool completes_without_a_wait() {
   @autoreleasepool {
     id<MTLCommandBuffer> commands =
         [[MTLCreateSystemDefaultDevice() newCommandQueue] commandBuffer];

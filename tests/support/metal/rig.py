@@ -1,4 +1,4 @@
-"""Builds and loads the test-only extension, and controls the double that it is linked to.
+"""Builds and loads the Metal extension module for Linux, and configures the double behind it.
 
 With GCC's libasan preloaded, the host, the double and the shaders are built with ASan and UBSan.
 """
@@ -21,22 +21,23 @@ from .compiler import CLANG, HERE, SANITIZER_FLAGS
 DEFAULTS = {
     "name": "fastq4 emulated device",
     "default_device": True,  # MTLCreateSystemDefaultDevice finds it
-    "listed_device": True,  # MTLCopyAllDevices does
+    "listed_device": True,  # MTLCopyAllDevices finds it
     "simd_groups": True,
-    "simd_width": 32,  # this and the next are fixed when a pipeline is made
+    "simd_width": 32,  # this and max_threads are read when a pipeline is created
     "max_threads": 1024,
     "max_buffer_bytes": 4 << 30,
-    "memory_bytes": 8 << 30,  # for all buffers, with or without a copy
+    "memory_bytes": 8 << 30,  # the limit on all buffers together, no-copy ones included
     "refuses_no_copy": False,
     "fails_compile": False,
     "fails_pipeline": False,
     "fails_commands": False,
-    "reversed_order": False,  # of threadgroups, SIMD groups and lanes
-    "flushes_subnormals": False,  # as Metal may, in float arithmetic
+    "reversed_order": False,  # runs threadgroups, simdgroups and lanes from last to first
+    "flushes_subnormals": False,  # in float arithmetic, which Metal allows
 }
-LEVELS = ["live_objects", "live_buffers"]
-TOTALS = [
-    "buffers_made",  # with or without a copy
+# The double's counters: of what exists now, and of events since the last reset.
+LIVE_COUNTERS = ["live_objects", "live_buffers"]
+EVENT_COUNTERS = [
+    "buffers_made",  # no-copy ones included
     "no_copy_buffers_made",
     "libraries_compiled",
     "pipelines_made",
@@ -62,8 +63,8 @@ def missing():
 
 @functools.cache
 def load():
-    """The module that a Mac has as fastq4._metal."""
-    double.library  # noqa: B018 (it must be set up first)
+    """Returns the module that on a Mac is fastq4._metal."""
+    double.library  # noqa: B018 (the double must be loaded and configured first)
     path = build() / f"_metal{sysconfig.get_config_var('EXT_SUFFIX')}"
     spec = importlib.util.spec_from_file_location("metal._metal", path)
     module = importlib.util.module_from_spec(spec)
@@ -92,18 +93,18 @@ def build():
 def _compile(source, result):
     try:
         text, compiled = shaders.compile_library(source.decode()), True
-    except Exception as error:  # none can pass through the double
+    except Exception as error:  # an exception cannot propagate through the native caller
         text, compiled = error, False
     double.library.double_reply(ctypes.c_void_p(result), str(text).encode())
     return compiled
 
 
 class Double:
-    """The faults that the double injects, and what it has seen."""
+    """Sets the double's limits and injected faults, and reads its counters and API violations."""
 
     @functools.cached_property
     def library(self):
-        # Global, because compiled shaders call the emulator in it.
+        # RTLD_GLOBAL, because compiled shaders call the emulator, which is in this library.
         library = ctypes.CDLL(str(build() / "libmetal_double.so"), ctypes.RTLD_GLOBAL)
         library.double_count.restype = ctypes.c_long
         library.double_take_violation.restype = ctypes.c_char_p
@@ -112,7 +113,7 @@ class Double:
         return library
 
     def configure(self, **settings):
-        """Changes some of DEFAULTS."""
+        """Overrides some of the settings in DEFAULTS."""
         if unknown := settings.keys() - DEFAULTS.keys():
             raise TypeError(f"the double has no setting {', '.join(sorted(unknown))}")
         if settings.get("simd_width", 32) not in (1, 2, 4, 8, 16, 32, 64):
@@ -120,16 +121,16 @@ class Double:
         _apply(self.library, settings)
 
     def reset(self):
-        """Restores DEFAULTS and zeroes TOTALS. Violations stay until they are read."""
+        """Restores DEFAULTS and zeroes EVENT_COUNTERS. Unread violations are kept."""
         self.configure(**DEFAULTS)
-        for name in TOTALS:
+        for name in EVENT_COUNTERS:
             self._count(name, -self._count(name))
 
     def counters(self):
-        return {name: self._count(name) for name in LEVELS + TOTALS}
+        return {name: self._count(name) for name in LIVE_COUNTERS + EVENT_COUNTERS}
 
     def violations(self):
-        """Returns and forgets them. One in a command buffer also fails that, with its message."""
+        """Returns and clears the recorded misuses of Metal. Each also fails its command buffer."""
         return [text.decode() for text in iter(self.library.double_take_violation, None)]
 
     @contextlib.contextmanager

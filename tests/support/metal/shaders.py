@@ -1,7 +1,7 @@
-"""Compiles Metal source into a library for the emulator, as C++ for OpenCL.
+"""Compiles Metal source for this CPU, as C++ for OpenCL, into a library that the emulator runs.
 
-That refuses some legal Metal: template kernels, structs copied out of `device` or `constant`
-memory, `float4 v(...)`, function constants and `[[threadgroup(n)]]`.
+That language rejects some legal Metal: template kernels, structs copied out of `device` or
+`constant` memory, `float4 v(...)`, function constants and `[[threadgroup(n)]]`.
 """
 
 import functools
@@ -12,14 +12,14 @@ from support import builds
 
 from .compiler import CLANG, HERE, SANITIZER_FLAGS
 
-LANGUAGE = [
+LANGUAGE_FLAGS = [
     *("-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc"),
     *("-Xclang", "-cl-ext=-all,+cl_khr_fp16"),  # no double, and no generic address space
     *("-march=x86-64-v3", "-fsigned-char", "-fno-strict-aliasing", "-fno-math-errno"),
     *("-Wall", "-Werror", "-Wno-unused-function", "-Wno-pass-failed"),
 ]
-# Unrolling only slows the build, and the code keeps its meaning without.
-CODE = ["-O1", "-fPIC", "-fno-sanitize-link-runtime", *SANITIZER_FLAGS]
+CODEGEN_FLAGS = ["-O1", "-fPIC", "-fno-sanitize-link-runtime", *SANITIZER_FLAGS]
+# These pragmas are removed, because unrolling slows the build and does not change the results.
 UNROLL = re.compile(r"#pragma clang loop unroll\(full\)")
 
 KERNEL = re.compile(r"\bkernel\s+void\s+(\w+)\s*\(([^{]*)\)\s*\{")
@@ -30,16 +30,16 @@ THREADGROUP_VARIABLES = re.compile(r"\b__local\s+\w+\s+(\w[^;=(){}]*);")
 
 
 def compile_library(source):
-    """The path of the library, which is cached. Raises ToolError with the compiler's messages."""
-    path = builds.CACHE / "shaders" / f"{builds.digest(source, CODE, _toolchain())}.so"
+    """Returns the path of the cached library, or raises ToolError with the compiler's messages."""
+    path = builds.CACHE / "shaders" / f"{builds.digest(source, CODEGEN_FLAGS, _toolchain())}.so"
     with builds.locked(path):
         if not path.exists():
             unfinished = path.with_suffix(".part")
             text = _translate(_preprocess(source))
             builds.run(
                 CLANG,
-                *LANGUAGE,
-                *CODE,
+                *LANGUAGE_FLAGS,
+                *CODEGEN_FLAGS,
                 "-shared",
                 "-nostdlib++",
                 "-",
@@ -60,25 +60,25 @@ def _toolchain():
 def _preprocess(source):
     includes = ["-I", HERE / "include", "-I", HERE]
     named = f'#line 1 "program_source"\n{source}'
-    return builds.run(CLANG, *LANGUAGE, *includes, "-E", "-", input=named)
+    return builds.run(CLANG, *LANGUAGE_FLAGS, *includes, "-E", "-", input=named)
 
 
 def _translate(text):
-    """Turns the attributes of preprocessed source into entry points. Lines keep their numbers."""
+    """Replaces Metal's attributes with generated entry points, and keeps the line numbers."""
     entries = [_entry_points(*kernel) for kernel in KERNEL.findall(LINE_MARKER.sub("", text))]
     text = KERNEL.sub(lambda kernel: ATTRIBUTE.sub("", kernel[0]), text)
-    text = THREADGROUP_VARIABLES.sub(_announce, UNROLL.sub("", text))
+    text = THREADGROUP_VARIABLES.sub(_register_threadgroup_memory, UNROLL.sub("", text))
     return "\n".join([text, '#line 1 "entry_points"', *entries])
 
 
-def _announce(declaration):
+def _register_threadgroup_memory(declaration):
     names = re.findall(r"\w+", re.sub(r"\[[^]]*\]", "", declaration[1]))
     calls = (f" emulator::emulator_share(ulong(&{name}), sizeof {name});" for name in names)
     return declaration[0] + "".join(calls)
 
 
 def _entry_points(kernel, parameters):
-    """A function that runs one thread of the kernel, and one that describes its buffers."""
+    """Generates two functions: one runs a thread of the kernel, and one describes its buffers."""
     arguments, buffers = [], {}
     for parameter in parameters.split(","):
         parts = PARAMETER.fullmatch(parameter)

@@ -1,1 +1,1 @@
-"""Harnesses that strain the library: races, forks, lack of memory, and fuzzed input."""
+"""Stress harnesses: data races, forks, failing allocations, leaks and fuzzed input."""

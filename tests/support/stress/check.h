@@ -1,4 +1,4 @@
-/* What the C harnesses share. */
+/* Helpers that the C stress harnesses share. */
 #pragma once
 
 #include <stdint.h>

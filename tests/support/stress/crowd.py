@@ -1,7 +1,7 @@
 """Sixteen threads mix every kind of call with changes of settings, profiles, first traces and
-forks. Every result must have the bits that one thread gives.
+forks. Every result must be bit-identical to that of a single thread.
 
-Usage: python -m support.stress.crowd ROUNDS. It prints how many times each thing was done.
+Usage: python -m support.stress.crowd ROUNDS. It prints how often each action ran.
 """
 
 import faulthandler
@@ -35,58 +35,58 @@ class Crowd:
         self.actions = [self.call] * 8 + [self.configure, self.options, self.profile] * 2
         self.actions += [self.retrace, self.read_file, self.new_thread, self.fork]
 
-    def call(self, chance):
-        self.work.check(chance.choice(list(self.work.calls)))
+    def call(self, rng):
+        self.work.check(rng.choice(list(self.work.calls)))
 
-    def configure(self, chance):
-        threads = chance.choice([None, 1, 2, 3, 16])
-        fastq4.configure(threads=threads, strategy=chance.choice(STRATEGIES))
+    def configure(self, rng):
+        threads = rng.choice([None, 1, 2, 3, 16])
+        fastq4.configure(threads=threads, strategy=rng.choice(STRATEGIES))
 
-    def options(self, chance):
-        threads = chance.randint(1, 16)
-        with fastq4.options(threads=threads, strategy=chance.choice(STRATEGIES)):
-            self.call(chance)
+    def options(self, rng):
+        threads = rng.randint(1, 16)
+        with fastq4.options(threads=threads, strategy=rng.choice(STRATEGIES)):
+            self.call(rng)
             assert fastq4._core.settings.current().threads == threads
 
-    def profile(self, chance):
+    def profile(self, rng):
         with fastq4.profile() as measured:
             self.work.check("vector")
             self.work.check("program")
-        assert sum(kernel.calls for kernel in measured.kernels) == 4  # and none of another thread
+        assert sum(kernel.calls for kernel in measured.kernels) == 4  # none from other threads
 
-    def retrace(self, chance):
+    def retrace(self, rng):
         self.work.retrace()
         self.work.check("program")
 
-    def read_file(self, chance):
-        """A shared file makes its tensors and strings on first use."""
-        model, self.model = self.model, chance.choice([self.model, fastq4.load(self.path)])
+    def read_file(self, rng):
+        """A loaded file creates its tensors and strings lazily, so threads race to create them."""
+        model, self.model = self.model, rng.choice([self.model, fastq4.load(self.path)])
         assert model["w"] is model["w"] and model.metadata["words"] == WORDS
         assert (self.work.x @ model["w"].T).tobytes() == self.work.expected["batch"]
 
-    def new_thread(self, chance):
+    def new_thread(self, rng):
         with ThreadPoolExecutor(1) as other:
-            other.submit(self.call, chance).result()
+            other.submit(self.call, rng).result()
 
-    def fork(self, chance):
+    def fork(self, rng):
         child = os.fork()
         if child == 0:
             try:
                 signal.alarm(60)
                 for action in (self.configure, self.call, self.retrace, self.read_file):
-                    action(chance)
+                    action(rng)
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
 
-    def take_part(self, seed, rounds):
-        chance, done = random.Random(seed), Counter()
+    def run_thread(self, seed, rounds):
+        rng, done = random.Random(seed), Counter()
         self.start.wait()
-        self.work.check("program")  # all trace it at once
-        for action in chance.choices(self.actions, k=rounds):
-            action(chance)
+        self.work.check("program")  # all the threads race to trace it
+        for action in rng.choices(self.actions, k=rounds):
+            action(rng)
             done[action.__name__] += 1
         return done
 
@@ -98,10 +98,10 @@ def main(rounds):
     sys.setswitchinterval(1e-5)  # with a GIL, threads then interleave inside the Python layer too
     with tempfile.TemporaryDirectory() as folder:
         crowd = Crowd(Path(folder))
-        if "libasan" in os.environ.get("LD_PRELOAD", ""):  # its allocator cannot fork while in use
+        if "libasan" in os.environ.get("LD_PRELOAD", ""):  # ASan's allocator can hang after fork
             crowd.actions.remove(crowd.fork)
         with ThreadPoolExecutor(THREADS) as threads:
-            tallies = threads.map(crowd.take_part, range(THREADS), [rounds] * THREADS)
+            tallies = threads.map(crowd.run_thread, range(THREADS), [rounds] * THREADS)
             print(json.dumps(sum(tallies, Counter())))
 
 

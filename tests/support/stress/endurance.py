@@ -1,4 +1,4 @@
-"""Repeats each kind of call, and prints by how many bytes the process grew for each.
+"""Repeats each kind of call, and prints how much the process's memory grew for each.
 
 Usage: python -m support.stress.endurance CALLS. Needs glibc, whose count of allocated bytes shows
 a leak long before the resident size does.
@@ -17,7 +17,7 @@ import fastq4
 from support.stress.workload import Workload
 
 
-class _HeapFacts(ctypes.Structure):
+class _Mallinfo2(ctypes.Structure):
     _fields_ = (
         ("_", ctypes.c_size_t * 4),
         ("mapped", ctypes.c_size_t),
@@ -27,13 +27,13 @@ class _HeapFacts(ctypes.Structure):
     )
 
 
-_heap_facts = ctypes.CDLL(None).mallinfo2
-_heap_facts.restype = _HeapFacts
+_mallinfo2 = ctypes.CDLL(None).mallinfo2
+_mallinfo2.restype = _Mallinfo2
 
 
 def sizes():
     gc.collect()
-    heap, pages = _heap_facts(), int(Path("/proc/self/statm").read_text().split()[1])
+    heap, pages = _mallinfo2(), int(Path("/proc/self/statm").read_text().split()[1])
     return {
         "heap": heap.mapped + heap.allocated,
         "objects": sys.getallocatedblocks(),
@@ -42,7 +42,7 @@ def sizes():
 
 
 def growth(call, count):
-    for _ in range(count // 10 + 100):  # caches and free lists fill
+    for _ in range(count // 10 + 100):  # a warm-up, to fill caches and free lists
         call()
     before = sizes()
     for _ in range(count):
@@ -64,10 +64,10 @@ def main(total, path):
         with fastq4.options(threads=1), fastq4.profile():
             work.calls["program"]()
 
-    shares = {  # of each thousand calls; the quick kinds make up the number
+    shares = {  # calls in each thousand; the fastest kinds get the most
         "vector": (work.calls["vector"], 792),
         "batch": (work.calls["batch"], 60),
-        "shared out": (wide.calls["vector"], 40),
+        "multi-threaded": (wide.calls["vector"], 40),
         "program": (work.calls["program"], 60),
         "bad index": (work.calls["bad index"], 20),
         "bad value": (work.calls["bad value"], 4),

@@ -1,7 +1,7 @@
-/* For libFuzzer: reads its input as a series of C API calls, with arguments near to right or wild.
+/* A libFuzzer target that reads its input as a series of C API calls, valid and invalid.
  *
  * Every array is a heap block of exactly the length that is claimed for it, so ASan sees any access
- * that a check should have stopped. A length too large to allocate must be refused unread. */
+ * that a check should have stopped. A length too large to allocate must be refused at once. */
 #include <math.h>
 #include <stdbool.h>
 #include <string.h>
@@ -16,7 +16,7 @@ static long successes, refusals;
 
 static int next(void) { return input < input_end ? *input++ : 0; }
 
-/* Zero bytes choose what is right, so that short inputs get deep. */
+/* A zero byte selects a valid argument, so that short inputs get past the checks. */
 static bool rarely(void) { return next() >= 0xe0; }
 
 static int64_t near(int64_t right) {
@@ -58,7 +58,7 @@ static const char *any_format(void) {
 }
 
 static const void *any_bytes(size_t *bytes) {
-  if (*bytes > MOST_BYTES && *bytes < (size_t)1 << 52) /* it could pass for true */
+  if (*bytes > MOST_BYTES && *bytes < (size_t)1 << 52) /* the library could accept this size */
     *bytes %= MOST_BYTES;
   const size_t real = *bytes <= MOST_BYTES ? *bytes : 0;
   uint8_t *data = allocate(real, (size_t)next() % 4);
@@ -146,7 +146,7 @@ static int64_t any_shape(fastq4_storage *s) {
   return s->rows * s->cols / weights * bytes + (s->format && strstr(s->format, "i2_s") ? 32 : 0);
 }
 
-/* If the sizes that are claimed are accepted, they are those that the library will read. */
+/* Each array really has its claimed size whenever the library could accept that size. */
 static void check_sizes(const fastq4_storage *claimed) {
   fastq4_tensor *w;
   fastq4_storage s;

@@ -1,8 +1,8 @@
-"""For atheris: feeds `load` GGUF files, or safetensors folders with their JSON files.
+"""An atheris fuzzer of `load`, for GGUF files, or for safetensors folders with their JSON files.
 
 Usage: python -m support.stress.fuzz_files {gguf,safetensors} FOLDER [libFuzzer's options].
-It prints a dot for each input that opens, which must then be usable. Any other must raise
-FileFormatError.
+Each input must either raise FileFormatError, or open and be fully usable. It prints a dot for each
+that opens.
 """
 
 import json
@@ -29,7 +29,7 @@ FILE_NAMES = {
     "gguf": ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"],
     "safetensors": ["model-1.safetensors", "config.json", "model.safetensors.index.json"],
 }
-# Stands for a safetensors header's true length, which few mutations would keep right.
+# A placeholder for a safetensors header's length, which most mutations would otherwise invalidate.
 TRUE_LENGTH, END_OF_HEADER = b"<length>", b"<data>"
 JSON_TOKEN = re.compile(rb'"[^"]*"|[-\d.]+|true|false|null|\[[^][]*\]|\{[^{}]*\}')
 NUMBERS = [0, 1, 2, 3, 4, 8, 9, 31, 32, 64, 256, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
@@ -39,15 +39,15 @@ JSON_VALUES += ["F16", "F64", "U16", "U32", "I8", "F6_E2M3", "mode", "bits", "gr
 
 
 def mutate(data, most_bytes, seed):
-    """Half of the time it swaps a whole value, since noise seldom gets past the parsers."""
-    chance = random.Random(seed)
-    place = chance.randrange(len(data) + 1)
-    if chance.random() < 0.5:
+    """Half the time it replaces a whole value, since random bytes seldom get past the parsers."""
+    rng = random.Random(seed)
+    place = rng.randrange(len(data) + 1)
+    if rng.random() < 0.5:
         return atheris.Mutate(data, most_bytes)
     if token := JSON_TOKEN.search(data, place):
-        (place, end), value = token.span(), json.dumps(chance.choice(JSON_VALUES)).encode()
+        (place, end), value = token.span(), json.dumps(rng.choice(JSON_VALUES)).encode()
     else:
-        value = struct.pack("<Q", chance.choice(NUMBERS))[: chance.choice([4, 8])]
+        value = struct.pack("<Q", rng.choice(NUMBERS))[: rng.choice([4, 8])]
         end = place + len(value)
     return (data[:place] + value + data[end:])[:most_bytes]
 
@@ -102,7 +102,7 @@ def safetensors_seeds(_):
 def write_files(folder, names, data):
     parts = data.split(NEXT_FILE)
     for index, name in enumerate(names):
-        (folder / name).unlink(missing_ok=True)  # truncating would pull the pages from under a map
+        (folder / name).unlink(missing_ok=True)  # truncating a mapped file would cause SIGBUS
         if index < len(parts):
             content = parts[index]
             if content.startswith(TRUE_LENGTH):

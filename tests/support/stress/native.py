@@ -14,13 +14,13 @@ HERE = Path(__file__).parent
 SOURCES = ROOT / "csrc"
 CLANG = "clang-19"
 
-# Compiling kernels is nearly all of the cost. Every format shares their source, and the runtime
-# tells only these kinds apart.
+# Compiling kernels is nearly all of the cost. All formats share one kernel source, and these
+# are one of each kind that the runtime treats differently.
 _FEW_FORMATS = ["q4_0", "affine4", "i2_s", "f32", "bf16", "f64"]
 _COMMON = "-std=gnu11 -O0 -g1 -gdwarf-4 -w -ffp-contract=off -pthread"
 _ADDRESS = "-fsanitize=address -fsanitize-address-use-after-return=never"
 _FUZZED = f"{_ADDRESS} -fsanitize=undefined,fuzzer -fno-sanitize-recover=all"
-_FLAGS = {  # for the kernels, for the rest, and for linking
+_FLAGS = {  # (for the kernels, for the other sources, for linking)
     "races": ("-fsanitize=thread", "-fsanitize=thread", "-Wl,--wrap=fq_pool_run"),
     "fuzz_api": (_ADDRESS, _FUZZED, ""),
 }
@@ -69,7 +69,7 @@ def _build_file(name, formats):
 
 
 def sanitized(name):
-    """The program of stress/<name>.c, with the C API, the runtime and the portable kernels."""
+    """Builds <name>.c with a sanitized C API, runtime and scalar kernels, and returns its path."""
     _require(CLANG, "ninja")
     every = re.findall(r"^FQ_FORMAT\((\w+)\)", (SOURCES / "formats/formats.def").read_text(), re.M)
     formats = every if EVERYTHING else _FEW_FORMATS
@@ -87,7 +87,7 @@ def sanitized(name):
 
 
 def plain(name, folder):
-    """The program of stress/<name>.c, which loads the installed library for itself."""
+    """Builds <name>.c, which loads the installed library with dlopen, and returns its path."""
     _require("cc")
     source, include = HERE / f"{name}.c", SOURCES / "include"
     builds.run("cc", "-Wall", "-pthread", "-I", include, source, "-ldl", "-o", folder / name)

@@ -1,7 +1,7 @@
-/* For ThreadSanitizer: callers mix the C API and a program of every primitive, while the thread
- * count changes under them. Each result must have the bits that one thread gives.
+/* A ThreadSanitizer harness: threads call the C API and run a program of every primitive, while the
+ * thread count changes. Each result must be bit-identical to that of a single thread.
  *
- * Usage: races ROUNDS [scratch | output]. The word plants a race, to show that one is seen. */
+ * Usage: races ROUNDS [scratch | output]. The option plants a race, to test its detection. */
 #include <math.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -15,7 +15,7 @@
 enum { CALLERS = 6, MOST_THREADS = 16, MOST_FORMATS = 32 };
 enum { ROWS = 40, COLS = 256, VECTORS = 14, HEADS = 4, DIM = COLS / HEADS, SLOWDOWN = 400 };
 
-/* ---- Between the operations and the pool ---- */
+/* ---- A wrapper around fq_pool_run ---- */
 
 static const char *planted = "";
 static atomic_long worker_chunks;
@@ -38,7 +38,7 @@ static void run_chunk(const void *argument, int64_t begin, int64_t end, void *sc
 
 void __real_fq_pool_run(const fq_work *work, int threads, void *scratch);
 
-/* These kernels are far slower than the operations reckon, so even small work is worth sharing. */
+/* Sanitized kernels are far slower than the cost estimates say, so we split even small work. */
 void __wrap_fq_pool_run(const fq_work *work, int threads, void *scratch) {
   fq_work slowed = {run_chunk, &(watched){work, scratch}, work->items, work->grain,
                     work->item_ns * SLOWDOWN};
@@ -188,7 +188,7 @@ static void *mix_calls(void *seed) {
     if (random_below(&chance, 3) == 0)
       CHECK(fastq4_set_threads(random_below(&chance, MOST_THREADS + 1)) == FASTQ4_OK);
     if (random_below(&chance, 4) == 0)
-      usleep(3000); /* the pool changes hands, or its workers fall asleep */
+      usleep(3000); /* lets another caller take the pool, or its workers sleep */
     int format = random_below(&chance, format_count), kind = random_below(&chance, CALLS + 1);
     result got = {0};
     if (kind == CALLS)
@@ -208,7 +208,7 @@ static void run_callers(int count, uintptr_t seed) {
     pthread_join(callers[i], NULL);
 }
 
-/* A caller who finds the pool taken works alone, so only a lone one shares out every operation. */
+/* A caller that finds the pool busy runs serially, so only a single caller always uses workers. */
 static void share_everything(void) {
   fastq4_set_threads(MOST_THREADS);
   result got = {0};

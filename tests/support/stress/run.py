@@ -1,4 +1,4 @@
-"""Runs each harness in a process of its own, which it may crash."""
+"""Runs each harness in its own process, so that a crash fails only that test."""
 
 import os
 import shutil

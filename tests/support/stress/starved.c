@@ -1,5 +1,5 @@
-/* Loads the library late, as Python does, and uses it where memory, threads or stack run short.
- * Each call must give the right bits or FASTQ4_NO_MEMORY, and all must work again afterwards.
+/* Loads the library with dlopen, as Python does, and calls it with too little memory, threads or
+ * stack. Each call must give the exact result or FASTQ4_NO_MEMORY, and must work again later.
  *
  * Usage: starved LIBRARY SCENARIO. It prints a line for each trial: how many calls had no memory,
  * and how many workers had started. Needs glibc. */
@@ -121,7 +121,7 @@ static void fail_one_allocation(long index) { fail_allocations(index, 1); }
 
 static void fail_later_allocations(long index) { fail_allocations(index, INT_MAX); }
 
-/* As `ulimit -v`, with the heap used up too, and then a quarter MiB more for each step. */
+/* Like `ulimit -v`, and exhausts the heap too. Each step then allows a quarter MiB more. */
 static void limit_address_space(long step) {
   long pages;
   FILE *sizes = fopen("/proc/self/statm", "r");
@@ -135,14 +135,14 @@ static void limit_address_space(long step) {
   is_last_trial = step == 40;
 }
 
-/* As `ulimit -u`, which root is exempt from. */
+/* Like `ulimit -u`. That does not apply to root, so root first changes its user. */
 static void limit_threads(long unused) {
   CHECK(getuid() != 0 || setuid(NOBODY) == 0);
   limit(RLIMIT_NPROC, 1);
   call_everything();
 }
 
-/* A call must not end half-way, with the pool taken and its workers on a dead thread's stack. */
+/* A cancelled call must finish, or the pool stays locked and workers use a dead thread's stack. */
 static void cancel_caller(long unused) {
   pthread_cancel(pthread_self());
   for (int i = 0; i < 20; i++)

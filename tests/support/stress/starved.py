@@ -1,5 +1,5 @@
-"""Makes each call where memory or threads run short. It must give the right bits or MemoryError,
-and all must work again afterwards.
+"""Makes each kind of call under a limit on memory or threads. It must give the exact result or
+raise MemoryError, and must work again once the limit is lifted.
 
 Usage: python -m support.stress.starved SCENARIO. Each trial runs on a thread that has not called
 before, in a forked child that has no workers. It prints whether the call was refused, and how many
@@ -40,7 +40,7 @@ def limited(kind, most):
 
 @contextlib.contextmanager
 def address_space(spare):
-    """As `ulimit -v`, with the C heap used up too. Python keeps some room for small objects."""
+    """Like `ulimit -v`, and exhausts the C heap too. It leaves Python room for small objects."""
     room = [bytes(size) for size in range(1, 480, 8) for _ in range(100)]
     del room[::2]
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
@@ -54,7 +54,7 @@ def address_space(spare):
 
 
 def thread_limit(most):
-    """As `ulimit -u`, which root is exempt from."""
+    """Like `ulimit -u`. That does not apply to root, so root first changes its user."""
     if os.getuid() == 0:
         os.setuid(NOBODY)
     return limited(resource.RLIMIT_NPROC, most)

@@ -1,4 +1,4 @@
-"""A call of every kind, each with the bits that it must give however it is run."""
+"""One call of every kind, each with the exact bytes that it must return under any stress."""
 
 import pickle
 
@@ -8,7 +8,7 @@ import fastq4
 
 
 class Workload:
-    """At the default width the products are shared out, and each still takes microseconds."""
+    """At the default width, the products use several threads but take only microseconds."""
 
     def __init__(self, width=256):
         rng = np.random.default_rng(0)
@@ -36,7 +36,7 @@ class Workload:
         self.retrace()
 
     def retrace(self):
-        """The next call of the program is its first."""
+        """Replaces the compiled function, so that its next call traces it again."""
         self.program = fastq4.compile(lambda x: fastq4.rms_norm(x @ self.w.T) @ self.w)
 
     def check(self, name):

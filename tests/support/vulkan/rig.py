@@ -1,4 +1,4 @@
-"""The validation layer, whose every message is kept, and the stand-in driver's settings."""
+"""Captures the validation layer's messages, and builds and configures the stand-in driver."""
 
 import ctypes
 import fcntl
@@ -22,7 +22,7 @@ DEFAULTS = {
     "refuses_imports": False,
     "max_range": 128 << 20,  # of a storage buffer
     "max_allocation": 1 << 30,
-    "max_groups": 37,  # along x; far too few, so that most grids are folded
+    "max_groups": 37,  # workgroups along x; so few that the host must fold most grids into y
     "max_threads": 128,  # the least that Vulkan allows
     "memory_bytes": 1 << 40,  # a larger allocation fails
     "fails_pipelines": False,
@@ -42,7 +42,7 @@ def system_driver(name):
 
 @functools.cache
 def lavapipe():
-    """Its manifest: the one that VK_ICD_FILENAMES names, or the system's."""
+    """The path of lavapipe's manifest: the one in VK_ICD_FILENAMES, or else the system's."""
     named = [Path(name) for name in os.environ.get("VK_ICD_FILENAMES", "").split(":")]
     return next((path for path in named if "lvp" in path.name), system_driver("lvp"))
 
@@ -69,7 +69,7 @@ def cleanup():
 
 
 class Validation:
-    """The layer logs to a pipe, since each instance would empty a file."""
+    """The validation layer. It logs to a pipe, since each new instance would truncate a file."""
 
     @functools.cached_property
     def environment(self):
@@ -93,7 +93,7 @@ class Validation:
         }
 
     def messages(self):
-        """Returns and forgets them."""
+        """Returns the messages since the last call."""
         try:
             return os.read(self._reader, 1 << 20).decode(errors="replace")
         except BlockingIOError:
@@ -101,7 +101,7 @@ class Validation:
 
 
 class StandIn:
-    """Faults apply at once. Properties must be set before the device is first used."""
+    """The driver in stand_in.c. Faults apply at once; set properties before its first use."""
 
     @functools.cached_property
     def manifest(self):

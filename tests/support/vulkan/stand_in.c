@@ -1,16 +1,16 @@
-/* A Vulkan driver that hands its work to lavapipe. It lies below the validation layer, which
- * therefore holds the host to the limits and memory types that are made up here. */
+/* A Vulkan driver that forwards its work to lavapipe. It sits below the validation layer, so the
+ * layer checks the host against the limits and memory types that this driver reports. */
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
 #include <string.h>
 #include <vulkan/vulkan_core.h>
 
-/* rig.py sets these, and explains them. */
+/* The settings. rig.py sets and explains them. */
 long device_type, api_minor, has_subgroups, has_timestamps, refuses_imports;
 long max_range, max_allocation, max_groups, max_threads, memory_bytes;
 long fails_pipelines, loses_device;
 
-/* And reads these. */
+/* The counters that rig.py reads. */
 long live_allocations, allocations, imports, recordings, submissions, dispatches, copied_bytes;
 
 static void *lavapipe;
@@ -68,7 +68,7 @@ static void GetPhysicalDeviceProperties2(VkPhysicalDevice device,
   }
 }
 
-/* A discrete GPU has memory that the CPU cannot see, and staging memory. */
+/* A discrete GPU has memory that the CPU cannot map, and staging memory. */
 static void GetPhysicalDeviceMemoryProperties(VkPhysicalDevice device,
                                               VkPhysicalDeviceMemoryProperties *out) {
   real_GetPhysicalDeviceMemoryProperties(device, out);
@@ -173,6 +173,6 @@ PFN_vkVoidFunction vk_icdGetInstanceProcAddr(VkInstance instance, const char *na
 
 VkResult vk_icdNegotiateLoaderICDInterfaceVersion(uint32_t *version) {
   VkResult (*real)(uint32_t *) = dlsym(lavapipe, __func__);
-  *version = *version < 5 ? *version : 5; /* later ones look up functions in other ways too */
+  *version = *version < 5 ? *version : 5; /* later interfaces add other function lookups */
   return real(version);
 }

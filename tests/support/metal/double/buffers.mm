@@ -1,4 +1,4 @@
-// The double's buffers, and its account of the device's memory.
+// The double's buffers, and the accounting of device memory.
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,7 +8,7 @@
 
 namespace {
 
-// A fresh buffer is full of NaN. So is a margin after it, unless ASan is there to guard the end.
+// A new buffer is filled with NaN. So is a margin after it, unless ASan guards its end instead.
 constexpr char GARBAGE = char(0xff);
 constexpr size_t MARGIN_BYTES = __has_feature(address_sanitizer) ? 0 : 256;
 
@@ -57,7 +57,7 @@ FakeBuffer *allocate_buffer(NSUInteger length) {
   return buffer;
 }
 
-// Linux's pages are smaller, so the ends of the range may not be mapped. Nothing here reads them.
+// Linux's pages are smaller than Apple's, so the range's ends may be unmapped. We never read them.
 FakeBuffer *wrap_buffer(void *pages, NSUInteger length) {
   if (uintptr_t(pages) % NSPageSize() != 0 || length % NSPageSize() != 0) {
     control::violate("a no-copy buffer is not whole pages");

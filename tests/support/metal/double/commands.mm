@@ -1,6 +1,6 @@
-// The double's command buffers. Their work runs only when it is waited for, so an early read shows.
+// The double's command buffers. They run only when waited for, which exposes a premature read.
 //
-// Metal would skip a bad dispatch in silence. Here it is a violation, and fails its command buffer.
+// Metal silently skips an invalid dispatch. Here it is a violation, and fails its command buffer.
 #include <algorithm>
 #include <chrono>
 #include <vector>
@@ -28,7 +28,7 @@ struct Launch {
   MTLSize groups, threads;
 };
 
-// These return what is wrong, or nothing.
+// These return an error message, or an empty string.
 
 std::string check_binding(const Binding &binding, emulator::Parameter parameter) {
   if (binding.length() == 0)
@@ -102,7 +102,7 @@ CFTimeInterval now() {
 }
 @end
 
-// Returns `holds`.
+// Records a violation unless `holds`, which it returns.
 static bool require(FakeCommandBuffer *commands, bool holds, const std::string &otherwise) {
   if (!holds) {
     control::violate(otherwise);
@@ -141,7 +141,7 @@ static bool require(FakeCommandBuffer *commands, bool holds, const std::string &
   }
       atIndex:index];
 }
-// Metal keeps bindings for the next dispatch. A stale one would hide one that was forgotten.
+// Metal keeps bindings for the next dispatch. We clear them, to expose a forgotten binding.
 - (void)dispatchThreadgroups:(MTLSize)groups threadsPerThreadgroup:(MTLSize)threads {
   next.groups = groups;
   next.threads = threads;

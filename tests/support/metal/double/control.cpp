@@ -1,4 +1,4 @@
-// control.h, and the C functions through which rig.py reaches it.
+// Implements control.h, and the C functions that rig.py calls.
 #include "double/control.h"
 
 #include <pthread.h>
@@ -8,7 +8,7 @@
 
 namespace {
 
-// It answers through double_reply.
+// rig.py's compiler callback. It passes its text back by calling double_reply.
 using Compiler = bool (*)(const char *source, std::string *result);
 
 struct State {
@@ -21,7 +21,7 @@ struct State {
 
 State &state = *new State; // never destroyed, since daemon threads outlive static objects
 
-// A child must not inherit a lock from a thread that it does not have.
+// Takes the locks around fork, so that a child never inherits one that another thread holds.
 void lock_all() { state.device_lock.lock(), state.lock.lock(); }
 void unlock_all() { state.lock.unlock(), state.device_lock.unlock(); }
 [[maybe_unused]] const int guards_forks = pthread_atfork(lock_all, unlock_all, unlock_all);
@@ -72,7 +72,7 @@ void double_reply(std::string *result, const char *text) { *result = text; }
 
 long double_count(const char *name, long change) { return control::count(name, change); }
 
-// The oldest violation, which is valid until this thread asks again, or null.
+// Removes and returns the oldest violation, or null. It is valid until this thread's next call.
 const char *double_take_violation() {
   thread_local std::string taken;
   std::lock_guard held(state.lock);

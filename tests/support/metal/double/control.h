@@ -1,4 +1,4 @@
-// The double's settings, counters and violations. rig.py names them, and any thread may use them.
+// The double's settings, counters and violations. rig.py lists them. All are thread-safe.
 #pragma once
 
 #include <mutex>
@@ -12,13 +12,13 @@ std::string device_name();
 // Adds to a counter, and returns its new value.
 long count(const char *name, long change = 1);
 
-// Records a use of Metal that is wrong, whether or not Apple's would say so.
+// Records a misuse of Metal, even one that Apple's implementation would not report.
 void violate(const std::string &message);
 
 // Returns whether `source` compiled; `result` is then the library's path, and otherwise the log.
 bool compile(const char *source, std::string &result);
 
-// Held while kernels run.
+// The lock that is held while a kernel runs.
 std::mutex &device_lock();
 
 } // namespace control

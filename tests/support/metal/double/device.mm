@@ -44,7 +44,7 @@ using control::setting;
 @end
 
 @implementation FakeLibrary
-// shaders.py writes the two functions for each kernel.
+// shaders.py generates these two functions for each kernel.
 - (id<MTLFunction>)newFunctionWithName:(NSString *)name {
   CompiledKernel kernel{name.UTF8String, nullptr, {}};
   void *run = dlsym(code, ("emulator_run_" + kernel.name).c_str());

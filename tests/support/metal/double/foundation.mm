@@ -1,4 +1,4 @@
-// The double of Foundation.
+// The test double of the few Foundation classes that the host uses.
 #include "double/objects.h"
 
 extern "C" id runtime_create(Class type) __attribute__((ns_returns_retained));

@@ -1,6 +1,6 @@
-// As much of an Objective-C runtime as the host and the double need: classes, messages and ARC.
+// A minimal Objective-C runtime for the host and the double: classes, messages and ARC.
 //
-// Debian 12's own has no ARC, and this one can count objects and see a missing autorelease pool.
+// Debian 12's runtime has no ARC. This one also counts objects and detects a missing pool.
 // The layouts and entry points are what Clang emits for -fobjc-runtime=objfw.
 #include <stdio.h>
 #include <stdlib.h>
@@ -44,11 +44,11 @@ struct Class : Object {
   };
   const char *name;
   long version, flags;
-  long size; // as compiled, minus that of its own variables
+  long size; // as compiled, the negated size of the class's own variables
   const int *variable_count;
   Methods *methods;
   void *unused[6];
-  int **variable_offsets; // as compiled, from the end of its parent's
+  int **variable_offsets; // as compiled, relative to the end of the parent's variables
 };
 
 struct Module {
@@ -62,7 +62,7 @@ struct Module {
   } *symbols;
 };
 
-// It comes just before each object.
+// The header that is stored directly before each object.
 struct alignas(16) Header {
   std::atomic<long> references{1};
 };
@@ -74,7 +74,7 @@ std::vector<Class *> &classes() {
   return all;
 }
 
-// Links the classes that inherit from `parent`, and then theirs.
+// Links the classes that inherit from `parent`, recursively.
 void link_children(Class *parent, std::vector<Class *> &waiting) {
   for (Class *&entry : waiting) {
     Class *child = entry;
@@ -107,7 +107,7 @@ Function find_method(const Class *type, const Selector *selector) {
   abort();
 }
 
-// Runs what the compiler wrote to construct or destroy the object's variables.
+// Runs the compiler-generated constructor or destructor of the object's instance variables.
 void call_each(Object *object, const char *name) {
   for (const Class *type = object->isa; type; type = type->parent)
     if (Function function = own_method(type, name))
@@ -192,7 +192,7 @@ void objc_storeStrong(Object **place, Object *object) {
   objc_release(old);
 }
 
-// Apple's runtime may skip the pool for a returned object. Nothing can rely on that, so this won't.
+// Apple's runtime may bypass the pool for a returned object. Ours never does, which is stricter.
 Object *objc_autoreleaseReturnValue(Object *object) { return objc_autorelease(object); }
 Object *objc_retainAutoreleasedReturnValue(Object *object) { return objc_retain(object); }
 Object *objc_retainAutorelease(Object *object) { return objc_autorelease(objc_retain(object)); }

@@ -18,11 +18,11 @@ NSArray *make_array(id only_object_or_nil);
   NSUInteger length;
   bool owns_bytes;
 }
-// Whether something wrote just past its end.
+// Whether anything wrote to the margin after the buffer's end.
 - (bool)wasOverrun;
 @end
 
-// These return nil where the device would.
+// These return nil in the cases where a real device does.
 FakeBuffer *allocate_buffer(NSUInteger length) __attribute__((ns_returns_retained));
 FakeBuffer *wrap_buffer(void *pages, NSUInteger length) __attribute__((ns_returns_retained));
 

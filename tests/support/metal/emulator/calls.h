@@ -1,30 +1,30 @@
-// What compiled shaders and the emulator know of each other. Both C++ and C++ for OpenCL read this.
+// The interface between compiled shaders and the emulator. It is valid C++ and C++ for OpenCL.
 #pragma once
 
 namespace emulator {
 
 enum { BUFFER_SLOTS = 31, MATRIX_SIDE = 8 };
 
-// What a kernel's parameter can ask for, each under the name of its attribute.
+// A thread's position in the grid. Each field has the name of the Metal attribute that reads it.
 struct Place {
   unsigned thread_position_in_grid, threadgroup_position_in_grid, thread_index_in_threadgroup;
   unsigned thread_index_in_simdgroup, simdgroup_index_in_threadgroup, threads_per_threadgroup;
 };
 
-// The size and alignment of what a buffer parameter refers to; zero for a slot that has none.
+// The size and alignment of a buffer parameter's element; zero for an unused slot.
 struct Parameter {
   unsigned long bytes, alignment;
 };
 
 enum class Meeting { barrier, simd_barrier, sum, max, shuffle_xor };
 
-// Addresses travel as integers, which belong to no address space.
+// Addresses are passed as integers, because OpenCL pointers carry an address space.
 extern "C" {
-// Waits for the rest of the threadgroup or SIMD group, who must come to the same line.
+// Waits for the rest of the threadgroup or simdgroup, which must reach the same source line.
 float emulator_meet(Meeting meeting, float value, unsigned mask, unsigned line);
-// Whether this lane does a matrix operation for its SIMD group, who must all ask the same.
+// Whether this lane performs the simdgroup's matrix operation. All lanes must request the same one.
 bool emulator_leads(unsigned line, unsigned long address, unsigned long stride);
-// Follows the declaration of each threadgroup variable.
+// Registers a threadgroup variable. shaders.py inserts a call after each declaration.
 void emulator_share(unsigned long address, unsigned long bytes);
 }
 

@@ -1,5 +1,5 @@
-// The scheduler. A SIMD group runs alone as far as the next barrier, and within it each lane as far
-// as the next SIMD operation: the most uneven progress that Metal allows.
+// The scheduler of GPU threads. Each simdgroup runs alone up to the next barrier, and each lane in
+// it up to the next SIMD operation. That is the most uneven progress that Metal allows.
 #include "emulator/emulator.h"
 
 #include <math.h>
@@ -15,19 +15,19 @@ namespace emulator {
 namespace {
 
 constexpr unsigned long THREADGROUP_BYTES = 32 << 10;
-constexpr unsigned FLUSH_SUBNORMALS = 0x8040; // in MXCSR, of both inputs and results
+constexpr unsigned FLUSH_SUBNORMALS = 0x8040; // MXCSR's flush-to-zero and denormals-are-zero bits
 
 struct Thread {
   Place place;
   bool has_ended;
-  Fiber *fiber; // only between its start and its end
+  Fiber *fiber; // set only while the thread has started and not ended
   Meeting meeting;
   unsigned line, mask;
   float value;
   unsigned long matrix_history; // a hash of its matrix operations
 };
 
-// The lanes of one SIMD group, in the order that they run.
+// The lanes of one simdgroup, in the order that they run.
 struct Lanes {
   Thread *first, *last;
   Thread *begin() const { return first; }
@@ -51,7 +51,7 @@ bool report(const std::string &what) {
   return false;
 }
 
-// A thread that ends hands its fiber straight to the next, so those that never wait never switch.
+// A thread that ends passes its fiber to the next, so only a wait switches stacks.
 void run_threads() {
   for (;;) {
     dispatch->kernel(dispatch->buffers, &current->place);
@@ -75,7 +75,7 @@ Fiber *take_fiber() {
   return fiber;
 }
 
-// Runs each lane until it waits or ends. None has ended yet.
+// Runs each lane until it waits or ends. No lane has ended on entry.
 void advance(Lanes lanes) {
   current_end = lanes.last;
   for (current = lanes.first; current < lanes.last; current++) {
@@ -120,7 +120,7 @@ void exchange(Lanes lanes) {
   }
 }
 
-// Runs a SIMD group to its next barrier or its end.
+// Runs a simdgroup to its next barrier or its end.
 bool run_simd_group(Lanes lanes) {
   for (;;) {
     advance(lanes);
@@ -207,7 +207,7 @@ std::string run(const Dispatch &given) {
       break;
   _mm_setcsr(float_mode);
   for (Thread &thread : threads)
-    delete thread.fiber; // of one that a mistake left waiting
+    delete thread.fiber; // a violation may have left the thread waiting
   threads.clear();
   return mistake;
 }

@@ -14,12 +14,11 @@ struct Dispatch {
   unsigned long buffers[BUFFER_SLOTS];
   unsigned groups, group_threads, simd_width;
   bool has_simd_groups, flushes_subnormals;
-  bool
-      is_reversed; // of threadgroups, SIMD groups and lanes: a race shows in one order or the other
+  bool is_reversed; // reverses threadgroups, simdgroups and lanes, to expose races
 };
 
-// Returns what the kernel did wrong, or nothing. Threadgroup memory is static, so callers take
-// turns.
+// Returns the kernel's violation, or an empty string. Threadgroup memory is static, so only one
+// thread may call this at a time.
 std::string run(const Dispatch &dispatch);
 
 } // namespace emulator

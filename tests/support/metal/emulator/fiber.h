@@ -1,4 +1,4 @@
-// A stack of its own, for a GPU thread that has to wait. swapcontext would cost a system call.
+// A fiber: the stack of a GPU thread that has to wait. swapcontext would cost a system call.
 #pragma once
 
 #include <stdlib.h>
@@ -8,7 +8,7 @@ extern "C" void __asan_unpoison_memory_region(const volatile void *, size_t);
 
 namespace emulator {
 
-// Saves the registers that the x86-64 ABI preserves, and goes on from where `to` was saved.
+// Saves the registers that the x86-64 ABI preserves, and resumes the context saved in `to`.
 __attribute__((naked, noinline)) static void switch_stacks(void **from, void *to) {
   asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
       "mov %rsp, (%rdi); mov %rsi, %rsp;"
@@ -26,7 +26,7 @@ public:
     // Stacks that all began at the start of a page would compete for the same cache lines.
     static unsigned made = 0;
     char *top = stack_ + STACK_BYTES - made++ % 64 * 320;
-    // As switch_stacks would leave it: six registers, where to go on, and that function's caller.
+    // The frame that switch_stacks expects: six registers, the entry point, and a return address.
     void **frame = reinterpret_cast<void **>(top) - 8;
     frame[6] = reinterpret_cast<void *>(entry);
     paused_at_ = frame;
