@@ -2,11 +2,11 @@
 
 option(FASTQ4_WERROR "Treat compiler warnings as errors" OFF)
 set(FASTQ4_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
-set(FASTQ4_SANITIZED_KERNELS ".*" CACHE STRING "Which get them: a regex, such as avx2_q4_0")
-set(FASTQ4_ISAS "" CACHE STRING "Only these instruction sets and scalar, such as avx2,avxvnni")
+set(FASTQ4_SANITIZED_KERNELS ".*" CACHE STRING "Regex of kernels to sanitize, such as avx2_q4_0")
+set(FASTQ4_ISAS "" CACHE STRING "Build only these instruction sets and scalar: avx2,avxvnni")
 string(REPLACE "," ";" FASTQ4_ISAS "${FASTQ4_ISAS}")
 
-# Unoptimized kernels are of no use, so an unnamed build type gets a release's flags.
+# Default to Release, because unoptimized kernels are too slow to use.
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND NOT CMAKE_C_FLAGS MATCHES "-O")
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -17,7 +17,8 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 get_filename_component(fastq4_root ${CMAKE_CURRENT_LIST_DIR} DIRECTORY)
 include_directories(${fastq4_root}/csrc)
 
-# Without contraction, a * b + c rounds the same in every kernel that a compiler might vectorize.
+# -ffp-contract=off stops the compiler from fusing a * b + c in some loops and not in others,
+# which would make results depend on the kernel that ran.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-unused-parameter
                     $<$<COMPILE_LANGUAGE:C>:-Wno-missing-field-initializers>)
 if(FASTQ4_WERROR)
@@ -44,15 +45,23 @@ endif()
 if(FASTQ4_ISAS AND NOT FASTQ4_LEAVE_OUT_SCALAR)
   list(APPEND FASTQ4_ISAS scalar)
 endif()
-fastq4_add_isa(scalar)
+set(architectures any)
 if(processor MATCHES "x86_64|AMD64|amd64")
-  set(avx2 -mavx2 -mfma -mf16c)
-  fastq4_add_isa(avx2 ${avx2})
-  fastq4_add_isa(avxvnni ${avx2} -mavxvnni)
-  fastq4_add_isa(avx512vnni ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  list(APPEND architectures x86_64)
 endif()
 if(processor MATCHES "aarch64|arm64")
-  fastq4_add_isa(neon)
-  fastq4_add_isa(dotprod -march=armv8.2-a+dotprod)
-  fastq4_add_isa(i8mm -march=armv8.2-a+dotprod+i8mm)
+  list(APPEND architectures aarch64)
 endif()
+
+set(isa_list ${fastq4_root}/csrc/runtime/isas.def)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${isa_list})
+file(STRINGS ${isa_list} isa_lines REGEX "^FQ_INSTRUCTION_SET")
+foreach(line IN LISTS isa_lines)
+  if(NOT line MATCHES "^FQ_INSTRUCTION_SET\\(([a-z0-9_]+), ([a-z0-9_]+), \"(.*)\"\\)$")
+    message(FATAL_ERROR "fastq4: cannot parse this line of ${isa_list}: ${line}")
+  endif()
+  if(CMAKE_MATCH_2 IN_LIST architectures)
+    separate_arguments(isa_flags UNIX_COMMAND "${CMAKE_MATCH_3}")
+    fastq4_add_isa(${CMAKE_MATCH_1} ${isa_flags})
+  endif()
+endforeach()

@@ -1,13 +1,14 @@
-# The shared library fastq4::fastq4, its header, and what find_package(fastq4) reads.
+# The shared library fastq4::fastq4, its header, and the files for find_package(fastq4).
 
 if(SKBUILD)
   set(CMAKE_INSTALL_LIBDIR lib)
-  set(namelink NAMELINK_SKIP) # a wheel would hold the link as a second copy
+  set(namelink NAMELINK_SKIP) # a wheel would store the symlink as a second copy of the library
 endif()
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
-# Hidden visibility alone still exports the C++ library's templates.
+# Exports only the symbols that match `pattern`. Hidden visibility is not enough, because
+# instantiations of the C++ standard library's templates ignore it.
 function(fastq4_export_only target pattern)
   if(APPLE)
     target_link_options(${target} PRIVATE "LINKER:-exported_symbol,_${pattern}")
@@ -21,13 +22,13 @@ endfunction()
 add_library(fastq4 SHARED csrc/api/errors.c csrc/api/library.c csrc/api/operations.c
                           csrc/api/settings.c csrc/api/tensor.c)
 add_library(fastq4::fastq4 ALIAS fastq4)
-set_target_properties(fastq4 PROPERTIES SOVERSION 1) # nothing is ever removed, so it stays
+set_target_properties(fastq4 PROPERTIES SOVERSION 1) # the API only grows, so this never changes
 target_compile_definitions(fastq4 PRIVATE FQ_VERSION="${fastq4_release}")
 target_include_directories(fastq4 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(fastq4 PRIVATE fastq4_core)
 fastq4_export_only(fastq4 "fastq4_*")
-if(NOT APPLE) # sleeping workers run this code, so dlclose must leave it in place
+if(NOT APPLE) # dlclose must not unmap the library, because the workers are asleep inside it
   target_link_options(fastq4 PRIVATE "LINKER:-z,nodelete")
 endif()
 

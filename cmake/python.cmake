@@ -20,13 +20,13 @@ if(APPLE)
   enable_language(OBJCXX)
   include(cmake/metal.cmake)
   fastq4_add_metal_module()
-  # Without CoreGraphics, a program with no window has no default device.
+  # Metal gives a command-line program a default device only if it links CoreGraphics.
   target_link_libraries(_metal PRIVATE "-framework Metal" "-framework Foundation"
                                        "-framework CoreGraphics")
   fastq4_install_module(_metal)
 else()
   set_target_properties(_fastq4 PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
-  # An RPATH outranks LD_LIBRARY_PATH, where another release of the library may lie.
+  # Use RPATH, not RUNPATH: it is searched before LD_LIBRARY_PATH, which may hold another release.
   target_link_options(_fastq4 PRIVATE "LINKER:--disable-new-dtags")
   include(cmake/vulkan.cmake)
   fastq4_add_vulkan_module()

@@ -1,5 +1,5 @@
-/* Each thread's last message. It is not _Thread_local, because glibc aborts when it cannot
- * allocate such a variable for a library that was loaded late. */
+/* Keeps each thread's last error message. It is not a _Thread_local variable, because in a
+ * dlopen'ed library glibc allocates those on first use, and aborts if that fails. */
 #include "api/errors.h"
 
 #include <inttypes.h>
@@ -8,7 +8,7 @@
 
 enum { MESSAGE_BYTES = 256 };
 
-void fq_explain(const char *function, const char *text, ...) {
+void fq_set_error(const char *function, const char *text, ...) {
   char *message = fq_thread_memory(FQ_MESSAGE, MESSAGE_BYTES);
   if (!message)
     return;
@@ -21,20 +21,21 @@ void fq_explain(const char *function, const char *text, ...) {
 
 const char *fastq4_last_error(void) {
   const char *message = fq_kept_thread_memory(FQ_MESSAGE);
-  return message ? message : "fastq4: no failure, or no memory to describe it";
+  return message ? message : "fastq4: no call has failed, or there was no memory for the message";
 }
 
-fastq4_status fq_report(const char *function, fq_status status, const fq_context *context) {
+fastq4_status fq_to_api_status(const char *function, fq_status status, const fq_context *context) {
   switch (status) {
   case FQ_OK: return FASTQ4_OK;
-  case FQ_NO_MEMORY: fq_explain(function, "out of memory"); return FASTQ4_NO_MEMORY;
+  case FQ_NO_MEMORY: fq_set_error(function, "out of memory"); return FASTQ4_NO_MEMORY;
   case FQ_UNQUANTIZABLE:
-    fq_explain(function, "row %" PRId64 " holds NaN, infinity, or a value too large for the format",
-               context->fault.value);
+    fq_set_error(function,
+                 "row %" PRId64 " holds NaN, infinity, or a value too large for the format",
+                 context->fault.value);
     return FASTQ4_UNQUANTIZABLE;
   case FQ_BAD_INDEX: break;
   }
-  fq_explain(function, "an index is out of range");
+  fq_set_error(function, "an index is out of range");
   return FASTQ4_BAD_ARGUMENT;
 }
 
@@ -42,6 +43,7 @@ fastq4_status fq_check_floats(const char *function, const char *name, const floa
                               size_t count) {
   FQ_REQUIRE(floats || count == 0, "%s is null", name);
   FQ_REQUIRE((uintptr_t)floats % sizeof(float) == 0, "%s is not aligned for floats", name);
-  FQ_REQUIRE(count <= (uint64_t)FQ_MOST_ELEMENTS, "%s cannot have %zu floats", name, count);
+  FQ_REQUIRE(count <= (uint64_t)FQ_MAX_ELEMENTS, "%s cannot have %zu floats: the limit is 2^48",
+             name, count);
   return FASTQ4_OK;
 }

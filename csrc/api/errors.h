@@ -1,11 +1,11 @@
-/* How the C API refuses a call. */
+/* Argument checks and error messages for the C API. */
 #pragma once
 
 #include "fastq4.h"
 #include "runtime/context.h"
 
-/* No array is this long, and no size that is computed from a smaller one overflows. */
-#define FQ_MOST_ELEMENTS ((int64_t)1 << 48)
+/* The limit on array lengths. No real array reaches it, and below it no size can overflow int64. */
+#define FQ_MAX_ELEMENTS ((int64_t)1 << 48)
 
 #define FQ_TRY(call)                                                                               \
   do {                                                                                             \
@@ -14,21 +14,23 @@
       return status_;                                                                              \
   } while (0)
 
-/* Returns from a function that has the public one's name in `function`, unless `holds`. */
-#define FQ_REQUIRE(holds, ...)                                                                     \
+/* If `condition` is false, sets the error message and returns FASTQ4_BAD_ARGUMENT. A variable named
+ * `function` must hold the name of the public function that was called. */
+#define FQ_REQUIRE(condition, ...)                                                                 \
   do {                                                                                             \
-    if (!(holds)) {                                                                                \
-      fq_explain(function, __VA_ARGS__);                                                           \
+    if (!(condition)) {                                                                            \
+      fq_set_error(function, __VA_ARGS__);                                                         \
       return FASTQ4_BAD_ARGUMENT;                                                                  \
     }                                                                                              \
   } while (0)
 
-/* Sets this thread's message. */
-__attribute__((format(printf, 2, 3))) void fq_explain(const char *function, const char *text, ...);
+/* Sets this thread's error message to "function: text". */
+__attribute__((format(printf, 2, 3))) void fq_set_error(const char *function, const char *text,
+                                                        ...);
 
-/* The runtime's status, as the API reports it. */
-fastq4_status fq_report(const char *function, fq_status status, const fq_context *context);
+/* Converts a runtime status to the API's, and sets the error message if it is a failure. */
+fastq4_status fq_to_api_status(const char *function, fq_status status, const fq_context *context);
 
-/* `count` floats that can be read at `floats`, which may be null if there are none. */
+/* Checks an array argument's pointer, alignment and length. It may be null if `count` is 0. */
 fastq4_status fq_check_floats(const char *function, const char *name, const float *floats,
                               size_t count);

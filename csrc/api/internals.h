@@ -1,5 +1,7 @@
-/* The runtime, for the Python package's own extension. It reaches it through the shared library
- * so that a process has one pool and one copy of the kernels. Not part of the API. */
+/* The runtime's entry points, for the Python package's extension module. They are not public API.
+ *
+ * The extension calls them through the shared library, instead of linking its own copy, so that
+ * Python and C users in one process share one thread pool and one copy of the kernels. */
 #pragma once
 
 #include "fastq4.h"
@@ -20,5 +22,5 @@ typedef struct {
   int64_t (*multiply_in_registers)(int64_t rounds, const fq_context *);
 } fq_internals;
 
-/* The table changes between releases, so check fastq4_version first. */
+/* This table differs between releases, so check fastq4_version before using it. */
 FASTQ4_API const fq_internals *fastq4_internals(void);

@@ -1,4 +1,4 @@
-/* What the shared library says about itself. */
+/* The shared library's version, and its table of internal entry points. */
 #include "api/internals.h"
 #include "api/settings.h"
 #include "runtime/cpu_count.h"

@@ -1,4 +1,4 @@
-/* The C API's products. Each checks its arrays, and runs one step. */
+/* The C API's operations. Each one checks its arguments, and then runs one step. */
 #include <inttypes.h>
 
 #include "api/tensor.h"
@@ -22,7 +22,7 @@ static fastq4_status check_result(const char *function, const fastq4_tensor *w, 
   return FASTQ4_OK;
 }
 
-/* Floats that are to be whole vectors of `length`. */
+/* An array argument that must hold a whole number of vectors of `length` floats. */
 typedef struct {
   const char *name;
   const float *floats;
@@ -30,10 +30,11 @@ typedef struct {
   int64_t length;
 } batch;
 
+/* Checks that x and y hold the same number of vectors and do not overlap, and gets that number. */
 static fastq4_status count_vectors(const char *function, batch x, batch y, int64_t *vectors) {
   FQ_TRY(fq_check_floats(function, x.name, x.floats, x.count));
   FQ_REQUIRE((int64_t)x.count % x.length == 0,
-             "%s has %zu floats, but w needs whole vectors of %" PRId64, x.name, x.count, x.length);
+             "%s has %zu floats, but w needs a multiple of %" PRId64, x.name, x.count, x.length);
   *vectors = (int64_t)x.count / x.length;
   FQ_REQUIRE((int64_t)y.count % y.length == 0 && (int64_t)y.count / y.length == *vectors,
              "y has %zu floats, but the result has %" PRId64 " x %" PRId64, y.count, *vectors,
@@ -46,7 +47,7 @@ static fastq4_status count_vectors(const char *function, batch x, batch y, int64
 static fastq4_status run(const char *function, const fq_step *step) {
   fq_context context;
   FQ_TRY(fq_default_context(function, &context));
-  return fq_report(function, fq_run_step(step, &context), &context);
+  return fq_to_api_status(function, fq_run_step(step, &context), &context);
 }
 
 fastq4_status fastq4_matvec(const fastq4_tensor *w, const float *x, size_t x_count, float *y,
@@ -81,12 +82,13 @@ fastq4_status fastq4_dequantize(const fastq4_tensor *w, int64_t first_row, float
   FQ_TRY(check_result(function, w, y, y_count));
   fq_matrix part = w->matrix;
   FQ_REQUIRE((int64_t)y_count % part.cols == 0,
-             "y has %zu floats, which are not whole rows of %" PRId64, y_count, part.cols);
+             "y has %zu floats, which is not a multiple of the %" PRId64 " columns", y_count,
+             part.cols);
   part.first_row = first_row;
   part.rows = (int64_t)y_count / part.cols;
   FQ_REQUIRE(first_row >= 0 && first_row <= w->matrix.rows - part.rows,
-             "%" PRId64 " rows from row %" PRId64 " are wanted, but w has %" PRId64, part.rows,
+             "y takes %" PRId64 " rows from row %" PRId64 ", but w has %" PRId64 " rows", part.rows,
              first_row, w->matrix.rows);
-  return run(function, &(fq_step){FQ_STEP_dequantize,
-                                  .dequantize = {part, .count = part.rows, .scale = 1, .y = y}});
+  return run(function, &(fq_step){FQ_STEP_dequantize, .dequantize = {part, .row_count = part.rows,
+                                                                     .scale = 1, .y = y}});
 }

@@ -1,4 +1,4 @@
-/* The thread count and the instruction set: as set, or from the environment, or the best. */
+/* Chooses the thread count and instruction set: as set, or from the environment, or detected. */
 #include "api/settings.h"
 
 #include <pthread.h>
@@ -16,35 +16,35 @@ void fq_forget_defaults(void) {
   atomic_store(&default_isa, NULL);
 }
 
-/* A forked worker is often given an affinity mask or an environment of its own. */
+/* A forked child often gets its own affinity mask or environment, so it must look again. */
 __attribute__((constructor)) static void on_load(void) {
   pthread_atfork(NULL, NULL, fq_forget_defaults);
 }
 
-static const char *after_spaces(const char *text) { return text + strspn(text, " \t\r\n"); }
+static const char *skip_spaces(const char *text) { return text + strspn(text, " \t\r\n"); }
 
-/* Not strcasecmp, for which a Turkish "I" is no "i". */
-bool fq_is_name(const char *text, const char *name) {
-  for (text = after_spaces(text); *name; text++, name++)
+/* strcasecmp depends on the locale: in Turkish, "I" is not the upper case of "i". */
+bool fq_name_matches(const char *text, const char *name) {
+  for (text = skip_spaces(text); *name; text++, name++)
     if (*text != *name && !(*text >= 'A' && *text <= 'Z' && *text - 'A' + 'a' == *name))
       return false;
-  return !*after_spaces(text);
+  return !*skip_spaces(text);
 }
 
-/* Null if it is unset or blank. */
-static const char *variable(const char *name) {
+/* Returns null if the variable is unset or blank. */
+static const char *read_variable(const char *name) {
   const char *text = getenv(name);
-  return text && *after_spaces(text) ? text : NULL;
+  return text && *skip_spaces(text) ? text : NULL;
 }
 
 static fastq4_status find_threads(const char *function, int *threads) {
   int known = atomic_load(&chosen_threads);
   known = known ? known : atomic_load(&default_threads);
   if (!known) {
-    const char *text = variable("FASTQ4_THREADS");
+    const char *text = read_variable("FASTQ4_THREADS");
     char *end = NULL;
     long count = text ? strtol(text, &end, 10) : (long)fq_min(fq_usable_cpus(""), FQ_MAX_THREADS);
-    FQ_REQUIRE(!text || (!*after_spaces(end) && count >= 1 && count <= FQ_MAX_THREADS),
+    FQ_REQUIRE(!text || (!*skip_spaces(end) && count >= 1 && count <= FQ_MAX_THREADS),
                "FASTQ4_THREADS must be an integer from 1 to %d, not '%.40s'", FQ_MAX_THREADS, text);
     atomic_store(&default_threads, known = (int)count);
   }
@@ -55,9 +55,9 @@ static fastq4_status find_threads(const char *function, int *threads) {
 static fastq4_status find_isa(const char *function, const fq_isa **isa) {
   const fq_isa *known = atomic_load(&default_isa);
   if (!known) {
-    const char *text = variable("FASTQ4_ISA");
+    const char *text = read_variable("FASTQ4_ISA");
     for (const fq_isa *each = fq_isas; each < fq_isas + fq_isa_count; each++)
-      if (each->kernels && each->cpu_has() && (!text || fq_is_name(text, each->name)))
+      if (each->kernels && each->cpu_has() && (!text || fq_name_matches(text, each->name)))
         known = each;
     FQ_REQUIRE(known, "FASTQ4_ISA is '%.40s', which this CPU and build cannot run",
                text ? text : "");

@@ -1,13 +1,13 @@
-/* The process-wide settings behind the C API. */
+/* The C API's process-wide settings. */
 #pragma once
 
 #include "api/errors.h"
 
-/* A context with the process's thread count and instruction set. */
+/* Initializes a context with the process's thread count and instruction set. */
 fastq4_status fq_default_context(const char *function, fq_context *context);
 
-/* The next call looks at the environment and the CPUs again. */
+/* Clears the cached defaults: the next call reads the environment and counts the CPUs again. */
 void fq_forget_defaults(void);
 
-/* Whether `text` is the lower-case `name` in any letter case, with any spaces around it. */
-bool fq_is_name(const char *text, const char *name);
+/* Compares `text` with the lower-case `name`, ignoring letter case and surrounding white space. */
+bool fq_name_matches(const char *text, const char *name);

@@ -1,4 +1,4 @@
-/* The C API's formats and tensors. */
+/* The C API's functions that list formats, and that create, describe and free tensors. */
 #define _GNU_SOURCE
 #include "api/tensor.h"
 
@@ -14,7 +14,7 @@ enum { TRAILER_BYTES = 32, DEFAULT_GROUP_SIZE = 64, CACHE_LINE = 64, HUGE_PAGE =
 
 static const char *const scale_formats[] = {[FQ_F32] = "f32", [FQ_F16] = "f16", [FQ_BF16] = "bf16"};
 
-/* f64 is only for the Python package's plain arrays. */
+/* f64 is not a public format. It lets the Python package multiply by float64 NumPy arrays. */
 _Static_assert(FQ_FORMAT_f64 == FQ_FORMAT_COUNT - 1, "the public formats come first");
 
 const char *fastq4_format_name(int index) {
@@ -24,7 +24,7 @@ const char *fastq4_format_name(int index) {
 static fastq4_status find_format(const char *function, const char *name, fq_format_id *id) {
   FQ_REQUIRE(name, "format is null");
   int index = 0;
-  while (fastq4_format_name(index) && !fq_is_name(name, fastq4_format_name(index)))
+  while (fastq4_format_name(index) && !fq_name_matches(name, fastq4_format_name(index)))
     index++;
   FQ_REQUIRE(fastq4_format_name(index), "unknown format '%.40s'", name);
   *id = (fq_format_id)index;
@@ -45,8 +45,8 @@ static fq_scaling scaling_of(const fastq4_tensor *w) {
   return fq_format_of(w->matrix.format)->scaling;
 }
 
-/* Sets the sizes that follow from the shape and layout. */
-static void measure(fastq4_tensor *w) {
+/* Sets data_bytes and scale_bytes from the shape and layout. */
+static void set_sizes(fastq4_tensor *w) {
   const fq_matrix *m = &w->matrix;
   int64_t rows = m->packed ? fq_round_up(m->rows, FQ_PANEL_ROWS) : m->rows;
   int64_t trailer = scaling_of(w) == FQ_TENSOR_SCALE ? TRAILER_BYTES : 0;
@@ -54,9 +54,10 @@ static void measure(fastq4_tensor *w) {
   w->scale_bytes = (size_t)(rows * (fq_row_size(m) - m->row_bytes) / 2);
 }
 
-/* Completes a tensor that has only its format and scale type, except for where its bytes are. */
-static fastq4_status shape(const char *function, fastq4_tensor *w, int64_t rows, int64_t cols,
-                           int group_size) {
+/* Checks the shape and group size, and stores them and the sizes. The format and scale type must
+ * be set already. */
+static fastq4_status set_shape(const char *function, fastq4_tensor *w, int64_t rows, int64_t cols,
+                               int group_size) {
   fq_matrix *m = &w->matrix;
   const fq_format *format = fq_format_of(m->format);
   if (format->scaling == FQ_GROUP_SCALES)
@@ -64,7 +65,7 @@ static fastq4_status shape(const char *function, fastq4_tensor *w, int64_t rows,
                "group_size must be 32, 64 or 128, not %d", group_size);
   else
     FQ_REQUIRE(group_size == 0, "group_size is for the affine formats, not %s", format->name);
-  FQ_REQUIRE(rows >= 1 && cols >= 1 && rows <= FQ_MOST_ELEMENTS / cols,
+  FQ_REQUIRE(rows >= 1 && cols >= 1 && rows <= FQ_MAX_ELEMENTS / cols,
              "a matrix cannot have %" PRId64 " rows of %" PRId64 " columns", rows, cols);
   int multiple = group_size ? group_size : format->block_weights;
   FQ_REQUIRE(cols % multiple == 0, "%s needs a multiple of %d columns, but there are %" PRId64,
@@ -73,12 +74,12 @@ static fastq4_status shape(const char *function, fastq4_tensor *w, int64_t rows,
   m->cols = cols;
   m->row_bytes = cols / format->block_weights * format->block_bytes;
   m->group_size = format->scaling == FQ_UNSCALED ? 0 : multiple;
-  measure(w);
+  set_sizes(w);
   return FASTQ4_OK;
 }
 
-static void point_at(fastq4_tensor *w, const uint8_t *data, const void *scales,
-                     const void *biases) {
+static void set_pointers(fastq4_tensor *w, const uint8_t *data, const void *scales,
+                         const void *biases) {
   w->matrix.data = data;
   w->matrix.scales = w->scale_bytes ? scales : NULL;
   w->matrix.biases = w->scale_bytes ? biases : NULL;
@@ -86,7 +87,7 @@ static void point_at(fastq4_tensor *w, const uint8_t *data, const void *scales,
     w->matrix.scales = data + w->data_bytes - TRAILER_BYTES;
 }
 
-/* Gives `w` zeroed memory of its own, on huge pages if it is large. */
+/* Allocates zeroed memory for `w`. A large tensor asks for huge pages, to reduce TLB misses. */
 static fq_status allocate(fastq4_tensor *w) {
   size_t data_bytes = (size_t)fq_round_up((int64_t)w->data_bytes, CACHE_LINE);
   size_t bytes = data_bytes + 2 * w->scale_bytes;
@@ -100,27 +101,28 @@ static fq_status allocate(fastq4_tensor *w) {
     madvise(w->owned, bytes, MADV_HUGEPAGE);
 #endif
   uint8_t *data = memset(w->owned, 0, bytes);
-  point_at(w, data, data + data_bytes, data + data_bytes + w->scale_bytes);
+  set_pointers(w, data, data + data_bytes, data + data_bytes + w->scale_bytes);
   return FQ_OK;
 }
 
-/* Moves `w` to the heap if all went well, and otherwise frees what it owns. */
-static fastq4_status hand_over(const char *function, fq_status status, const fq_context *context,
-                               const fastq4_tensor *w, fastq4_tensor **tensor) {
+/* If `status` is FQ_OK, sets *tensor to a heap copy of `w`. On any failure, frees w's memory. */
+static fastq4_status finish_tensor(const char *function, fq_status status,
+                                   const fq_context *context, const fastq4_tensor *w,
+                                   fastq4_tensor **tensor) {
   if (status == FQ_OK && !(*tensor = malloc(sizeof *w)))
     status = FQ_NO_MEMORY;
   if (status == FQ_OK)
     **tensor = *w;
   else
     free(w->owned);
-  return fq_report(function, status, context);
+  return fq_to_api_status(function, status, context);
 }
 
 static fastq4_status read_scale_format(const char *function, const char *name, fq_type *type) {
   FQ_REQUIRE(name, "scale_format is null");
-  for (*type = FQ_F32; *type < FQ_BF16 && !fq_is_name(name, scale_formats[*type]);)
+  for (*type = FQ_F32; *type < FQ_BF16 && !fq_name_matches(name, scale_formats[*type]);)
     ++*type;
-  FQ_REQUIRE(fq_is_name(name, scale_formats[*type]),
+  FQ_REQUIRE(fq_name_matches(name, scale_formats[*type]),
              "scale_format must be f32, f16 or bf16, not '%.40s'", name);
   return FASTQ4_OK;
 }
@@ -142,18 +144,19 @@ fastq4_status fastq4_view(const fastq4_storage *storage, fastq4_tensor **tensor)
     FQ_REQUIRE(!storage->scales && !storage->biases && !storage->scale_format,
                "scales, biases and scale_format are for the affine formats, not %s", name);
   }
-  FQ_TRY(shape(function, &w, storage->rows, storage->cols, storage->group_size));
+  FQ_TRY(set_shape(function, &w, storage->rows, storage->cols, storage->group_size));
   FQ_REQUIRE(storage->data, "data is null");
   FQ_REQUIRE(storage->data_bytes == w.data_bytes,
              "data has %zu bytes, but %s of %" PRId64 " x %" PRId64 " has %zu", storage->data_bytes,
              name, storage->rows, storage->cols, w.data_bytes);
   FQ_REQUIRE(storage->scale_bytes == w.scale_bytes, "scale_bytes is %zu, but must be %zu",
              storage->scale_bytes, w.scale_bytes);
-  point_at(&w, storage->data, storage->scales, storage->biases);
-  return hand_over(function, FQ_OK, NULL, &w, tensor);
+  set_pointers(&w, storage->data, storage->scales, storage->biases);
+  return finish_tensor(function, FQ_OK, NULL, &w, tensor);
 }
 
-/* The magnitude of weights that are already ternary, or else the mean one, as in BitNet b1.58. */
+/* The scale for i2_s. Weights that are already ternary keep their magnitude. Others get the mean
+ * absolute value, as in BitNet b1.58. */
 static float ternary_scale(const float *values, size_t count) {
   double total = 0;
   float peak = 0, least = INFINITY;
@@ -176,10 +179,11 @@ fastq4_status fastq4_quantize(const char *format, int group_size, const float *v
   FQ_TRY(find_format(function, format, &w.matrix.format));
   FQ_TRY(fq_check_floats(function, "values", values, count));
   FQ_REQUIRE(cols >= 1 && (int64_t)count % cols == 0,
-             "values has %zu floats, which are not whole rows of %" PRId64, count, cols);
+             "values has %zu floats, which is not a multiple of the %" PRId64 " columns", count,
+             cols);
   if (group_size == 0 && scaling_of(&w) == FQ_GROUP_SCALES)
     group_size = DEFAULT_GROUP_SIZE;
-  FQ_TRY(shape(function, &w, (int64_t)count / cols, cols, group_size));
+  FQ_TRY(set_shape(function, &w, (int64_t)count / cols, cols, group_size));
   FQ_TRY(fq_default_context(function, &context));
 
   fq_status status = allocate(&w);
@@ -187,7 +191,7 @@ fastq4_status fastq4_quantize(const char *format, int group_size, const float *v
     memcpy((void *)w.matrix.scales, &(float){ternary_scale(values, count)}, sizeof(float));
   if (status == FQ_OK)
     status = fq_encode(&w.matrix, values, &context);
-  return hand_over(function, status, &context, &w, tensor);
+  return finish_tensor(function, status, &context, &w, tensor);
 }
 
 fastq4_status fastq4_pack(const fastq4_tensor *w, fastq4_tensor **packed) {
@@ -200,8 +204,8 @@ fastq4_status fastq4_pack(const fastq4_tensor *w, fastq4_tensor **packed) {
 
   fastq4_tensor copy = *w;
   copy.is_packed = true;
-  copy.matrix.packed = scaling_of(w) != FQ_UNSCALED; /* dense rows are fastest as they are */
-  measure(&copy);
+  copy.matrix.packed = scaling_of(w) != FQ_UNSCALED; /* dense rows gain nothing from it */
+  set_sizes(&copy);
   fq_status status = allocate(&copy);
   if (status == FQ_OK && scaling_of(w) == FQ_TENSOR_SCALE)
     memcpy((void *)copy.matrix.scales, w->matrix.scales, sizeof(float));
@@ -209,7 +213,7 @@ fastq4_status fastq4_pack(const fastq4_tensor *w, fastq4_tensor **packed) {
     status = fq_repack(&w->matrix, &copy.matrix, &context);
   else if (status == FQ_OK)
     memcpy(copy.owned, w->matrix.data, w->data_bytes);
-  return hand_over(function, status, &context, &copy, packed);
+  return finish_tensor(function, status, &context, &copy, packed);
 }
 
 fastq4_status fastq4_describe(const fastq4_tensor *w, fastq4_storage *storage) {

@@ -1,4 +1,4 @@
-// Readies a DLPack capsule for NumPy, which has no bfloat16 and invents memory where there is none.
+// Checks and adjusts a DLPack capsule before NumPy imports it.
 #include <algorithm>
 #include <string_view>
 
@@ -6,7 +6,7 @@
 
 namespace {
 
-// The start of DLPack's DLTensor, which a "dltensor" capsule points to.
+// The first fields of DLPack's DLTensor, which a "dltensor" capsule points to.
 struct TensorHead {
   void *data;
   int32_t device_type, device_id, ndim;
@@ -40,7 +40,8 @@ TensorHead *tensor_in(const py::capsule &capsule) {
 bool relabel_bfloat16(const py::capsule &capsule) {
   TensorHead *tensor = tensor_in(capsule);
   if (!tensor)
-    return false; // NumPy refuses it
+    return false; // NumPy will raise the error
+  // For a null data pointer, NumPy would allocate an array and leave it uninitialized.
   if (!tensor->data && !std::count(tensor->shape, tensor->shape + tensor->ndim, 0))
     throw py::buffer_error("it has no memory of its own");
   if (tensor->type_code != bfloat_code || tensor->bits != 16)

@@ -1,11 +1,12 @@
-// Running native work without the GIL.
+// Releases the GIL around native work.
 #pragma once
 
 #include <Python.h>
 #include <unistd.h>
 
-// While the interpreter shuts down, taking the GIL back unwinds a daemon thread's stack. That would
-// release Python objects without the GIL, so the thread waits for the process to end instead.
+// If a daemon thread tries to take the GIL while the interpreter shuts down, CPython ends the
+// thread by unwinding its stack. Destructors would then release Python objects without holding the
+// GIL. This guard stops the unwinding, and blocks the thread until the process exits.
 struct ParkIfUnwound {
   bool unwound = true;
   ~ParkIfUnwound() {

@@ -1,4 +1,4 @@
-// The extension module fastq4._fastq4. It is private: python/fastq4 validates every argument.
+// The extension module fastq4._fastq4. It is private, and trusts python/fastq4 to check arguments.
 #include "bindings/gil.h"
 #include "bindings/native.h"
 #include "bindings/no_memory.h"
@@ -7,7 +7,7 @@ namespace {
 
 const fq_internals *runtime; // set once, on import
 
-// Text from the environment need not be UTF-8.
+// Uses PyErr_Format, which tolerates invalid UTF-8: the message may quote an environment variable.
 void raise_unless_ok(fastq4_status status) {
   if (status == FASTQ4_OK)
     return;
@@ -21,7 +21,7 @@ int process_threads() {
   return threads;
 }
 
-// `settings` is (isa, threads or 0 for the process's, strategy, ...).
+// `settings` is a Settings tuple: (isa, threads or 0 for the process's count, strategy, ...).
 fq_context read_settings(const py::tuple &settings) {
   fq_context context{};
   context.isa = &runtime->isas[settings[0].cast<int>()];
@@ -32,7 +32,7 @@ fq_context read_settings(const py::tuple &settings) {
   return context;
 }
 
-// Runs `work(context)` without the GIL, and raises what it reports.
+// Runs `work(context)` without the GIL, and turns a failure into a Python exception.
 template <typename Work> void compute(fq_context &context, Work work) {
   switch (without_gil([&] { return work(&context); })) {
   case FQ_OK: return;
@@ -46,7 +46,7 @@ template <typename Work> void compute(fq_context &context, Work work) {
   throw py::error_already_set();
 }
 
-// Returns each step's (kernel, ns, bytes) if `timed`, else None.
+// `compute` for `steps` steps. Returns each step's (kernel, ns, bytes) if `timed`, else None.
 template <typename Work>
 py::object compute_steps(const py::tuple &settings, size_t steps, bool timed, Work work) {
   fq_context context = read_settings(settings);
@@ -67,8 +67,8 @@ py::object run(int primitive, py::handle fields, const py::tuple &settings, bool
                        [&](fq_context *c) { return runtime->run_step(&step, c); });
 }
 
-// The commonest call, without the Python layer's microseconds: one clean float32 vector. Anything
-// else returns None, and takes the general path.
+// The fast path of q4_matvec, which saves the few microseconds of the Python layer. It takes one
+// contiguous, aligned float32 vector. For anything else it returns None, and Python takes over.
 py::object plain_matvec(py::handle matrix, py::handle x, const py::tuple &settings) {
   using Vector = py::array_t<float, py::array::c_style>;
   if (!Vector::check_(x))
@@ -92,9 +92,10 @@ py::object plain_matvec(py::handle matrix, py::handle x, const py::tuple &settin
   return y;
 }
 
-class Program {
+// A program in the CPU runtime's form, converted once and run many times.
+class NativeProgram {
 public:
-  Program(const py::list &steps, const py::function &locate, int64_t arena_bytes)
+  NativeProgram(const py::list &steps, const py::function &locate, int64_t arena_bytes)
       : arena_bytes_(arena_bytes) {
     for (py::handle entry : steps) {
       auto [primitive, fields] = entry.cast<std::pair<int, py::tuple>>();
@@ -102,7 +103,7 @@ public:
     }
   }
 
-  // `arrays` are buffers 1, 2, ...
+  // `arrays` become buffers 1, 2, ...; buffer 0 is the arena.
   py::object run(const py::tuple &arrays, const py::tuple &settings, bool timed) const {
     std::vector<void *> buffers(1);
     buffers.reserve(1 + arrays.size());
@@ -115,7 +116,7 @@ public:
     });
   }
 
-  // (steps, bindings, arena bytes), so that tests can run it on an emulated CPU.
+  // Returns (steps, bindings, arena size) as raw data, for tests that run it on an emulated CPU.
   py::tuple dump() const {
     auto raw = [](const auto &items) {
       return py::bytes(reinterpret_cast<const char *>(items.data()),
@@ -157,6 +158,7 @@ int64_t multiply_in_registers(int64_t rounds, const py::tuple &settings) {
   return without_gil([&] { return runtime->multiply_in_registers(rounds, &context); });
 }
 
+// (name, scaling, weights in a block, bytes in a block) of each format, in order of id.
 py::list formats() {
   py::list all;
   for (int id = 0; id < FQ_FORMAT_COUNT; id++) {
@@ -166,6 +168,7 @@ py::list formats() {
   return all;
 }
 
+// (name, whether it was built, whether this CPU has it) of each instruction set, in order of id.
 py::list isas() {
   py::list all;
   for (const fq_isa *isa = runtime->isas; isa < runtime->isas + *runtime->isa_count; isa++)
@@ -181,7 +184,9 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
                                        "loaded libfastq4 ") +
                            fastq4_version());
   runtime = fastq4_internals();
-  py::dtype::of<float>(); // finds NumPy's API now, under a lock that a later fork could inherit
+  // pybind11 looks up NumPy's API on first use, under a lock. Do it now, so that a later fork
+  // cannot copy that lock while it is held.
+  py::dtype::of<float>();
 
   module.attr("VERSION") = FQ_VERSION;
   module.attr("PANEL_ROWS") = int{FQ_PANEL_ROWS};
@@ -190,11 +195,7 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
   module.attr("MAX_AXES") = int{FQ_MAX_AXES};
   module.attr("MAX_HEAD_DIM") = int{FQ_MAX_HEAD_DIM};
   module.attr("MAX_ROPE_DIM") = int{FQ_MAX_ROPE_DIM};
-  py::list primitives;
-#define X(name) primitives.append(#name);
-  FQ_PRIMITIVES(X)
-#undef X
-  module.attr("PRIMITIVES") = primitives;
+  export_step_fields(module);
 
   module.def("formats", formats);
   module.def("isas", isas);
@@ -209,9 +210,10 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
   module.def("multiply_in_registers", multiply_in_registers);
   module.def("run", run);
   module.def("plain_matvec", plain_matvec);
-  py::class_<Program>(module, "Program", py::module_local(), no_memory::checked_allocation())
+  py::class_<NativeProgram>(module, "NativeProgram", py::module_local(),
+                            no_memory::checked_allocation())
       .def(py::init<const py::list &, const py::function &, int64_t>())
-      .def("run", &Program::run)
-      .def("dump", &Program::dump);
+      .def("run", &NativeProgram::run)
+      .def("dump", &NativeProgram::dump);
   no_memory::guard(module);
 }

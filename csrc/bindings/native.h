@@ -1,4 +1,4 @@
-// The C runtime, and what the binding files share.
+// Includes the C runtime, and declares the functions that the binding files share.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -18,13 +18,18 @@ inline void *address_of(py::handle array) {
   return const_cast<void *>(py::reinterpret_borrow<py::array>(array).data());
 }
 
-// Turns the tuples of python/fastq4/_primitives.py into C structs.
+// Convert the NamedTuples of python/fastq4/_core/primitives.py to C structs.
 fq_matrix read_matrix(py::handle matrix);
 fq_step read_step(int primitive, py::handle fields);
 
-// The same for a program: `locate(operand)` gives each operand's (buffer, offset).
+// Converts one step of a program. Its pointers stay null: for each operand, the (buffer, offset)
+// that `locate(operand)` returns is appended to `bindings`.
 fq_step read_step(int primitive, py::handle fields, py::handle locate, int64_t step_index,
                   std::vector<fq_binding> &bindings);
 
-// Relabels a DLPack capsule's bfloat16 as uint16, which NumPy can import. True if it did.
+// Adds PRIMITIVES, the primitives' names in order, and FIELDS, the field names of each struct.
+void export_step_fields(py::module_ &module);
+
+// If a DLPack capsule holds bfloat16, changes its type to uint16 so that NumPy can import it, and
+// returns true.
 bool relabel_bfloat16(const py::capsule &capsule);

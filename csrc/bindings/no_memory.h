@@ -1,4 +1,4 @@
-// Makes a lack of memory a MemoryError in the places where pybind11 and glibc would crash.
+// Raises MemoryError in the places where pybind11 or glibc would crash when out of memory.
 #pragma once
 
 #include <pthread.h>
@@ -13,9 +13,10 @@ namespace py = pybind11;
 
 inline pthread_key_t is_prepared;
 
-// glibc allocates a late-loaded library's thread-local variables when a thread first uses one, and
-// aborts if it cannot. Every pybind11 call uses this module's, and every throw uses the C++
-// library's. So both are touched here, just after memory for them has been found and given back.
+// glibc allocates the thread-local variables of a dlopen'ed library when a thread first uses one,
+// and aborts if that fails. Every pybind11 call uses this module's thread-locals, and every throw
+// uses libstdc++'s. So on a thread's first call, check that memory is available by allocating and
+// freeing some, and then use a thread-local of each. Returns false if there is no memory.
 inline bool prepare_thread() {
   if (pthread_getspecific(is_prepared))
     return true;
@@ -40,14 +41,14 @@ inline py::object checked(PyObject *made) {
   return py::reinterpret_steal<py::object>(made);
 }
 
-// Puts `prepare_thread` before each function and method in a module or class.
+// Wraps each function and method of a module or class, so that it calls `prepare_thread` first.
 inline void guard_functions(py::handle scope) {
   for (auto [name, value] : py::dict(scope.attr("__dict__").attr("copy")())) {
     const bool is_method = PyInstanceMethod_Check(value.ptr());
     PyObject *function = is_method ? PyInstanceMethod_GET_FUNCTION(value.ptr()) : value.ptr();
     if (!PyCFunction_Check(function) || py::str(name).equal(py::str("__new__")))
       continue;
-    // Kept for ever, as the module is.
+    // Never freed: it must live as long as the module.
     auto *definition = new PyMethodDef(*reinterpret_cast<PyCFunctionObject *>(function)->m_ml);
     definition->ml_meth = PyCFunction(reinterpret_cast<void (*)()>(call_prepared));
     definition->ml_flags = METH_FASTCALL;
@@ -56,7 +57,7 @@ inline void guard_functions(py::handle scope) {
   }
 }
 
-// pybind11's own does not check the allocation.
+// Replaces pybind11's tp_new, which does not check whether the allocation succeeded.
 inline PyObject *new_instance(PyTypeObject *type, PyObject *, PyObject *) {
   PyObject *self = prepare_thread() ? type->tp_alloc(type, 0) : PyErr_NoMemory();
   if (self)
@@ -64,16 +65,17 @@ inline PyObject *new_instance(PyTypeObject *type, PyObject *, PyObject *) {
   return self;
 }
 
-// An argument for py::class_.
+// Pass this to py::class_ to make the class use `new_instance`.
 inline py::custom_type_setup checked_allocation() {
   return py::custom_type_setup([](PyHeapTypeObject *type) { type->ht_type.tp_new = new_instance; });
 }
 
-// Call it last, when a module has all its functions and classes. They can then take no keywords.
+// Protects all the functions and classes of a module, so call it after defining them. The wrappers
+// accept positional arguments only.
 inline void guard(py::module_ &module) {
   if (pthread_key_create(&is_prepared, nullptr) != 0)
     throw std::bad_alloc();
-  // pybind11 reports a tuple or list that it could not make as a RuntimeError.
+  // pybind11 raises RuntimeError if it cannot allocate a tuple or list. Keep Python's MemoryError.
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     if (!PyErr_ExceptionMatches(PyExc_MemoryError))
       std::rethrow_exception(thrown);

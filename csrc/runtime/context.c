@@ -1,11 +1,11 @@
-/* Each thread's reusable memory, and the small services that operations share. */
+/* Per-thread buffers, and small helpers that the operations share. */
 #include "runtime/context.h"
 
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { KEPT_BYTES = 16 << 20 };
+enum { MAX_KEPT_BYTES = 16 << 20 };
 
 typedef struct {
   void *start[FQ_MEMORY_KINDS];
@@ -31,8 +31,8 @@ __attribute__((constructor)) static void on_load(void) {
   has_memory_key = pthread_key_create(&memory_key, on_thread_exit) == 0;
 }
 
-/* Null if it cannot be made. */
-static thread_memory *own_memory(void) {
+/* Allocates the record on first use. Returns null if that fails. */
+static thread_memory *this_threads_memory(void) {
   if (!has_memory_key)
     return NULL;
   thread_memory *memory = pthread_getspecific(memory_key);
@@ -44,7 +44,7 @@ static thread_memory *own_memory(void) {
 }
 
 void *fq_thread_memory(fq_memory_kind kind, int64_t bytes) {
-  thread_memory *memory = own_memory();
+  thread_memory *memory = this_threads_memory();
   if (!memory)
     return NULL;
   if (!memory->start[kind] || bytes > memory->bytes[kind]) {
@@ -57,7 +57,7 @@ void *fq_thread_memory(fq_memory_kind kind, int64_t bytes) {
 }
 
 void *fq_kept_thread_memory(fq_memory_kind kind) {
-  thread_memory *memory = own_memory();
+  thread_memory *memory = this_threads_memory();
   return memory ? memory->start[kind] : NULL;
 }
 
@@ -69,7 +69,7 @@ fq_status fq_begin_call(fq_context *context) {
 void fq_end_call(void) {
   thread_memory *memory = pthread_getspecific(memory_key);
   for (int kind = 0; kind < FQ_MEMORY_KINDS; kind++)
-    if (memory->bytes[kind] > KEPT_BYTES)
+    if (memory->bytes[kind] > MAX_KEPT_BYTES)
       release(memory, kind);
 }
 

@@ -1,4 +1,4 @@
-/* What a call brings to the operations: its settings, its thread's memory, and its outcome. */
+/* The state of one call: its settings, its thread's buffers, and the details of a failure. */
 #pragma once
 
 #include <stddef.h>
@@ -13,7 +13,7 @@ typedef enum {
   FQ_UNQUANTIZABLE, /* fault.value is the first row that cannot be encoded */
 } fq_status;
 
-/* One run of one kernel. */
+/* The profiler's record of one step. */
 typedef struct {
   char kernel[96];
   int64_t ns, bytes;
@@ -23,30 +23,31 @@ typedef struct {
   const fq_isa *isa;
   int threads;
   fq_strategy strategy;
-  fq_timing *timing; /* where the next step reports; null unless profiling */
-  void *scratch;
+  fq_timing *timing; /* the record that the next step fills; null unless profiling */
+  void *scratch;     /* the calling thread's scratch buffer */
   struct {
     int64_t value, limit;
     const char *what;
   } fault;
 } fq_context;
 
-/* Memory that a thread keeps from call to call, so that calls do not fault in fresh pages. */
+/* Buffers that each calling thread keeps between calls, to avoid page faults on fresh memory. */
 typedef enum {
-  FQ_SCRATCH,   /* for the caller's share of parallel work */
-  FQ_WORKSPACE, /* shared by the tasks of one step */
+  FQ_SCRATCH,   /* used by the tasks that the calling thread runs itself */
+  FQ_WORKSPACE, /* shared by all the tasks of one step */
   FQ_ARENA,     /* a program's intermediate values */
-  FQ_MESSAGE,   /* the C API's last error */
+  FQ_MESSAGE,   /* the C API's last error message */
   FQ_MEMORY_KINDS,
 } fq_memory_kind;
 
-/* Aligned to 64, and valid until the next request of its kind; null if there is no memory. */
+/* Returns the calling thread's buffer of this kind, with at least `bytes` bytes and aligned to 64,
+ * or null if allocation fails. It stays valid until the next request for the same kind. */
 void *fq_thread_memory(fq_memory_kind kind, int64_t bytes);
 
-/* What the last request of this kind gave, or null. */
+/* Returns the buffer of this kind without resizing it, or null if there is none. */
 void *fq_kept_thread_memory(fq_memory_kind kind);
 
-/* These two surround every call. The second frees what is too large to keep. */
+/* Every entry point calls these first and last. fq_end_call frees buffers too large to keep. */
 fq_status fq_begin_call(fq_context *context);
 void fq_end_call(void);
 
@@ -54,17 +55,17 @@ static inline void fq_parallel(const fq_context *context, fq_work work) {
   fq_pool_run(&work, context->threads, context->scratch);
 }
 
-/* FQ_BAD_INDEX unless every index is in [0, limit). `what` names them in the error. */
+/* Returns FQ_BAD_INDEX unless every index is in [0, limit). `what` is their name in the error. */
 fq_status fq_check_indices(fq_context *context, const char *what, const int64_t *indices,
                            int64_t count, int64_t limit);
 
-/* Names the kernel that the current step runs, as operation[/format/layout][/variant]/isa,
- * says how many bytes it must move besides `rows` rows of `w`, and starts its clock. Every step
- * calls it first when profiling, and never otherwise. */
+/* Starts the current step's record. Every step calls this first if context->timing is set, and
+ * never otherwise. The kernel is named operation[/format/layout][/variant]/isa. Its memory traffic
+ * is `bytes` plus `rows` rows of `w`. `w` and `variant` may be null. */
 void fq_profile_step(fq_context *context, const char *operation, const fq_matrix *w, int64_t rows,
                      const char *variant, int64_t bytes);
 
-/* The bytes of one row, with its scales. */
+/* The size of one row in bytes, including scales and biases that are stored separately. */
 int64_t fq_row_size(const fq_matrix *w);
 
 static inline const fq_format_kernels *fq_kernels_for(const fq_kernels *kernels,
@@ -72,7 +73,7 @@ static inline const fq_format_kernels *fq_kernels_for(const fq_kernels *kernels,
   return kernels->formats[w->format];
 }
 
-/* Roughly where a row's bytes are, for prefetching; the row may lie beyond the matrix. */
+/* The approximate address of a row, for prefetching only. The row may be past the matrix's end. */
 static inline uintptr_t fq_row_address(const fq_matrix *w, int64_t row) {
   return (uintptr_t)w->data + (uintptr_t)((w->first_row + row) * w->row_bytes);
 }

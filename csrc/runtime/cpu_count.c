@@ -1,4 +1,4 @@
-/* Reads the limits that the operating system puts on this process's CPUs. */
+/* Finds how many CPUs the operating system lets this process use. */
 #define _GNU_SOURCE
 #include "runtime/cpu_count.h"
 
@@ -18,30 +18,30 @@ static int online_cpus(void) {
 #include <pthread.h>
 #include <sched.h>
 
-enum { MAX_CPUS = 8192, LINE = 4096 };
+enum { MAX_CPUS = 8192, MAX_LINE = 4096 };
 
 static FILE *open_in(const char *folder, const char *name) {
-  char path[2 * LINE];
+  char path[2 * MAX_LINE];
   int length = snprintf(path, sizeof path, "%s/%s", folder, name);
   return length < (int)sizeof path ? fopen(path, "re") : NULL;
 }
 
-static bool read_line(const char *folder, const char *name, char line[LINE]) {
+static bool read_line(const char *folder, const char *name, char line[MAX_LINE]) {
   FILE *file = open_in(folder, name);
   if (!file)
     return false;
-  bool found = fgets(line, LINE, file);
+  bool found = fgets(line, MAX_LINE, file);
   fclose(file);
   return found;
 }
 
 static long read_number(const char *folder, const char *name) {
-  char line[LINE];
+  char line[MAX_LINE];
   return read_line(folder, name, line) ? atol(line) : 0;
 }
 
-/* Whether a list such as "0-7,16" holds `cpu`. */
-static bool list_holds(const char *list, int cpu) {
+/* Whether a CPU list such as "0-7,16" contains `cpu`. */
+static bool list_contains(const char *list, int cpu) {
   for (char *end;; list = end + 1) {
     long first = strtol(list, &end, 10), last = *end == '-' ? strtol(end + 1, &end, 10) : first;
     if (end != list && first <= cpu && cpu <= last)
@@ -59,8 +59,8 @@ static long capacity_of(const char *root, int cpu) {
 
 enum { MASK_SETS = MAX_CPUS / CPU_SETSIZE, MASK_BYTES = MASK_SETS * sizeof(cpu_set_t) };
 
-/* Linux has a mask for each thread. One pinned caller must not narrow the whole pool, so this is
- * the caller's together with the main thread's. */
+/* Linux keeps an affinity mask for each thread, not for the process. Take the union of the
+ * caller's and the main thread's, so that one pinned caller does not restrict the whole pool. */
 static bool process_mask(cpu_set_t mask[MASK_SETS]) {
   cpu_set_t main_mask[MASK_SETS];
   if (sched_getaffinity(0, MASK_BYTES, mask) != 0)
@@ -76,12 +76,13 @@ void fq_use_process_cpus(void) {
     sched_setaffinity(0, MASK_BYTES, mask);
 }
 
-/* Intel lists its efficiency cores; on Arm they are those under half the greatest capacity. */
+/* Counts the allowed CPUs that are not efficiency cores, or all of them if none is. Linux lists
+ * Intel's efficiency cores under cpu_atom. Arm's have under half the highest cpu_capacity. */
 static int allowed_fast_cpus(const char *root) {
   cpu_set_t mask[MASK_SETS];
   if (!process_mask(mask))
     return online_cpus();
-  char atoms[LINE];
+  char atoms[MAX_LINE];
   bool has_atoms = read_line(root, "sys/devices/cpu_atom/cpus", atoms);
 
   long greatest = 0;
@@ -93,13 +94,13 @@ static int allowed_fast_cpus(const char *root) {
   int fast = 0;
   for (int cpu = 0; cpu < MAX_CPUS; cpu++)
     if (CPU_ISSET_S(cpu, sizeof mask, mask))
-      fast += has_atoms ? !list_holds(atoms, cpu) : capacity_of(root, cpu) >= greatest / 2;
+      fast += has_atoms ? !list_contains(atoms, cpu) : capacity_of(root, cpu) >= greatest / 2;
   return fast ? fast : CPU_COUNT_S(sizeof mask, mask);
 }
 
-/* The quota of one control group of either version, in whole CPUs. */
-static long group_quota(const char *folder) {
-  char line[LINE];
+/* The CPU quota of one cgroup (v1 or v2), rounded up to whole CPUs; LONG_MAX if it has none. */
+static long cgroup_quota(const char *folder) {
+  char line[MAX_LINE];
   long quota = 0, period = 0;
   if (!read_line(folder, "cpu.max", line) || sscanf(line, "%ld %ld", &quota, &period) != 2) {
     quota = read_number(folder, "cpu.cfs_quota_us");
@@ -108,13 +109,14 @@ static long group_quota(const char *folder) {
   return quota > 0 && period > 0 ? (quota - 1) / period + 1 : LONG_MAX;
 }
 
-/* The tightest quota from a group up to the mount point, which in a container is the group. */
-static long ancestors_quota(const char *root, const char *mount, char *group) {
+/* The smallest quota of a cgroup and its ancestors. That includes the mount point itself, which
+ * inside a container is the container's own cgroup. Overwrites `group`. */
+static long tightest_quota(const char *root, const char *mount, char *group) {
   long tightest = LONG_MAX;
   for (;;) {
-    char folder[2 * LINE];
+    char folder[2 * MAX_LINE];
     snprintf(folder, sizeof folder, "%s%s%s", root, mount, group);
-    long quota = group_quota(folder);
+    long quota = cgroup_quota(folder);
     tightest = quota < tightest ? quota : tightest;
     char *last = strrchr(group, '/');
     if (!last)
@@ -128,7 +130,7 @@ static long container_quota(const char *root) {
   if (!groups)
     return LONG_MAX;
   long tightest = LONG_MAX;
-  for (char line[LINE]; fgets(line, sizeof line, groups);) { /* "id:controllers:/group" */
+  for (char line[MAX_LINE]; fgets(line, sizeof line, groups);) { /* "id:controllers:/group" */
     line[strcspn(line, "\n")] = '\0';
     char *controllers = strchr(line, ':'), *group = controllers ? strchr(controllers + 1, ':') : 0;
     if (!group)
@@ -137,8 +139,7 @@ static long container_quota(const char *root) {
     *controllers = *group = ',';
     char *cpu = strstr(controllers, ",cpu,");
     if (unified || (cpu && cpu < group)) {
-      long quota =
-          ancestors_quota(root, unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu", ++group);
+      long quota = tightest_quota(root, unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu", ++group);
       tightest = quota < tightest ? quota : tightest;
     }
   }
@@ -147,7 +148,7 @@ static long container_quota(const char *root) {
 }
 
 int fq_usable_cpus(const char *root) {
-  int cancel_state; /* reading a file could otherwise end the thread in the middle of a call */
+  int cancel_state; /* file reads are cancellation points, and the C API promises to have none */
   pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
   long quota = container_quota(root);
   int cpus = allowed_fast_cpus(root);

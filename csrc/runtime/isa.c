@@ -1,14 +1,14 @@
-/* CPU feature detection. Compiled with no instruction-set flags, so it runs anywhere. */
+/* Detects the CPU's instruction sets. This file gets no -m flags, so it runs on any CPU. */
 #include "runtime/isa.h"
 
 #include <stddef.h>
 
-static bool always(void) { return true; }
+static bool has_scalar(void) { return true; }
 
 #if defined(__APPLE__)
 #include <sys/sysctl.h>
 
-static bool system_reports(const char *name) {
+static bool sysctl_flag(const char *name) {
   int value = 0;
   size_t size = sizeof value;
   return sysctlbyname(name, &value, &size, NULL, 0) == 0 && value;
@@ -18,23 +18,23 @@ static bool system_reports(const char *name) {
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-/* Bits of XCR0, which says what registers the system saves; and of CPUID leaf 7. */
+/* Bits of XCR0, which tells which registers the OS saves, and of CPUID leaf 7. */
 enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6, HAS_AVX512_VNNI = 1 << 11, HAS_AVX_VNNI = 1 << 4 };
 
 typedef struct {
   unsigned eax, ebx, ecx, edx;
-} registers;
+} cpuid_result;
 
-/* Zeros for a leaf that the CPU lacks. */
-static registers cpuid(unsigned leaf, unsigned subleaf) {
-  registers r = {0};
+/* Returns zeros for a leaf that the CPU does not have. */
+static cpuid_result cpuid(unsigned leaf, unsigned subleaf) {
+  cpuid_result r = {0};
   __get_cpuid_count(leaf, subleaf, &r.eax, &r.ebx, &r.ecx, &r.edx);
   return r;
 }
 
 static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
-static unsigned saved_registers(void) {
+static unsigned read_xcr0(void) {
   unsigned low = 0, high;
   if (cpuid(1, 0).ecx & bit_OSXSAVE)
     __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
@@ -42,7 +42,7 @@ static unsigned saved_registers(void) {
 }
 
 static bool has_avx2(void) {
-  return has_all(saved_registers(), SAVES_YMM) &&
+  return has_all(read_xcr0(), SAVES_YMM) &&
          has_all(cpuid(1, 0).ecx, bit_AVX | bit_FMA | bit_F16C) && (cpuid(7, 0).ebx & bit_AVX2);
 }
 
@@ -51,10 +51,10 @@ static bool has_avxvnni(void) {
 }
 
 static bool has_avx512vnni(void) {
-#ifdef __APPLE__ /* which turns the registers on only when a thread first uses them */
-  bool is_saved = system_reports("hw.optional.avx512f");
+#ifdef __APPLE__ /* macOS sets the XCR0 bits only after a thread's first AVX-512 instruction */
+  bool is_saved = sysctl_flag("hw.optional.avx512f");
 #else
-  bool is_saved = has_all(saved_registers(), SAVES_ZMM);
+  bool is_saved = has_all(read_xcr0(), SAVES_ZMM);
 #endif
   const unsigned wanted = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
   return is_saved && has_avx2() && has_all(cpuid(7, 0).ebx, wanted) &&
@@ -62,13 +62,13 @@ static bool has_avx512vnni(void) {
 }
 
 #elif defined(__aarch64__) && defined(__APPLE__)
-static bool has_dotprod(void) { return true; } /* since the M1; macOS 11 has no name for it */
-static bool has_i8mm(void) { return system_reports("hw.optional.arm.FEAT_I8MM"); }
+static bool has_dotprod(void) { return true; } /* all Apple silicon; macOS 11 has no sysctl */
+static bool has_i8mm(void) { return sysctl_flag("hw.optional.arm.FEAT_I8MM"); }
 
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 
-/* As numbers, since older C libraries lack the names. */
+/* HWCAP_ASIMDDP and HWCAP2_I8MM, as numbers because older C libraries do not define them. */
 static bool has_dotprod(void) { return getauxval(AT_HWCAP) & 1 << 20; }
 static bool has_i8mm(void) { return has_dotprod() && (getauxval(AT_HWCAP2) & 1 << 13); }
 
@@ -77,22 +77,36 @@ static bool has_dotprod(void) { return false; }
 static bool has_i8mm(void) { return false; }
 #endif
 
-/* The build defines FQ_KERNELS_OF_<isa> as the address of the set's table, or as NULL. */
-extern const fq_kernels fq_kernels_scalar_common, fq_kernels_avx2_common, fq_kernels_avxvnni_common,
-    fq_kernels_avx512vnni_common, fq_kernels_neon_common, fq_kernels_dotprod_common,
-    fq_kernels_i8mm_common;
-
-const fq_isa fq_isas[] = {
-    {"scalar", FQ_KERNELS_OF_scalar, always},
-#if defined(__x86_64__)
-    {"avx2", FQ_KERNELS_OF_avx2, has_avx2},
-    {"avxvnni", FQ_KERNELS_OF_avxvnni, has_avxvnni},
-    {"avx512vnni", FQ_KERNELS_OF_avx512vnni, has_avx512vnni},
-#elif defined(__aarch64__)
-    {"neon", FQ_KERNELS_OF_neon, always},
-    {"dotprod", FQ_KERNELS_OF_dotprod, has_dotprod},
-    {"i8mm", FQ_KERNELS_OF_i8mm, has_i8mm},
+#if defined(__aarch64__)
+static bool has_neon(void) { return true; }
 #endif
+
+/* ON_<architecture>(a, b) is `a` when compiling for that architecture, and `b` otherwise. */
+#define ON_any(native, foreign) native
+#if defined(__x86_64__)
+#define ON_x86_64(native, foreign) native
+#else
+#define ON_x86_64(native, foreign) foreign
+#endif
+#if defined(__aarch64__)
+#define ON_aarch64(native, foreign) native
+#else
+#define ON_aarch64(native, foreign) foreign
+#endif
+
+static bool never(void) { return false; }
+
+#define FQ_INSTRUCTION_SET(name, architecture, flags)                                              \
+  extern const fq_kernels FQ_KERNELS(name, common);
+#include "runtime/isas.def"
+#undef FQ_INSTRUCTION_SET
+
+/* The build defines FQ_KERNELS_OF_<name> as the address of the kernel table, or as NULL. */
+const fq_isa fq_isas[] = {
+#define FQ_INSTRUCTION_SET(name, architecture, flags)                                              \
+  {#name, ON_##architecture(FQ_KERNELS_OF_##name, NULL), ON_##architecture(has_##name, never)},
+#include "runtime/isas.def"
+#undef FQ_INSTRUCTION_SET
 };
 const int fq_isa_count = sizeof fq_isas / sizeof *fq_isas;
 

@@ -1,16 +1,18 @@
-/* Which instruction sets this build has and this CPU can run. */
+/* The table of instruction sets: which ones were built, and which ones this CPU can run. */
 #pragma once
 
 #include "cpu/kernels.h"
 
 typedef struct {
   const char *name;
-  const fq_kernels *kernels; /* null if the build left the set out */
+  const fq_kernels *kernels; /* null if this build does not include it */
   bool (*cpu_has)(void);
 } fq_isa;
 
-/* From slowest to fastest. The first, portable C, runs anywhere. */
+/* Every entry of isas.def, in order, including those of other architectures. The first one is
+ * portable C, and runs on any CPU. */
 extern const fq_isa fq_isas[];
 extern const int fq_isa_count;
 
+/* A format's description, which is the same in every instruction set's table. */
 const fq_format *fq_format_of(fq_format_id id);

@@ -1,7 +1,11 @@
-/* Workers that join whatever work is open, claim chunks of it, spin briefly, then sleep.
+/* The thread pool.
  *
- * The caller never waits for a worker to arrive, only for those that have joined. A worker that
- * the system has not scheduled therefore costs nothing, and neither do more threads than cores. */
+ *   caller: publish the loop, wake workers, run chunks, close the loop, wait for those who joined
+ *   worker: join the open loop, run chunks, leave, spin for a short time, then sleep
+ *
+ * There is no barrier that every worker must reach: the caller waits only for workers that have
+ * joined. So a worker that the OS has not scheduled delays nothing, and running more threads than
+ * cores costs little. */
 #define _GNU_SOURCE
 #include "runtime/pool.h"
 
@@ -16,46 +20,50 @@
 #include "runtime/cpu_count.h"
 
 enum {
-  THREAD_WORK_NS = 4000, /* less work than this does not repay a thread */
+  MIN_THREAD_WORK_NS = 4000, /* another thread pays off only if it gets this much work */
   MIN_CHUNK_NS = 1000,
-  MAX_CHUNK_NS = 400000, /* what a descheduled worker can hold up */
+  MAX_CHUNK_NS = 400000, /* limits the work that is stuck behind a preempted worker */
   IDLE_SPIN_NS = 100000,
-  HELD_SPIN_NS = 2000000,
-  POLITE_AFTER_NS = 20000, /* from then on a spinning thread offers its core to others */
+  KEEP_AWAKE_SPIN_NS = 2000000,
+  YIELD_AFTER_NS = 20000, /* a thread that has spun for this long starts to call sched_yield */
   RETRY_START_NS = 20000000,
   STACK_BYTES = 1 << 20,
 };
 
-/* `door` holds the work's serial number, whether it is open, and how many workers are inside. */
-#define DOOR_SERIAL ((uint64_t)1 << 32)
-#define DOOR_OPEN ((uint64_t)1 << 31)
-#define DOOR_INSIDE (DOOR_OPEN - 1)
+/* pool.state packs three fields, so that one compare-and-swap can join a loop only if it is open:
+ * bits 32-63 count the loops so far, bit 31 is set while workers may join, and bits 0-30 count
+ * the workers that have joined and not left. */
+#define STATE_GENERATION ((uint64_t)1 << 32)
+#define STATE_OPEN ((uint64_t)1 << 31)
+#define STATE_JOINED (STATE_OPEN - 1)
 
+/* What one thread sleeps on. */
 typedef struct {
   pthread_mutex_t mutex;
-  pthread_cond_t rung;
+  pthread_cond_t woken;
   atomic_bool asleep;
-} bell;
+} sleeper;
 
 typedef struct {
-  bell bell;
+  sleeper sleeper;
   int index;
   void *scratch;
 } worker;
 
+/* The three parts are on separate cache lines, to avoid false sharing. */
 static struct {
-  _Alignas(128) _Atomic uint64_t door;
-  atomic_int helpers; /* workers below this index are wanted */
+  _Alignas(128) _Atomic uint64_t state;
+  atomic_int wanted_workers; /* workers with an index below this may join */
   fq_work work;
   int64_t min_chunk, max_chunk;
   uint64_t float_mode;
 
   _Alignas(128) _Atomic int64_t next_item;
 
-  _Alignas(128) atomic_bool taken; /* by the one caller who may change the pool */
-  atomic_int holds;
-  bell caller;
-  atomic_int cpus; /* 0 until a worker is started */
+  _Alignas(128) atomic_bool in_use; /* a lock: only the caller that set it may change the pool */
+  atomic_int keep_awake;
+  sleeper caller;
+  atomic_int cpus; /* 0 until the first worker is started */
   int worker_count;
   int64_t next_start_ns;
   worker *workers[FQ_MAX_THREADS];
@@ -67,14 +75,15 @@ int64_t fq_now_ns(void) {
   return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* Workers take on the caller's rounding and flush-to-zero mode, or bits would depend on who ran. */
+/* Workers copy the caller's rounding and flush-to-zero mode. Otherwise a result would depend on
+ * which thread computed it. */
 #if defined(__x86_64__)
 #include <xmmintrin.h>
-static void relax(void) { _mm_pause(); }
+static void spin_pause(void) { _mm_pause(); }
 static uint64_t get_float_mode(void) { return _mm_getcsr(); }
 static void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
 #elif defined(__aarch64__)
-static void relax(void) { __asm__ volatile("isb"); }
+static void spin_pause(void) { __asm__ volatile("isb"); }
 static uint64_t get_float_mode(void) {
   uint64_t mode;
   __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
@@ -82,70 +91,73 @@ static uint64_t get_float_mode(void) {
 }
 static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
 #else
-static void relax(void) {}
+static void spin_pause(void) {}
 static uint64_t get_float_mode(void) { return 0; }
 static void set_float_mode(uint64_t mode) {}
 #endif
 
 /* ---- Waiting ---- */
 
-typedef bool condition(uint64_t door, uint64_t seen);
+typedef bool condition(uint64_t state, uint64_t seen);
 
-static bool has_new_work(uint64_t door, uint64_t seen) {
-  return door / DOOR_SERIAL != seen / DOOR_SERIAL;
+static bool has_new_loop(uint64_t state, uint64_t seen) {
+  return state / STATE_GENERATION != seen / STATE_GENERATION;
 }
 
-static bool is_empty(uint64_t door, uint64_t seen) { return (door & DOOR_INSIDE) == 0; }
+static bool all_have_left(uint64_t state, uint64_t seen) { return (state & STATE_JOINED) == 0; }
 
-static void init_bell(bell *b) {
-  pthread_mutex_init(&b->mutex, NULL);
-  pthread_cond_init(&b->rung, NULL);
-  atomic_init(&b->asleep, false);
+static void init_sleeper(sleeper *s) {
+  pthread_mutex_init(&s->mutex, NULL);
+  pthread_cond_init(&s->woken, NULL);
+  atomic_init(&s->asleep, false);
 }
 
-static void ring(bell *b) {
-  if (!atomic_load(&b->asleep) || !atomic_exchange(&b->asleep, false))
+static void wake(sleeper *s) {
+  if (!atomic_load(&s->asleep) || !atomic_exchange(&s->asleep, false))
     return;
-  pthread_mutex_lock(&b->mutex); /* the sleeper is now either waiting or gone */
-  pthread_mutex_unlock(&b->mutex);
-  pthread_cond_signal(&b->rung);
+  /* Taking the mutex ensures that the thread is inside pthread_cond_wait, or no longer needs it. */
+  pthread_mutex_lock(&s->mutex);
+  pthread_mutex_unlock(&s->mutex);
+  pthread_cond_signal(&s->woken);
 }
 
-static bool spin_until(condition *holds, uint64_t seen) {
+static bool spin_until(condition *is_met, uint64_t seen) {
   for (int64_t start = 0;;) {
-    for (int i = 0; i < 32; i++, relax())
-      if (holds(atomic_load(&pool.door), seen))
+    for (int i = 0; i < 32; i++, spin_pause())
+      if (is_met(atomic_load(&pool.state), seen))
         return true;
     int64_t now = fq_now_ns();
     start = start ? start : now;
-    if (now - start > (atomic_load(&pool.holds) ? HELD_SPIN_NS : IDLE_SPIN_NS))
+    if (now - start > (atomic_load(&pool.keep_awake) ? KEEP_AWAKE_SPIN_NS : IDLE_SPIN_NS))
       return false;
-    if (now - start > POLITE_AFTER_NS)
+    if (now - start > YIELD_AFTER_NS)
       sched_yield();
   }
 }
 
-/* A caller that was cancelled here would leave the pool taken, and workers on its stack. */
-static void sleep_until(condition *holds, uint64_t seen, bell *b) {
+/* Cancellation is disabled here. A cancelled caller would leave the pool locked, and the workers
+ * would still be reading arguments from its stack. */
+static void sleep_until(condition *is_met, uint64_t seen, sleeper *s) {
   int cancel_state;
   pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-  pthread_mutex_lock(&b->mutex);
-  while (atomic_store(&b->asleep, true), !holds(atomic_load(&pool.door), seen))
-    pthread_cond_wait(&b->rung, &b->mutex);
-  atomic_store(&b->asleep, false);
-  pthread_mutex_unlock(&b->mutex);
+  pthread_mutex_lock(&s->mutex);
+  while (atomic_store(&s->asleep, true), !is_met(atomic_load(&pool.state), seen))
+    pthread_cond_wait(&s->woken, &s->mutex);
+  atomic_store(&s->asleep, false);
+  pthread_mutex_unlock(&s->mutex);
   pthread_setcancelstate(cancel_state, &cancel_state);
 }
 
 /* ---- Working ---- */
 
-/* Chunks shrink as the work runs out: long streams first, and an even finish. */
-static void claim_chunks(void *scratch) {
+/* Guided scheduling: early chunks are large, for long sequential reads, and late ones are small, so
+ * that the threads finish together. */
+static void run_chunks(void *scratch) {
   const fq_work *work = &pool.work;
-  int64_t shares = 2 * fq_pool_concurrency(atomic_load(&pool.helpers) + 1);
+  int64_t divisor = 2 * fq_pool_concurrency(atomic_load(&pool.wanted_workers) + 1);
   int64_t begin = atomic_load(&pool.next_item);
   while (begin < work->items) {
-    int64_t size = fq_max(fq_min((work->items - begin) / shares, pool.max_chunk), pool.min_chunk);
+    int64_t size = fq_max(fq_min((work->items - begin) / divisor, pool.max_chunk), pool.min_chunk);
     int64_t end = fq_min(begin + fq_round_up(size, work->grain), work->items);
     if (atomic_compare_exchange_weak(&pool.next_item, &begin, end)) {
       work->task(work->job, begin, end, scratch);
@@ -154,56 +166,59 @@ static void claim_chunks(void *scratch) {
   }
 }
 
-/* Wakes two more workers, who do the same. The caller counts as worker -1. Workers beyond the
- * number of CPUs can only take turns with the others, so they are left asleep for short work. */
-static void wake_followers(int index) {
-  int wanted = atomic_load(&pool.helpers);
-  if ((double)(pool.work.items - atomic_load(&pool.next_item)) * pool.work.item_ns < HELD_SPIN_NS)
+/* Workers are woken as a binary tree: each wakes two more, and the caller is the root, with index
+ * -1. Workers beyond the CPU count could only time-share with the others, so they are not woken
+ * if little work remains. */
+static void wake_children(int index) {
+  int wanted = atomic_load(&pool.wanted_workers);
+  if ((double)(pool.work.items - atomic_load(&pool.next_item)) * pool.work.item_ns <
+      KEEP_AWAKE_SPIN_NS)
     wanted = (int)fq_min(wanted, pool.cpus - 1);
   for (int i = 2 * index + 2; i < 2 * index + 4 && i < wanted; i++)
-    ring(&pool.workers[i]->bell);
+    wake(&pool.workers[i]->sleeper);
 }
 
-/* Returns whether the open work wanted this worker. */
-static bool join(worker *self, uint64_t door) {
+/* Works on the current loop if it is still open. Returns false if the loop uses too few threads
+ * to include this worker. */
+static bool try_to_join(worker *self, uint64_t state) {
   do {
-    if (self->index >= atomic_load(&pool.helpers))
+    if (self->index >= atomic_load(&pool.wanted_workers))
       return false;
-    if (!(door & DOOR_OPEN))
+    if (!(state & STATE_OPEN))
       return true;
-  } while (!atomic_compare_exchange_weak(&pool.door, &door, door + 1));
+  } while (!atomic_compare_exchange_weak(&pool.state, &state, state + 1));
   set_float_mode(pool.float_mode);
-  wake_followers(self->index);
-  claim_chunks(self->scratch);
-  if ((atomic_fetch_sub(&pool.door, 1) & (DOOR_OPEN | DOOR_INSIDE)) == 1)
-    ring(&pool.caller);
+  wake_children(self->index);
+  run_chunks(self->scratch);
+  if ((atomic_fetch_sub(&pool.state, 1) & (STATE_OPEN | STATE_JOINED)) == 1)
+    wake(&pool.caller);
   return true;
 }
 
-static void *serve(void *argument) {
+static void *worker_main(void *argument) {
   worker *self = argument;
   fq_use_process_cpus();
   const bool has_own_cpu = self->index < pool.cpus - 1;
   for (;;) {
-    uint64_t door = atomic_load(&pool.door);
-    bool wanted = join(self, door) || atomic_load(&pool.holds);
-    if (!(wanted && has_own_cpu && spin_until(has_new_work, door)))
-      sleep_until(has_new_work, door, &self->bell);
+    uint64_t state = atomic_load(&pool.state);
+    bool wanted = try_to_join(self, state) || atomic_load(&pool.keep_awake);
+    if (!(wanted && has_own_cpu && spin_until(has_new_loop, state)))
+      sleep_until(has_new_loop, state, &self->sleeper);
   }
   return NULL;
 }
 
 /* ---- Starting ---- */
 
-/* A forked child has none of the workers, and another thread may have been half-way through
- * anything. It starts over, and leaves the old workers' memory alone. */
+/* Also runs in the child after fork. The child has none of the workers, and another thread may have
+ * been in the middle of changing the pool. So it starts afresh, and leaks the workers' memory. */
 static void reset_pool(void) {
-  atomic_store(&pool.door, 0);
-  atomic_store(&pool.holds, 0);
-  atomic_store(&pool.taken, false);
+  atomic_store(&pool.state, 0);
+  atomic_store(&pool.keep_awake, 0);
+  atomic_store(&pool.in_use, false);
   pool.worker_count = 0;
   pool.next_start_ns = 0;
-  init_bell(&pool.caller);
+  init_sleeper(&pool.caller);
 }
 
 __attribute__((constructor)) static void on_load(void) {
@@ -217,18 +232,18 @@ static bool start_worker(void) {
   bool started = false;
   if (self && scratch) {
     *self = (worker){.index = pool.worker_count, .scratch = scratch};
-    init_bell(&self->bell);
+    init_sleeper(&self->sleeper);
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    sigset_t asynchronous, before; /* signals belong to the application's threads */
+    sigset_t asynchronous, before; /* workers leave signals to the application's threads */
     sigfillset(&asynchronous);
     sigdelset(&asynchronous, SIGSEGV);
     sigdelset(&asynchronous, SIGBUS);
     pthread_sigmask(SIG_BLOCK, &asynchronous, &before);
     pthread_t thread;
-    started = pthread_create(&thread, &attributes, serve, self) == 0;
+    started = pthread_create(&thread, &attributes, worker_main, self) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
   }
@@ -241,7 +256,8 @@ static bool start_worker(void) {
   return started;
 }
 
-/* A failed start costs more than a small product, so at a limit it is retried only now and then. */
+/* Returns how many workers there are, up to `wanted`. A failed pthread_create takes longer than a
+ * small product, so after a failure the next attempt waits for RETRY_START_NS. */
 static int start_workers(int wanted) {
   if (pool.worker_count < wanted && fq_now_ns() >= pool.next_start_ns) {
     if (pool.worker_count == 0)
@@ -258,31 +274,31 @@ void fq_pool_run(const fq_work *work, int threads, void *scratch) {
   if (work->items <= 0)
     return;
   int64_t grain = fq_max(work->grain, 1);
-  double worthwhile = (double)work->items * work->item_ns / THREAD_WORK_NS;
-  if (worthwhile < threads)
-    threads = (int)worthwhile;
+  double useful_threads = (double)work->items * work->item_ns / MIN_THREAD_WORK_NS;
+  if (useful_threads < threads)
+    threads = (int)useful_threads;
   if (threads > 1)
     threads = (int)fq_min(threads, fq_ceil_div(work->items, grain));
-  if (threads <= 1 || atomic_exchange(&pool.taken, true)) {
+  if (threads <= 1 || atomic_exchange(&pool.in_use, true)) {
     work->task(work->job, 0, work->items, scratch);
     return;
   }
 
-  atomic_store(&pool.helpers, start_workers(threads - 1));
+  atomic_store(&pool.wanted_workers, start_workers(threads - 1));
   pool.work = *work;
   pool.work.grain = grain;
   pool.min_chunk = 1 + (int64_t)(MIN_CHUNK_NS / work->item_ns);
   pool.max_chunk = 1 + (int64_t)(MAX_CHUNK_NS / work->item_ns);
   pool.float_mode = get_float_mode();
   atomic_store(&pool.next_item, 0);
-  atomic_fetch_add(&pool.door, DOOR_SERIAL + DOOR_OPEN);
-  wake_followers(-1);
+  atomic_fetch_add(&pool.state, STATE_GENERATION + STATE_OPEN);
+  wake_children(-1);
 
-  claim_chunks(scratch);
-  atomic_fetch_and(&pool.door, ~DOOR_OPEN);
-  if (!spin_until(is_empty, 0))
-    sleep_until(is_empty, 0, &pool.caller);
-  atomic_store(&pool.taken, false);
+  run_chunks(scratch);
+  atomic_fetch_and(&pool.state, ~STATE_OPEN);
+  if (!spin_until(all_have_left, 0))
+    sleep_until(all_have_left, 0, &pool.caller);
+  atomic_store(&pool.in_use, false);
 }
 
 int fq_pool_concurrency(int threads) {
@@ -290,4 +306,4 @@ int fq_pool_concurrency(int threads) {
   return cpus > 0 && cpus < threads ? cpus : threads;
 }
 
-void fq_pool_hold(int change) { atomic_fetch_add(&pool.holds, change); }
+void fq_pool_keep_awake(int change) { atomic_fetch_add(&pool.keep_awake, change); }

@@ -1,30 +1,34 @@
-/* The thread pool. */
+/* The process's thread pool, which runs parallel loops. */
 #pragma once
 
 #include <stdint.h>
 
 enum { FQ_MAX_THREADS = 1024, FQ_SCRATCH_BYTES = 1 << 20 };
 
-/* Does items [begin, end) of a job. `scratch` is this thread's own, aligned to 64. */
+/* The body of a parallel loop: processes items [begin, end). `job` points to its arguments.
+ * `scratch` is FQ_SCRATCH_BYTES that belong to the running thread, aligned to 64. */
 typedef void fq_task(const void *job, int64_t begin, int64_t end, void *scratch);
 
+/* A parallel loop over `items` items. */
 typedef struct {
   fq_task *task;
   const void *job;
   int64_t items;
-  int64_t grain;  /* items are claimed in multiples of this; 0 means 1 */
-  double item_ns; /* a rough cost, which decides how many threads take part */
+  int64_t grain;  /* a chunk is a multiple of this many items; 0 means 1 */
+  double item_ns; /* estimated time for one item, which sets the thread count and chunk size */
 } fq_work;
 
-/* Runs the work on the calling thread and up to `threads - 1` workers, and returns when it is
- * done. If another thread has the pool, or no worker can be started, the caller works alone. */
+/* Runs the loop on the calling thread and up to `threads - 1` workers, and returns when it is
+ * done. If another thread is using the pool, or no worker can start, the caller runs it all. */
 void fq_pool_run(const fq_work *work, int threads, void *scratch);
 
-/* Between a call with +1 and one with -1, idle workers spin for longer, so that the steps of a
- * program share one wake-up. */
-void fq_pool_hold(int change);
+/* From a call with +1 until the matching call with -1, idle workers spin for longer before they
+ * sleep. A program uses this so that the workers need waking only once, not for every step. */
+void fq_pool_keep_awake(int change);
 
-int64_t fq_now_ns(void);
-
-/* How many of so many threads can run at one time. Work that is cut for more only streams worse. */
+/* How many of `threads` threads can run at the same time. Split work by this number: more and
+ * smaller chunks would only shorten the sequential reads. */
 int fq_pool_concurrency(int threads);
+
+/* A monotonic clock. */
+int64_t fq_now_ns(void);

@@ -5,10 +5,10 @@
 
 static fq_status dispatch(const fq_step *step, fq_context *context) {
   switch (step->primitive) {
-#define X(name)                                                                                    \
+#define FQ_PRIMITIVE(name, fields)                                                                 \
   case FQ_STEP_##name: return fq_run_##name(&step->name, context);
-    FQ_PRIMITIVES(X)
-#undef X
+#include "runtime/primitives.def"
+#undef FQ_PRIMITIVE
   }
   return FQ_OK;
 }
@@ -17,7 +17,7 @@ static fq_status timed_dispatch(const fq_step *step, fq_context *context) {
   if (!context->timing)
     return dispatch(step, context);
   fq_status status = dispatch(step, context);
-  context->timing->ns = fq_now_ns() - context->timing->ns; /* fq_profile_step started the clock */
+  context->timing->ns = fq_now_ns() - context->timing->ns; /* fq_profile_step stored the start */
   context->timing++;
   return status;
 }
@@ -39,18 +39,18 @@ fq_status fq_run_program(const fq_program *program, void *const *buffers, fq_con
   if (!arena)
     status = FQ_NO_MEMORY;
 
-  fq_pool_hold(+1);
-  for (int64_t i = 0, bound = 0; i < program->step_count && status == FQ_OK; i++) {
+  fq_pool_keep_awake(+1);
+  for (int64_t i = 0, next = 0; i < program->step_count && status == FQ_OK; i++) {
     fq_step step = program->steps[i];
-    for (; bound < program->binding_count && program->bindings[bound].step == i; bound++) {
-      const fq_binding *binding = &program->bindings[bound];
+    for (; next < program->binding_count && program->bindings[next].step == i; next++) {
+      const fq_binding *binding = &program->bindings[next];
       char *pointer =
           (binding->buffer ? (char *)buffers[binding->buffer] : arena) + binding->offset;
       memcpy((char *)&step + binding->field, &pointer, sizeof pointer);
     }
     status = timed_dispatch(&step, context);
   }
-  fq_pool_hold(-1);
+  fq_pool_keep_awake(-1);
   fq_end_call();
   return status;
 }

@@ -1,3 +1,4 @@
+# Builds the example against the library inside the Python package:
 # cmake -S . -B build -Dfastq4_DIR="$(python -c 'import fastq4; print(fastq4.get_cmake_dir())')"
 # cmake --build build && build/matvec
 cmake_minimum_required(VERSION 3.18...4.1)

@@ -1,3 +1,4 @@
+# Builds the extension module. pip runs this file through scikit-build-core.
 cmake_minimum_required(VERSION 3.18...4.1)
 project(greedy LANGUAGES C)
 

@@ -1,4 +1,5 @@
-/* best_row(format, data, rows, cols, x): the row of a matrix whose product with x is largest. */
+/* A Python extension with one function, best_row(format, data, rows, cols, x), which returns
+ * argmax(w @ x) for the quantized matrix w that is stored in `data`. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <fastq4.h>
@@ -13,7 +14,7 @@ static fastq4_status multiply(const fastq4_storage *storage, const Py_buffer *x,
   return status;
 }
 
-static PyObject *choose(const fastq4_storage *storage, const Py_buffer *x) {
+static PyObject *argmax_of_product(const fastq4_storage *storage, const Py_buffer *x) {
   float *y = PyMem_New(float, storage->rows);
   if (!y)
     return PyErr_NoMemory();
@@ -38,7 +39,7 @@ static PyObject *best_row(PyObject *module, PyObject *arguments) {
   if (!PyArg_ParseTuple(arguments, "sy*nny*", &format, &data, &rows, &cols, &x))
     return NULL;
   fastq4_storage storage = {format, rows, cols, .data = data.buf, .data_bytes = (size_t)data.len};
-  PyObject *best = choose(&storage, &x);
+  PyObject *best = argmax_of_product(&storage, &x);
   PyBuffer_Release(&data);
   PyBuffer_Release(&x);
   return best;

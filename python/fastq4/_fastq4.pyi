@@ -1,3 +1,5 @@
+"""Type stubs for the extension module in csrc/bindings/module.cpp."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,7 @@ MAX_AXES: int
 MAX_HEAD_DIM: int
 MAX_ROPE_DIM: int
 PRIMITIVES: list[str]
+FIELDS: dict[str, tuple[str, ...]]
 
 def formats() -> list[tuple[str, int, int, int]]: ...
 def isas() -> list[tuple[str, bool, bool]]: ...
@@ -34,7 +37,7 @@ def multiply_in_registers(rounds: int, settings: Settings, /) -> int: ...
 def run(primitive: int, step: Step, settings: Settings, timed: bool, /) -> _Timings: ...
 def plain_matvec(w: Matrix, x: object, settings: Settings, /) -> NDArray[np.float32] | None: ...
 
-class Program:
+class NativeProgram:
     def __init__(
         self,
         steps: list[tuple[int, Step]],

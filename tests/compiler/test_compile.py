@@ -60,8 +60,10 @@ def test_traces_are_bounded():
 def test_a_call_is_one_dispatch(normal, monkeypatch):
     w = fastq4.quantize(normal(32, 32))
     compiled = fastq4.compile(lambda x: fastq4.rms_norm(w @ (w @ x)) + x)
-    dispatches, native = [], _fastq4.Program.run
-    monkeypatch.setattr(_fastq4.Program, "run", lambda *a: (dispatches.append(1), native(*a))[1])
+    dispatches, native = [], _fastq4.NativeProgram.run
+    monkeypatch.setattr(
+        _fastq4.NativeProgram, "run", lambda *a: (dispatches.append(1), native(*a))[1]
+    )
     monkeypatch.setattr(_fastq4, "run", None)
     monkeypatch.setattr(_fastq4, "plain_matvec", None)
     compiled(normal(32))
@@ -238,8 +240,8 @@ def test_fusions(normal):
 
 
 def test_buffers_are_reused(monkeypatch):
-    sizes, program = [], _fastq4.Program
-    monkeypatch.setattr(_fastq4, "Program", lambda *a: (sizes.append(a[2]), program(*a))[1])
+    sizes, program = [], _fastq4.NativeProgram
+    monkeypatch.setattr(_fastq4, "NativeProgram", lambda *a: (sizes.append(a[2]), program(*a))[1])
 
     def chain(x):
         for _ in range(50):

@@ -1,6 +1,7 @@
-"""The C API gives the Python package's bytes and bits, and refuses bad arguments by name."""
+"""The C API gives exactly the Python package's results, and its errors name the bad argument."""
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -21,7 +22,7 @@ HEADER = Path(fastq4.get_include()) / "fastq4.h"
 
 @pytest.fixture
 def make():
-    """Calls a function that makes a tensor, which is freed after the test."""
+    """Calls a C function that creates a tensor. Returns the tensor, and frees it after the test."""
     tensors = []
 
     def call(function, *arguments):
@@ -139,16 +140,16 @@ def test_bad_arrays_leave_the_result_unwritten(make):
         "w is null": (c.matvec, None, x, 64, y, 20, 0),
         "x is null": (c.matvec, w, None, 64, y, 20, 0),
         "y is not aligned": (c.matvec, w, x, 64, y + 1, 20, 0),
-        "x has 63 floats, but w needs whole vectors of 64": (c.matvec, w, x, 63, y, 20, 0),
+        "x has 63 floats, but w needs a multiple of 64": (c.matvec, w, x, 63, y, 20, 0),
         "y has 21 floats, but the result has 1 x 20": (c.matvec, w, x, 64, y, 21, 0),
         f"x cannot have {2**63} floats": (c.matvec, w, x, 2**63, y, 0, 0),
         "unknown precision 2": (c.matvec, w, x, 64, y, 20, 2),
         "y overlaps a": (c.vecmat, w, y + 252, 20, y, 64),
         "y overlaps w": (c.vecmat, w, x, 20, AFFINE.data.ctypes.data, 64),
-        "1 rows from row 20 are wanted, but w has 20": (c.dequantize, w, 20, y, 64),
+        "y takes 1 rows from row 20, but w has 20 rows": (c.dequantize, w, 20, y, 64),
         "from row -1": (c.dequantize, w, -1, y, 64),
-        "not whole rows of 64": (c.dequantize, w, 0, y, 65),
-        "not whole rows of 32": (c.quantize, b"q4_0", 0, x, 33, 32, c_void_p()),
+        "not a multiple of the 64 columns": (c.dequantize, w, 0, y, 65),
+        "not a multiple of the 32 columns": (c.quantize, b"q4_0", 0, x, 33, 32, c_void_p()),
         "group_size is for the affine": (c.quantize, b"q4_0", 32, x, 32, 32, c_void_p()),
         "threads must be 0 to 1024, not -1": (c.set_threads, -1),
     }
@@ -184,7 +185,7 @@ def test_c_and_python_share_one_thread_count():
 def test_the_instruction_set_variable(value, printed, run_python):
     script = "from support.c_api import *; i = c_char_p()\n"
     script += "print(c.get_isa(i), i.value, c.last_error())"
-    variables = {"FASTQ4_ISA": value, "PYTHONPATH": str(TESTS)}
+    variables = {"FASTQ4_ISA": value, "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
     assert re.match(printed, run_python(script, **variables))
 
 
@@ -200,6 +201,6 @@ def test_only_our_symbols_are_exported():
 
 
 @pytest.mark.parametrize(("compiler", "standard"), [("cc", "c99"), ("c++", "c++11")])
-def test_the_header_stands_alone(compiler, standard):
+def test_the_header_compiles_alone(compiler, standard):
     flags = ["-fsyntax-only", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-std={standard}"]
     subprocess.run([compiler, *flags, "-x", standard[:-2], HEADER], check=True)

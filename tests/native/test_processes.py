@@ -1,4 +1,4 @@
-"""The thread pool inside someone else's process."""
+"""How the thread pool behaves in an application: with threads, fork, signals and exit."""
 
 import platform
 import shutil
@@ -50,7 +50,7 @@ def test_the_gil_is_released():
     thread = threading.Thread(target=lambda: (go.wait(), ran.append(True)))
     thread.start()
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(1000)  # the other thread can now run only if a call lets it
+    sys.setswitchinterval(1000)  # the other thread then runs only if a call releases the GIL
     try:
         go.set()
         out = np.empty((256, 1024), "f4")
@@ -74,7 +74,7 @@ def test_fork_while_another_thread_computes(run_python):
         print((fastq4.q4_matvec(w, x) == expected).all())
     """
     if "asan" in Path("/proc/self/maps").read_text():
-        script = script.replace("threading.Thread", "# its allocator cannot fork while in use: ")
+        script = script.replace("threading.Thread", "# ASan's allocator is not fork-safe: ")
     assert run_python(SETUP + script) == "True"
 
 

@@ -1,4 +1,4 @@
-"""Memory stays flat, and a lack of it or of threads is an error or a slower call, never a crash."""
+"""Nothing leaks. Running out of memory or threads gives an error or a slower call, not a crash."""
 
 import json
 import platform
@@ -15,7 +15,7 @@ pytestmark = [
 
 
 def outcomes(done):
-    """For each trial, whether a call had no memory, and how many workers had started."""
+    """For each trial: whether a call ran out of memory, and how many workers had started."""
     lines = (line.split() for line in done.stdout.splitlines())
     return {(refusals != "0", int(workers)) for refusals, workers in lines}
 
@@ -30,7 +30,7 @@ def test_memory_is_flat():
     total = 1_000_000
     growths = json.loads(run.module("endurance", total).stdout)
     assert sum(grown["calls"] for grown in growths.values()) == total
-    for name, grown in growths.items():  # each has 2000 calls or more, so the least leak would show
+    for name, grown in growths.items():  # 2000 or more calls each, so even a tiny leak shows
         assert grown["heap"] < 4096 and grown["objects"] < 1000, (name, grown)
         assert grown["resident"] < 4 << 20, (name, grown)
 
@@ -80,7 +80,7 @@ def test_large_requests_under_a_limit(run_python):
         fastq4.save("m.gguf", {})
         free = os.open("m.gguf", os.O_RDONLY)
         os.close(free)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (free + 1,) * 2)  # a map takes a second one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (free + 1,) * 2)  # mmap needs one more
         attempt(lambda: fastq4.load("m.gguf"))
     """
     *lines, descriptors = run_python(script).splitlines()
@@ -100,7 +100,7 @@ def test_each_python_allocation_of_a_first_trace_may_fail(run_python):
             try:
                 _testcapi.set_nomemory(index, index + 1)
                 y = trace()
-            except (MemoryError, SystemError):  # the second is from CPython's or NumPy's own code
+            except (MemoryError, SystemError):  # CPython and NumPy themselves may raise SystemError
                 refusals, last_refusal, y = refusals + 1, index, expected
             finally:
                 _testcapi.remove_mem_hooks()

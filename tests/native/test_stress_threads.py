@@ -81,7 +81,7 @@ def test_a_fork_during_an_import_on_first_use(use, run_python):
 @pytest.mark.slow
 def test_thread_sanitizer_finds_no_race():
     done = run.program(native.sanitized("races"), 2000 if EVERYTHING else 40)
-    assert int(done.stdout) > 100, "the workers took too little part for that to mean much"
+    assert int(done.stdout) > 100, "the workers ran too few chunks to expose a race"
 
 
 @pytest.mark.slow

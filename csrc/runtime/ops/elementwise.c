@@ -1,18 +1,20 @@
-/* The steps that make one pass over their data, shared out by rows or by stretches. */
+/* The element-wise and row-wise steps. Each splits its elements or rows between threads. */
 #include <math.h>
 
 #include "runtime/primitives.h"
 
-enum { STRETCH = 1024 };
-_Static_assert(FQ_MAX_ROPE_DIM / 2 * (8 + 3 * 4) <= FQ_SCRATCH_BYTES, "the tables of a rotation");
+enum { ELEMENT_GRAIN = 1024 };
+_Static_assert(FQ_MAX_ROPE_DIM / 2 * (8 + 3 * 4) <= FQ_SCRATCH_BYTES,
+               "rope's tables must fit the scratch buffer");
 
 typedef struct {
   const fq_kernels *kernels;
   const void *step;
 } job;
 
-static fq_status share_out(fq_context *context, const char *name, int64_t bytes, fq_task *task,
-                           const void *step, fq_work work) {
+/* `name` and `bytes` are for the profiler. */
+static fq_status run_parallel(fq_context *context, const char *name, int64_t bytes, fq_task *task,
+                              const void *step, fq_work work) {
   if (context->timing)
     fq_profile_step(context, name, NULL, 0, NULL, bytes);
   work.task = task;
@@ -22,10 +24,10 @@ static fq_status share_out(fq_context *context, const char *name, int64_t bytes,
 }
 
 static fq_work elements(int64_t count, double ns_each) {
-  return (fq_work){.items = count, .grain = STRETCH, .item_ns = ns_each};
+  return (fq_work){.items = count, .grain = ELEMENT_GRAIN, .item_ns = ns_each};
 }
 
-static fq_work groups_of(int64_t count, int64_t size, double ns_each) {
+static fq_work rows_of(int64_t count, int64_t size, double ns_each) {
   return (fq_work){.items = count, .item_ns = 1 + (double)size * ns_each};
 }
 
@@ -37,8 +39,8 @@ static void quantize_groups(const void *argument, int64_t begin, int64_t end, vo
 }
 
 fq_status fq_run_quantize_q8(const fq_quantize_q8 *s, fq_context *context) {
-  return share_out(context, "quantize_q8", s->groups * (5 * FQ_GROUP + 4), quantize_groups, s,
-                   groups_of(s->groups, FQ_GROUP, 0.2));
+  return run_parallel(context, "quantize_q8", s->groups * (5 * FQ_GROUP + 4), quantize_groups, s,
+                      rows_of(s->groups, FQ_GROUP, 0.2));
 }
 
 static void gate_elements(const void *argument, int64_t begin, int64_t end, void *scratch) {
@@ -48,7 +50,7 @@ static void gate_elements(const void *argument, int64_t begin, int64_t end, void
 }
 
 fq_status fq_run_geglu(const fq_geglu *s, fq_context *context) {
-  return share_out(context, "geglu", 12 * s->count, gate_elements, s, elements(s->count, 0.4));
+  return run_parallel(context, "geglu", 12 * s->size, gate_elements, s, elements(s->size, 0.4));
 }
 
 static void combine_elements(const void *argument, int64_t begin, int64_t end, void *scratch) {
@@ -63,8 +65,8 @@ static void combine_elements(const void *argument, int64_t begin, int64_t end, v
 }
 
 fq_status fq_run_combine(const fq_combine *s, fq_context *context) {
-  return share_out(context, s->multiply ? "multiply" : "add", 4 * (2 * s->rows + 1) * s->cols,
-                   combine_elements, s, elements(s->rows * s->cols, 0.12));
+  return run_parallel(context, s->multiply ? "multiply" : "add", 4 * (2 * s->rows + 1) * s->cols,
+                      combine_elements, s, elements(s->rows * s->cols, 0.12));
 }
 
 static void scale_elements(const void *argument, int64_t begin, int64_t end, void *scratch) {
@@ -74,7 +76,7 @@ static void scale_elements(const void *argument, int64_t begin, int64_t end, voi
 }
 
 fq_status fq_run_scale(const fq_scale *s, fq_context *context) {
-  return share_out(context, "scale", 8 * s->count, scale_elements, s, elements(s->count, 0.1));
+  return run_parallel(context, "scale", 8 * s->size, scale_elements, s, elements(s->size, 0.1));
 }
 
 static void normalize_rows(const void *argument, int64_t begin, int64_t end, void *scratch) {
@@ -85,11 +87,12 @@ static void normalize_rows(const void *argument, int64_t begin, int64_t end, voi
 }
 
 fq_status fq_run_rms_norm(const fq_rms_norm *s, fq_context *context) {
-  return share_out(context, "rms_norm", 4 * (2 * s->rows + (s->weight != NULL)) * s->cols,
-                   normalize_rows, s, groups_of(s->rows, s->cols, 0.25));
+  return run_parallel(context, "rms_norm", 4 * (2 * s->rows + (s->weight != NULL)) * s->cols,
+                      normalize_rows, s, rows_of(s->rows, s->cols, 0.25));
 }
 
-/* Angles are reduced in double precision, so late positions are as accurate as early ones. */
+/* Angles are in turns (1 turn = 2 pi). Whole turns are removed in double precision, so large
+ * positions are as accurate as small ones. */
 static void rotate_rows(const void *argument, int64_t begin, int64_t end, void *scratch) {
   const job *in = argument;
   const fq_rope *s = in->step;
@@ -105,8 +108,8 @@ static void rotate_rows(const void *argument, int64_t begin, int64_t end, void *
     double position =
         s->one_for_each_row ? (double)s->positions[r] : (double)s->positions[0] + (double)r;
     for (int64_t i = 0; i < pairs; i++) {
-      double whole = position * turns_per_position[i];
-      turns[i] = (float)(whole - (whole + 0x1.8p52 - 0x1.8p52));
+      double angle = position * turns_per_position[i];
+      turns[i] = (float)(angle - (angle + 0x1.8p52 - 0x1.8p52)); /* angle - round(angle) */
     }
     in->kernels->cosines_and_sines(turns, cosines, sines, pairs);
     int64_t at = r * s->heads * s->dim;
@@ -115,11 +118,11 @@ static void rotate_rows(const void *argument, int64_t begin, int64_t end, void *
 }
 
 fq_status fq_run_rope(const fq_rope *s, fq_context *context) {
-  return share_out(context, "rope", 8 * s->rows * s->heads * s->dim, rotate_rows, s,
-                   groups_of(s->rows, (s->heads + 4) * s->dim, 0.2));
+  return run_parallel(context, "rope", 8 * s->rows * s->heads * s->dim, rotate_rows, s,
+                      rows_of(s->rows, (s->heads + 4) * s->dim, 0.2));
 }
 
-/* How many elements in a row are neighbours in the source too. */
+/* The number of consecutive elements of y that are also consecutive in x. */
 static int64_t copy_run_length(const fq_copy *s) {
   return s->axes > 0 && s->strides[s->axes - 1] == 1 ? s->shape[s->axes - 1] : 1;
 }
@@ -128,15 +131,15 @@ static void copy_elements(const void *argument, int64_t begin, int64_t end, void
   const job *in = argument;
   const fq_copy *s = in->step;
   const int64_t run = copy_run_length(s);
-  char *y =
-      (char *)s->y + (s->position ? *s->position * s->position_stride : 0) * fq_type_size(s->to);
+  char *y = (char *)s->y +
+            (s->position ? *s->position * s->position_stride : 0) * fq_type_size(s->to_type);
   for (int64_t count; begin < end; begin += count) {
     int64_t from = 0;
     for (int64_t axis = s->axes - 1, rest = begin; axis >= 0; rest /= s->shape[axis--])
       from += rest % s->shape[axis] * s->strides[axis];
     count = fq_min(run - begin % run, end - begin);
-    in->kernels->convert((const char *)s->x + from * fq_type_size(s->from), s->from,
-                         y + begin * fq_type_size(s->to), s->to, count);
+    in->kernels->convert((const char *)s->x + from * fq_type_size(s->from_type), s->from_type,
+                         y + begin * fq_type_size(s->to_type), s->to_type, count);
   }
 }
 
@@ -144,6 +147,7 @@ fq_status fq_run_copy(const fq_copy *s, fq_context *context) {
   int64_t count = 1;
   for (int64_t axis = 0; axis < s->axes; axis++)
     count *= s->shape[axis];
-  return share_out(context, "copy", count * (fq_type_size(s->from) + fq_type_size(s->to)),
-                   copy_elements, s, elements(count, copy_run_length(s) > 1 ? 0.1 : 8));
+  return run_parallel(context, "copy",
+                      count * (fq_type_size(s->from_type) + fq_type_size(s->to_type)),
+                      copy_elements, s, elements(count, copy_run_length(s) > 1 ? 0.1 : 8));
 }

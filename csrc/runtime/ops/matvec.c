@@ -1,16 +1,18 @@
-/* The matvec steps: prepare the activations once, then list the products to run. */
+/* The matvec and expert_matvec steps. Each converts the activations to the form that the kernels
+ * read, once, and then builds a list of products for products.c to run. */
 #include <string.h>
 
 #include "runtime/ops/products.h"
 
-/* Activations as one format's kernels take them. Vector v comes from x[slots[v] / sharing]. */
+/* A job that converts activations for one format's kernels. Prepared vector v comes from x[v], or
+ * from x[slots[v] / slots_per_vector] if `slots` is not null. */
 typedef struct {
   const fq_kernels *kernels;
   const fq_matrix *w;
   bool rounded;
   fq_activations x;
   const int64_t *slots;
-  int64_t sharing;
+  int64_t slots_per_vector;
   char *prepared;
 } preparation;
 
@@ -27,7 +29,7 @@ static void prepare_vectors(const void *argument, int64_t begin, int64_t end, vo
   const fq_format_kernels *format = fq_kernels_for(p->kernels, p->w);
   const int64_t cols = p->w->cols, groups = cols / FQ_GROUP;
   for (int64_t v = begin; v < end; v++) {
-    int64_t from = p->slots ? p->slots[v] / p->sharing : v;
+    int64_t from = p->slots ? p->slots[v] / p->slots_per_vector : v;
     void *to = p->prepared + v * vector_bytes(cols, p->rounded);
     if (p->x.floats && p->rounded)
       format->round_activations(p->x.floats + from * cols, groups, to);
@@ -46,7 +48,8 @@ static void prepare(const fq_context *context, preparation p, int64_t vectors) {
               (fq_work){prepare_vectors, &p, vectors, .item_ns = 10 + 0.25 * (double)p.w->cols});
 }
 
-/* Appends `whole` as products of evenly many vectors, and returns how many. */
+/* Splits a product by vectors into nearly equal parts of at most FQ_PRODUCT_VECTORS. Writes them
+ * to `out`, and returns their number. */
 static int64_t split_product(fq_product whole, fq_product *out) {
   int64_t parts = fq_ceil_div(whole.vectors, FQ_PRODUCT_VECTORS), count = 0;
   int64_t size = fq_round_up(fq_ceil_div(whole.vectors, parts), 4), cols = whole.main.w.cols;
@@ -65,15 +68,15 @@ static int64_t split_product(fq_product whole, fq_product *out) {
   return count;
 }
 
-/* The first of the step's matrices whose prepared activations matrix `i` can use too. */
-static int64_t first_alike(const fq_matvec *step, int64_t i) {
+/* Matrices of one format share their prepared activations, which the first of them owns. */
+static int64_t first_of_same_format(const fq_matvec *step, int64_t i) {
   int64_t first = 0;
   while (step->w[first].format != step->w[i].format)
     first++;
   return first;
 }
 
-static void describe_matvec(const fq_matvec *step, fq_context *context) {
+static void profile_matvec(const fq_matvec *step, fq_context *context) {
   static const char *const names[] = {"matvec", "matvec2", "matvec3"};
   int64_t bytes = step->vectors * step->w->cols * (step->x.floats ? 4 : 1);
   for (int64_t i = 0; i < step->count; i++)
@@ -85,20 +88,21 @@ static void describe_matvec(const fq_matvec *step, fq_context *context) {
 
 fq_status fq_run_matvec(const fq_matvec *step, fq_context *context) {
   if (context->timing)
-    describe_matvec(step, context);
+    profile_matvec(step, context);
   if (step->vectors == 0)
     return FQ_OK;
 
-  int64_t most_products = step->count * fq_ceil_div(step->vectors, FQ_PRODUCT_VECTORS);
-  int64_t bytes = fq_round_up(most_products * (int64_t)sizeof(fq_product), 64);
-  int64_t offsets[FQ_MAX_PRODUCTS] = {0}; /* 0 where the floats serve as they are */
-  fq_factors factors[FQ_MAX_PRODUCTS] = {0};
+  /* The workspace holds the list of products, and then the prepared activations. */
+  int64_t max_products = step->count * fq_ceil_div(step->vectors, FQ_PRODUCT_VECTORS);
+  int64_t bytes = fq_round_up(max_products * (int64_t)sizeof(fq_product), 64);
+  int64_t offsets[FQ_MAX_PRODUCTS] = {0}; /* 0 if matrix i needs no activations of its own */
+  fq_operands operands[FQ_MAX_PRODUCTS] = {0};
   for (int64_t i = 0; i < step->count; i++) {
-    factors[i] =
-        (fq_factors){step->w[i], step->x.floats, is_rounded(&step->w[i], step->x, step->round)};
-    if (first_alike(step, i) == i && (factors[i].rounded || !step->x.floats)) {
+    operands[i] =
+        (fq_operands){step->w[i], step->x.floats, is_rounded(&step->w[i], step->x, step->round)};
+    if (first_of_same_format(step, i) == i && (operands[i].rounded || !step->x.floats)) {
       offsets[i] = bytes;
-      bytes += fq_round_up(step->vectors * vector_bytes(step->w->cols, factors[i].rounded), 64);
+      bytes += fq_round_up(step->vectors * vector_bytes(step->w->cols, operands[i].rounded), 64);
     }
   }
   char *workspace = fq_thread_memory(FQ_WORKSPACE, bytes);
@@ -106,26 +110,26 @@ fq_status fq_run_matvec(const fq_matvec *step, fq_context *context) {
     return FQ_NO_MEMORY;
   for (int64_t i = 0; i < step->count; i++) {
     if (offsets[i]) {
-      factors[i].x = workspace + offsets[i];
+      operands[i].x = workspace + offsets[i];
       prepare(context,
-              (preparation){context->isa->kernels, &step->w[i], factors[i].rounded, step->x,
+              (preparation){context->isa->kernels, &step->w[i], operands[i].rounded, step->x,
                             .prepared = workspace + offsets[i]},
               step->vectors);
     }
-    factors[i].x = factors[first_alike(step, i)].x;
+    operands[i].x = operands[first_of_same_format(step, i)].x;
   }
 
   fq_product *products = (fq_product *)workspace;
   int64_t count = 0;
   for (int64_t i = 0; i < (step->gate ? 1 : step->count); i++)
     count += split_product(
-        (fq_product){factors[i], factors[1], step->gate, step->vectors, .y = step->y[i]},
+        (fq_product){operands[i], operands[1], step->gate, step->vectors, .y = step->y[i]},
         products + count);
   fq_run_products(context, products, count);
   return FQ_OK;
 }
 
-/* Sorts the slots by expert: expert e has slots[ends[e - 1]:ends[e]]. `ids` is our own copy. */
+/* A counting sort of the slots by expert. Afterwards, expert e has slots[ends[e - 1]:ends[e]]. */
 static void sort_slots(const fq_expert_matvec *step, const int64_t *ids, int64_t *slots,
                        int64_t *ends) {
   memset(ends, 0, (size_t)(step->experts + 1) * sizeof *ends);
@@ -137,28 +141,29 @@ static void sort_slots(const fq_expert_matvec *step, const int64_t *ids, int64_t
     slots[ends[ids[s]]++] = s;
 }
 
-/* Each expert is read once, for all the vectors that chose it. */
+/* The slots are grouped by expert, so each expert's weights are read only once. */
 fq_status fq_run_expert_matvec(const fq_expert_matvec *step, fq_context *context) {
   const bool rounded = is_rounded(&step->w, step->x, step->round);
   const int64_t rows = step->w.rows, cols = step->w.cols;
-  const int64_t most_experts = fq_min(step->experts, step->slots);
+  const int64_t max_experts = fq_min(step->experts, step->slots);
   if (context->timing)
     fq_profile_step(context, "expert_matvec", &step->w, 0,
                     fq_product_variant(context, &step->w, rounded,
-                                       fq_ceil_div(step->slots, fq_max(most_experts, 1))),
+                                       fq_ceil_div(step->slots, fq_max(max_experts, 1))),
                     4 * step->slots * (rows + cols / fq_max(step->slots_per_vector, 1)));
 
   int64_t prepared_bytes = fq_round_up(step->slots * vector_bytes(cols, rounded), 64);
   int64_t index_count = 2 * step->slots + step->experts + 1;
-  int64_t most_products = most_experts + step->slots / FQ_PRODUCT_VECTORS;
+  int64_t max_products = max_experts + step->slots / FQ_PRODUCT_VECTORS;
   char *prepared = fq_thread_memory(FQ_WORKSPACE, prepared_bytes + 8 * index_count +
-                                                      most_products * (int64_t)sizeof(fq_product));
+                                                      max_products * (int64_t)sizeof(fq_product));
   if (!prepared)
     return FQ_NO_MEMORY;
   int64_t *ids = (int64_t *)(prepared + prepared_bytes);
   int64_t *slots = ids + step->slots, *ends = slots + step->slots;
   fq_product *products = (fq_product *)(ids + index_count);
 
+  /* Check a copy of the ids, so that another thread cannot change them after the check. */
   memcpy(ids, step->ids, (size_t)step->slots * sizeof *ids);
   fq_status status = fq_check_indices(context, "experts", ids, step->slots, step->experts);
   if (status != FQ_OK)
@@ -173,7 +178,7 @@ fq_status fq_run_expert_matvec(const fq_expert_matvec *step, fq_context *context
   for (int64_t e = 0, first = 0; e < step->experts; first = ends[e++]) {
     if (ends[e] == first)
       continue;
-    fq_factors expert = {step->w, prepared + first * vector_bytes(cols, rounded), rounded};
+    fq_operands expert = {step->w, prepared + first * vector_bytes(cols, rounded), rounded};
     expert.w.first_row += e * step->expert_step;
     fq_product product = {expert, .vectors = ends[e] - first, .y = step->y, .slots = slots + first};
     count += split_product(product, products + count);

@@ -1,15 +1,20 @@
-/* Splits products into panels of rows, picks a kernel for them, and writes the results. */
+/* Splits matrix products between threads, chooses their kernels, and writes the results.
+ *
+ *   for each chunk of panels, over all the products     in parallel      run_panels
+ *     for each range of rows in the chunk                                run_rows
+ *       sums = w[range] @ x, for all the vectors        in the scratch   multiply
+ *       y[:, range] = sums, or gate(sums) * up's sums */
 #include "runtime/ops/products.h"
 
 #include <string.h>
 
 enum {
-  MARGIN = FQ_PANEL_ROWS, /* kernels work in whole panels, which may overhang either end */
+  MARGIN = FQ_PANEL_ROWS, /* kernels write whole panels, which may overhang a range at both ends */
   SUM_FLOATS = 20 << 10,
-  STREAM_ROWS = 1024,
-  BATCH_ROWS = 64, /* rows that share a pass over a batch's activations */
+  STREAM_ROWS = 1024, /* the rows in a range, for a small batch */
+  BATCH_ROWS = 64,    /* the same for a large batch, which is read once for each range */
   DECODED_ROWS = 4,
-  DECODED_STRIDE = FQ_DOT_COLS + 16, /* rows a power of two apart would share cache sets */
+  DECODED_STRIDE = FQ_DOT_COLS + 16, /* padded: a power-of-two stride causes cache set conflicts */
   CACHED_ACTIVATION_BYTES = 256 << 10,
 };
 
@@ -28,13 +33,13 @@ typedef struct {
   int64_t count;
 } job;
 
-/* Rows [row, row + rows) of one matrix against a batch: sums[v * stride + r]. */
+/* Rows [row, row + rows) of one matrix times a batch. The results go to sums[v * stride + r]. */
 typedef struct {
-  const fq_factors *of;
+  const fq_operands *operands;
   int64_t row, rows, vectors;
   float *sums;
   int64_t stride;
-} piece;
+} row_range;
 
 static bool is_small_batch(const fq_context *context, const fq_matrix *w, int64_t vectors) {
   return vectors <= context->isa->kernels->stream_vectors[w->packed];
@@ -42,7 +47,7 @@ static bool is_small_batch(const fq_context *context, const fq_matrix *w, int64_
 
 static fq_strategy choose_strategy(const fq_context *context, const fq_matrix *w, int64_t vectors) {
   if (!w->packed && w->rows < FQ_PANEL_ROWS)
-    return FQ_NO_PARALLEL; /* too few rows to fill the lanes */
+    return FQ_NO_PARALLEL; /* the other kernels need a whole panel */
   if (context->strategy != FQ_AUTO_STRATEGY)
     return context->strategy;
   if (vectors == 1)
@@ -61,22 +66,23 @@ const char *fq_product_variant(const fq_context *context, const fq_matrix *w, bo
   return rounded ? names[choose_strategy(context, w, vectors)] : "float32";
 }
 
-static void multiply_int8(const fq_context *context, piece p, scratch_space *scratch) {
-  const fq_matrix *w = &p.of->w;
+static void multiply_int8(const fq_context *context, row_range p, scratch_space *scratch) {
+  const fq_matrix *w = &p.operands->w;
   fq_strategy strategy = choose_strategy(context, w, p.vectors);
   void (*kernel)(const fq_int8_slice *) =
       fq_kernels_for(context->isa->kernels, w)->multiply[strategy];
-  fq_int8_slice slice = {w, p.row, p.rows, p.of->x, p.vectors, p.sums, p.stride, scratch->unpacked};
+  fq_int8_slice slice = {w,         p.row,  p.rows,   p.operands->x,
+                         p.vectors, p.sums, p.stride, scratch->unpacked};
 
   if (strategy == FQ_NO_PARALLEL) {
     kernel(&slice);
-  } else if (w->packed) { /* out to the edges of the panels */
+  } else if (w->packed) { /* widen the range to whole panels */
     int64_t before = (w->first_row + p.row) % FQ_PANEL_ROWS;
     slice.row -= before;
     slice.sums -= before;
     slice.rows = fq_round_up(before + p.rows, FQ_PANEL_ROWS);
     kernel(&slice);
-  } else { /* a last, partial panel moves back over rows that exist */
+  } else { /* compute a partial last panel as the 16 rows that end with it, to stay in bounds */
     slice.rows -= p.rows % FQ_PANEL_ROWS;
     if (slice.rows > 0)
       kernel(&slice);
@@ -89,12 +95,13 @@ static void multiply_int8(const fq_context *context, piece p, scratch_space *scr
   }
 }
 
-/* A few rows by at most FQ_DOT_COLS columns, decoded first unless the tile can read them. */
-static void add_float_block(const fq_kernels *kernels, piece p, int64_t row, int64_t col,
-                            uintptr_t ahead, float *decoded) {
-  const fq_matrix *w = &p.of->w;
+/* Accumulates the product of up to DECODED_ROWS x FQ_DOT_COLS weights. They are decoded to float32
+ * first, unless they already are aligned float32. `ahead` is an address to prefetch. */
+static void add_float_submatrix(const fq_kernels *kernels, row_range p, int64_t row, int64_t col,
+                                uintptr_t ahead, float *decoded) {
+  const fq_matrix *w = &p.operands->w;
   fq_float_slice slice = {
-      .x = (const float *)p.of->x + col,
+      .x = (const float *)p.operands->x + col,
       .vectors = p.vectors,
       .x_stride = w->cols,
       .rows = fq_min(DECODED_ROWS, p.rows - row),
@@ -102,7 +109,7 @@ static void add_float_block(const fq_kernels *kernels, piece p, int64_t row, int
       .sums = p.sums + row,
       .sums_stride = p.stride,
   };
-  int64_t block_row_bytes = slice.cols * w->row_bytes / w->cols;
+  int64_t slice_row_bytes = slice.cols * w->row_bytes / w->cols;
   if (w->format == FQ_FORMAT_f32 && w->row_bytes % 4 == 0) {
     slice.w = w->data + (w->first_row + p.row + row) * w->row_bytes + 4 * col;
     slice.w_stride = w->row_bytes / 4;
@@ -113,50 +120,52 @@ static void add_float_block(const fq_kernels *kernels, piece p, int64_t row, int
     for (int64_t r = 0; r < slice.rows; r++)
       fq_kernels_for(kernels, w)
           ->decode_row(w, p.row + row + r, col, slice.cols, 1, decoded + r * DECODED_STRIDE,
-                       ahead + (uintptr_t)(r * block_row_bytes));
+                       ahead + (uintptr_t)(r * slice_row_bytes));
   }
   kernels->dot_tiles(&slice);
 }
 
-static void multiply_floats(const fq_context *context, piece p, scratch_space *scratch) {
+static void multiply_floats(const fq_context *context, row_range p, scratch_space *scratch) {
   const fq_kernels *kernels = context->isa->kernels;
-  const fq_matrix *w = &p.of->w;
+  const fq_matrix *w = &p.operands->w;
   for (int64_t v = 0; v < p.vectors; v++)
     memset(p.sums + v * p.stride, 0, (size_t)fq_round_up(p.rows, 4) * sizeof(float));
   if (p.vectors == 1) {
-    fq_kernels_for(kernels, w)->dot_rows(w, p.row, p.rows, p.of->x, p.sums);
+    fq_kernels_for(kernels, w)->dot_rows(w, p.row, p.rows, p.operands->x, p.sums);
     return;
   }
-  /* Weights are read front to back while the activations stay cached. If those are too many, a
-   * band of rows goes over them one stretch of columns at a time. */
-  int64_t band = p.vectors * w->cols * 4 <= CACHED_ACTIVATION_BYTES ? DECODED_ROWS : BATCH_ROWS;
-  for (int64_t first = 0; first < p.rows; first += band) {
-    uintptr_t ahead = fq_row_address(w, p.row + first + fq_max(band, w->packed * FQ_PANEL_ROWS));
+  /* If the activations fit the cache, read the weights sequentially. Otherwise take a band of
+   * BATCH_ROWS rows, FQ_DOT_COLS columns at a time, so each piece of the activations is reused. */
+  int64_t band_rows =
+      p.vectors * w->cols * 4 <= CACHED_ACTIVATION_BYTES ? DECODED_ROWS : BATCH_ROWS;
+  for (int64_t first = 0; first < p.rows; first += band_rows) {
+    uintptr_t ahead =
+        fq_row_address(w, p.row + first + fq_max(band_rows, w->packed * FQ_PANEL_ROWS));
     for (int64_t col = 0; col < w->cols; col += FQ_DOT_COLS) {
       int64_t step = DECODED_ROWS * fq_min(FQ_DOT_COLS, w->cols - col) * w->row_bytes / w->cols;
-      for (int64_t row = first; row < fq_min(first + band, p.rows); row += DECODED_ROWS) {
-        add_float_block(kernels, p, row, col, ahead, scratch->decoded);
+      for (int64_t row = first; row < fq_min(first + band_rows, p.rows); row += DECODED_ROWS) {
+        add_float_submatrix(kernels, p, row, col, ahead, scratch->decoded);
         ahead += (uintptr_t)step;
       }
     }
   }
 }
 
-static void multiply(const fq_context *context, piece p, scratch_space *scratch) {
-  (p.of->rounded ? multiply_int8 : multiply_floats)(context, p, scratch);
+static void multiply(const fq_context *context, row_range p, scratch_space *scratch) {
+  (p.operands->rounded ? multiply_int8 : multiply_floats)(context, p, scratch);
 }
 
 static void run_rows(const fq_context *context, const fq_product *product, int64_t begin,
                      int64_t end, scratch_space *scratch) {
   const fq_kernels *kernels = context->isa->kernels;
   int64_t vectors = product->vectors;
-  int64_t most_rows = is_small_batch(context, &product->main.w, vectors) ? STREAM_ROWS : BATCH_ROWS;
-  for (int64_t row = begin; row < end; row += most_rows) {
-    int64_t rows = fq_min(most_rows, end - row), stride = most_rows + 2 * MARGIN;
+  int64_t max_rows = is_small_batch(context, &product->main.w, vectors) ? STREAM_ROWS : BATCH_ROWS;
+  for (int64_t row = begin; row < end; row += max_rows) {
+    int64_t rows = fq_min(max_rows, end - row), stride = max_rows + 2 * MARGIN;
     float *sums = scratch->sums[0] + MARGIN, *ups = scratch->sums[1] + MARGIN;
-    multiply(context, (piece){&product->main, row, rows, vectors, sums, stride}, scratch);
+    multiply(context, (row_range){&product->main, row, rows, vectors, sums, stride}, scratch);
     if (product->gate)
-      multiply(context, (piece){&product->up, row, rows, vectors, ups, stride}, scratch);
+      multiply(context, (row_range){&product->up, row, rows, vectors, ups, stride}, scratch);
     for (int64_t v = 0; v < vectors; v++) {
       float *y = product->y + (product->slots ? product->slots[v] : v) * product->main.w.rows + row;
       if (product->gate)
@@ -191,8 +200,9 @@ void fq_run_products(const fq_context *context, fq_product *products, int64_t co
   }
   if (panels == 0)
     return;
-  bool plenty = panels >= 8 * fq_pool_concurrency(context->threads) * BATCH_ROWS / FQ_PANEL_ROWS;
+  bool has_many_panels =
+      panels >= 8 * fq_pool_concurrency(context->threads) * BATCH_ROWS / FQ_PANEL_ROWS;
   fq_parallel(context, (fq_work){run_panels, &(job){context, products, count}, panels,
-                                 .grain = tiled && plenty ? BATCH_ROWS / FQ_PANEL_ROWS : 1,
+                                 .grain = tiled && has_many_panels ? BATCH_ROWS / FQ_PANEL_ROWS : 1,
                                  .item_ns = ns / (double)panels});
 }

@@ -1,28 +1,30 @@
-/* Runs a list of matrix products as one parallel phase. */
+/* Runs a list of matrix products as one parallel loop. */
 #pragma once
 
 #include "runtime/primitives.h"
 
-enum { FQ_PRODUCT_VECTORS = 128 }; /* the most in one product; their activations fit an L2 cache */
+/* The most vectors in one product. That many still fit an L2 cache; larger batches are split. */
+enum { FQ_PRODUCT_VECTORS = 128 };
 
-/* y[slots[v]] = w @ x[v], or gate(w @ x[v]) * (up @ x[v]). */
+/* A matrix, and activations that have been prepared for its kernels. */
 typedef struct {
   fq_matrix w;
   const void *x; /* fq_int8_group if `rounded`, else float */
   bool rounded;
-} fq_factors;
+} fq_operands;
 
+/* y[slots[v]] = main.w @ x[v], or with a gate, gate(main.w @ x[v]) * (up.w @ x[v]). */
 typedef struct {
-  fq_factors main, up;
+  fq_operands main, up;
   fq_activation gate;
   int64_t vectors;
   float *y;
-  const int64_t *slots; /* null for 0, 1, 2, ... */
-  int64_t first_panel;  /* set by fq_run_products */
+  const int64_t *slots; /* the row of y for each vector; null means 0, 1, 2, ... */
+  int64_t first_panel;  /* its first item in the parallel loop; set by fq_run_products */
 } fq_product;
 
 void fq_run_products(const fq_context *context, fq_product *products, int64_t count);
 
-/* The name of the kernel that such a product takes. */
+/* The profiler's name for the kernel that such a product uses. */
 const char *fq_product_variant(const fq_context *context, const fq_matrix *w, bool rounded,
                                int64_t vectors);

@@ -1,61 +1,69 @@
-/* y = a @ w. Rows are cut into slabs by the shape alone; each slab is summed in order, and then the
- * slabs are. So the bits depend neither on the threads nor on the batch. */
+/* The vecmat step, y = a @ w, as a split-K product.
+ *
+ *   for each pass (some of the vectors x some of the columns)
+ *     for each split (a range of rows) and column band      in parallel    accumulate_splits
+ *       partials[split] = sum of a[:, r] * w[r], in order of r
+ *     y = sum of partials[split], in order of split         in parallel    reduce_splits
+ *
+ * The splits depend only on the number of rows, so the result has the same bits for any thread
+ * count and batch. */
 #include <string.h>
 
 #include "runtime/primitives.h"
 
 enum {
-  MAX_SLABS = 16,
-  MIN_SLAB_ROWS = 256,
+  MAX_SPLITS = 16,
+  MIN_SPLIT_ROWS = 256,
   LISTED_ROWS = 256,
-  WAVE_VECTORS = 132,    /* a multiple of the tile's height */
-  WAVE_FLOATS = 1 << 19, /* bounds the slabs' partial sums, which wait in the workspace */
-  STRIP = FQ_MAX_BLOCK,
-  FEW_VECTORS = 12,
-  SHALLOW_ROWS = 16,
-  DEEP_ROWS = 128,
+  PASS_VECTORS = 132,    /* a multiple of the number of vectors in a tile */
+  PASS_FLOATS = 1 << 19, /* limits the partial sums of one pass, which are kept in the workspace */
+  BAND_COLS = FQ_MAX_BLOCK,
+  SMALL_BATCH = 12,
+  SMALL_BATCH_ROWS = 16, /* rows in one kernel call */
+  LARGE_BATCH_ROWS = 128,
 };
 
 typedef struct {
-  _Alignas(64) float decoded[DEEP_ROWS * (STRIP + 16)];
-  float factors[DEEP_ROWS * WAVE_VECTORS];
+  _Alignas(64) float decoded[LARGE_BATCH_ROWS * (BAND_COLS + 16)];
+  float factors[LARGE_BATCH_ROWS * PASS_VECTORS];
   int64_t rows[LISTED_ROWS];
 } scratch_space;
 _Static_assert(sizeof(scratch_space) <= FQ_SCRATCH_BYTES, "");
 
-/* Some of the vectors by some of the columns. An item is one strip of columns of one slab. */
+/* One pass: vectors [vector, vector + vectors) and columns [col, col + cols) of y. */
 typedef struct {
   const fq_kernels *kernels;
   const fq_vecmat *step;
-  int64_t slabs, slab_rows;
-  int64_t vector, vectors, col, cols, strips;
-  float *partials; /* (slabs, vectors, stride) */
+  int64_t splits, split_rows;
+  int64_t vector, vectors, col, cols, bands;
+  float *partials; /* (splits, vectors, stride) */
   int64_t stride;
-} wave;
+} pass;
 
-static bool row_matters(const float *a, int64_t vectors, int64_t stride) {
+static bool any_nonzero(const float *a, int64_t vectors, int64_t stride) {
   int64_t v = 0;
   while (v < vectors && a[v * stride] == 0)
     v++;
   return v < vectors;
 }
 
-/* Lists up to LISTED_ROWS rows that must be read, from *row on. */
-static int64_t list_rows(const wave *in, int64_t *row, int64_t end, int64_t *rows) {
+/* Lists the next rows that must be read, at most LISTED_ROWS, from [*row, end). Advances *row, and
+ * returns their number. */
+static int64_t list_rows(const pass *in, int64_t *row, int64_t end, int64_t *rows) {
   const int64_t stride = in->step->w.rows;
   const float *a = in->step->a + in->vector * stride;
   const bool keep_all = !in->step->skip_zeros;
   int64_t count = 0, r = *row;
   for (; r < end && count < LISTED_ROWS; r++) {
-    rows[count] = r; /* one vector's zeros are counted without a branch, which would mispredict */
-    count += keep_all | (in->vectors == 1 ? a[r] != 0 : row_matters(a + r, in->vectors, stride));
+    rows[count] = r; /* no branch for a single vector: its zeros would cause mispredictions */
+    count += keep_all | (in->vectors == 1 ? a[r] != 0 : any_nonzero(a + r, in->vectors, stride));
   }
   *row = r;
   return count;
 }
 
-/* The wave's elements of `a` for some rows, as (vectors, count). */
-static void gather_factors(const wave *in, const int64_t *rows, int64_t count, float *factors) {
+/* Gathers a[v][rows[i]] for this pass's vectors into `factors`, which is (vectors, count). */
+static void gather_factors(const pass *in, const int64_t *rows, int64_t count, float *factors) {
   for (int64_t v = 0; v < in->vectors; v++, factors += count) {
     const float *a = in->step->a + (in->vector + v) * in->step->w.rows;
     if (count > 0 && rows[count - 1] - rows[0] == count - 1)
@@ -66,8 +74,8 @@ static void gather_factors(const wave *in, const int64_t *rows, int64_t count, f
   }
 }
 
-/* The tile reads neighbouring float32 rows where they lie, as long streams. */
-static void add_rows_in_place(const wave *in, fq_float_slice slice, int64_t row, int64_t col) {
+/* Consecutive float32 rows need no decoding, so the kernel reads them directly. */
+static void add_float32_rows(const pass *in, fq_float_slice slice, int64_t row, int64_t col) {
   const fq_matrix *w = &in->step->w;
   slice.w = w->data + (w->first_row + row) * w->row_bytes + 4 * col;
   slice.w_stride = w->row_bytes / 4;
@@ -75,17 +83,18 @@ static void add_rows_in_place(const wave *in, fq_float_slice slice, int64_t row,
   in->kernels->outer_tiles(&slice);
 }
 
-/* Decodes `rows` a strip at a time, while prefetching the next strip, or that of `next_rows`. */
-static void add_decoded_rows(const wave *in, fq_float_slice slice, const int64_t *rows,
+/* Decodes `rows` one band at a time. It prefetches the next band, or after the last one, the first
+ * band of `next_rows`. */
+static void add_decoded_rows(const pass *in, fq_float_slice slice, const int64_t *rows,
                              const int64_t *next_rows, int64_t col, float *decoded) {
   const fq_matrix *w = &in->step->w;
-  const int64_t cols = slice.cols, strip_bytes = STRIP * w->row_bytes / w->cols;
+  const int64_t cols = slice.cols, band_bytes = BAND_COLS * w->row_bytes / w->cols;
   slice.w = decoded;
-  slice.w_stride = STRIP + 16;
-  for (int64_t c = 0; c < cols; c += STRIP, slice.sums += STRIP) {
-    bool is_last = c + STRIP >= cols;
-    uintptr_t offset = (uintptr_t)((col + (is_last ? 0 : c + STRIP)) / STRIP * strip_bytes);
-    slice.cols = fq_min(STRIP, cols - c);
+  slice.w_stride = BAND_COLS + 16;
+  for (int64_t c = 0; c < cols; c += BAND_COLS, slice.sums += BAND_COLS) {
+    bool is_last = c + BAND_COLS >= cols;
+    uintptr_t offset = (uintptr_t)((col + (is_last ? 0 : c + BAND_COLS)) / BAND_COLS * band_bytes);
+    slice.cols = fq_min(BAND_COLS, cols - c);
     for (int64_t r = 0; r < slice.rows; r++)
       fq_kernels_for(in->kernels, w)
           ->decode_row(w, rows[r], col + c, slice.cols, 1, decoded + r * slice.w_stride,
@@ -94,9 +103,9 @@ static void add_decoded_rows(const wave *in, fq_float_slice slice, const int64_t
   }
 }
 
-/* A few vectors take a few rows at a time, which stream well from memory. Many vectors take deep
- * blocks, which spare the tile from reloading its sums. */
-static void add_listed_rows(const wave *in, int64_t count, int64_t col, int64_t cols, float *sums,
+/* A small batch is limited by memory, so it reads few rows at once, which prefetch well. A large
+ * batch takes many rows at once, so that the tile loads and stores its accumulators less often. */
+static void add_listed_rows(const pass *in, int64_t count, int64_t col, int64_t cols, float *sums,
                             scratch_space *scratch) {
   const fq_matrix *w = &in->step->w;
   const int64_t *rows = scratch->rows;
@@ -105,9 +114,9 @@ static void add_listed_rows(const wave *in, int64_t count, int64_t col, int64_t 
     fq_kernels_for(in->kernels, w)->add_rows(w, rows, scratch->factors, count, col, cols, sums);
     return;
   }
-  const bool few = in->vectors <= FEW_VECTORS;
+  const bool is_small_batch = in->vectors <= SMALL_BATCH;
   for (int64_t first = 0, depth; first < count; first += depth) {
-    depth = fq_min(few ? SHALLOW_ROWS : DEEP_ROWS, count - first);
+    depth = fq_min(is_small_batch ? SMALL_BATCH_ROWS : LARGE_BATCH_ROWS, count - first);
     gather_factors(in, rows + first, depth, scratch->factors);
     fq_float_slice slice = {
         .x = scratch->factors,
@@ -119,24 +128,24 @@ static void add_listed_rows(const wave *in, int64_t count, int64_t col, int64_t 
         .sums = sums,
         .sums_stride = in->stride,
     };
-    bool are_neighbours = rows[first + depth - 1] - rows[first] == depth - 1;
-    if (few && are_neighbours && w->format == FQ_FORMAT_f32 && w->row_bytes % 4 == 0)
-      add_rows_in_place(in, slice, rows[first], col);
+    bool are_consecutive = rows[first + depth - 1] - rows[first] == depth - 1;
+    if (is_small_batch && are_consecutive && w->format == FQ_FORMAT_f32 && w->row_bytes % 4 == 0)
+      add_float32_rows(in, slice, rows[first], col);
     else
       add_decoded_rows(in, slice, rows + first, rows + fq_min(first + depth, count - depth), col,
                        scratch->decoded);
   }
 }
 
-static void sum_slabs(const void *argument, int64_t begin, int64_t end, void *scratch) {
-  const wave *in = argument;
-  for (int64_t slab = begin / in->strips; slab * in->strips < end; slab++) {
-    int64_t col = fq_max(begin - slab * in->strips, 0) * STRIP;
-    int64_t cols = fq_min((end - slab * in->strips) * STRIP, in->cols) - col;
-    float *sums = in->partials + slab * in->vectors * in->stride + col;
+static void accumulate_splits(const void *argument, int64_t begin, int64_t end, void *scratch) {
+  const pass *in = argument;
+  for (int64_t split = begin / in->bands; split * in->bands < end; split++) {
+    int64_t col = fq_max(begin - split * in->bands, 0) * BAND_COLS;
+    int64_t cols = fq_min((end - split * in->bands) * BAND_COLS, in->cols) - col;
+    float *sums = in->partials + split * in->vectors * in->stride + col;
     for (int64_t v = 0; v < in->vectors; v++)
       memset(sums + v * in->stride, 0, (size_t)fq_round_up(cols, FQ_GROUP) * sizeof(float));
-    int64_t row = slab * in->slab_rows, end_row = fq_min(row + in->slab_rows, in->step->w.rows);
+    int64_t row = split * in->split_rows, end_row = fq_min(row + in->split_rows, in->step->w.rows);
     while (row < end_row) {
       int64_t count = list_rows(in, &row, end_row, ((scratch_space *)scratch)->rows);
       add_listed_rows(in, count, in->col + col, cols, sums, scratch);
@@ -144,22 +153,22 @@ static void sum_slabs(const void *argument, int64_t begin, int64_t end, void *sc
   }
 }
 
-static void add_slabs(const void *argument, int64_t begin, int64_t end, void *scratch) {
-  const wave *in = argument;
+static void reduce_splits(const void *argument, int64_t begin, int64_t end, void *scratch) {
+  const pass *in = argument;
   for (int64_t item = begin; item < end; item++) {
-    int64_t v = item / in->strips, col = item % in->strips * STRIP;
-    int64_t cols = fq_min(STRIP, in->cols - col);
+    int64_t v = item / in->bands, col = item % in->bands * BAND_COLS;
+    int64_t cols = fq_min(BAND_COLS, in->cols - col);
     float *y = in->step->y + (in->vector + v) * in->step->w.cols + in->col + col;
     memcpy(y, in->partials + v * in->stride + col, (size_t)cols * sizeof(float));
-    for (int64_t slab = 1; slab < in->slabs; slab++)
-      in->kernels->add(y, in->partials + (slab * in->vectors + v) * in->stride + col, y, cols);
+    for (int64_t split = 1; split < in->splits; split++)
+      in->kernels->add(y, in->partials + (split * in->vectors + v) * in->stride + col, y, cols);
   }
 }
 
 static int64_t rows_read(const fq_vecmat *step) {
   int64_t count = 0;
   for (int64_t r = 0; r < step->w.rows; r++)
-    count += !step->skip_zeros || row_matters(step->a + r, step->vectors, step->w.rows);
+    count += !step->skip_zeros || any_nonzero(step->a + r, step->vectors, step->w.rows);
   return count;
 }
 
@@ -171,30 +180,30 @@ fq_status fq_run_vecmat(const fq_vecmat *step, fq_context *context) {
   if (step->vectors == 0 || cols == 0)
     return FQ_OK;
 
-  wave in = {.kernels = context->isa->kernels, .step = step};
-  in.slab_rows = fq_max(fq_round_up(fq_ceil_div(rows, MAX_SLABS), 64), MIN_SLAB_ROWS);
-  in.slabs = fq_max(fq_ceil_div(rows, in.slab_rows), 1);
-  int64_t most_vectors = fq_ceil_div(step->vectors, fq_ceil_div(step->vectors, WAVE_VECTORS));
-  int64_t most_cols = STRIP * fq_max(WAVE_FLOATS / (in.slabs * most_vectors * STRIP), 1);
-  most_cols = fq_min(most_cols, fq_round_up(cols, STRIP));
-  in.stride = most_cols + 16;
-  in.partials = fq_thread_memory(FQ_WORKSPACE, 4 * in.slabs * most_vectors * in.stride);
+  pass in = {.kernels = context->isa->kernels, .step = step};
+  in.split_rows = fq_max(fq_round_up(fq_ceil_div(rows, MAX_SPLITS), 64), MIN_SPLIT_ROWS);
+  in.splits = fq_max(fq_ceil_div(rows, in.split_rows), 1);
+  int64_t max_vectors = fq_ceil_div(step->vectors, fq_ceil_div(step->vectors, PASS_VECTORS));
+  int64_t max_cols = BAND_COLS * fq_max(PASS_FLOATS / (in.splits * max_vectors * BAND_COLS), 1);
+  max_cols = fq_min(max_cols, fq_round_up(cols, BAND_COLS));
+  in.stride = max_cols + 16;
+  in.partials = fq_thread_memory(FQ_WORKSPACE, 4 * in.splits * max_vectors * in.stride);
   if (!in.partials)
     return FQ_NO_MEMORY;
 
-  for (in.vector = 0; in.vector < step->vectors; in.vector += most_vectors)
-    for (in.col = 0; in.col < cols; in.col += most_cols) {
-      in.vectors = fq_min(most_vectors, step->vectors - in.vector);
-      in.cols = fq_min(most_cols, cols - in.col);
-      in.strips = fq_ceil_div(in.cols, STRIP);
-      double weights = (double)(fq_min(in.slab_rows, rows) + 1) * (double)fq_min(STRIP, cols);
+  for (in.vector = 0; in.vector < step->vectors; in.vector += max_vectors)
+    for (in.col = 0; in.col < cols; in.col += max_cols) {
+      in.vectors = fq_min(max_vectors, step->vectors - in.vector);
+      in.cols = fq_min(max_cols, cols - in.col);
+      in.bands = fq_ceil_div(in.cols, BAND_COLS);
+      double weights = (double)(fq_min(in.split_rows, rows) + 1) * (double)fq_min(BAND_COLS, cols);
       bool whole_rows =
-          in.slabs >= 4 * fq_pool_concurrency(context->threads); /* they stream best */
-      fq_parallel(context, (fq_work){sum_slabs, &in, in.slabs * in.strips,
-                                     .grain = whole_rows ? in.strips : 1,
+          in.splits >= 4 * fq_pool_concurrency(context->threads); /* for longer sequential reads */
+      fq_parallel(context, (fq_work){accumulate_splits, &in, in.splits * in.bands,
+                                     .grain = whole_rows ? in.bands : 1,
                                      .item_ns = weights * 0.03 * (double)(in.vectors + 1)});
-      fq_parallel(context, (fq_work){add_slabs, &in, in.vectors * in.strips,
-                                     .item_ns = 40 * (double)in.slabs});
+      fq_parallel(context, (fq_work){reduce_splits, &in, in.vectors * in.bands,
+                                     .item_ns = 40 * (double)in.splits});
     }
   return FQ_OK;
 }

@@ -1,4 +1,4 @@
-/* Converting weights: from floats, to floats, and between the two layouts. */
+/* Converts weights: from floats, to floats, and between the in-place and packed layouts. */
 #include "runtime/ops/weights.h"
 
 #include <stdatomic.h>
@@ -55,51 +55,53 @@ static void decode_rows(const void *argument, int64_t begin, int64_t end, void *
 fq_status fq_run_dequantize(const fq_dequantize *step, fq_context *context) {
   const fq_matrix *w = &step->w;
   if (context->timing)
-    fq_profile_step(context, step->scale == 1 ? "dequantize" : "scaled_dequantize", w, step->count,
-                    NULL, 4 * step->count * w->cols);
+    fq_profile_step(context, step->scale == 1 ? "dequantize" : "scaled_dequantize", w,
+                    step->row_count, NULL, 4 * step->row_count * w->cols);
   decoding job = {fq_kernels_for(context->isa->kernels, w), step, NULL};
-  if (step->rows) { /* checked in a copy, which no other thread can change afterwards */
-    int64_t *rows = fq_thread_memory(FQ_WORKSPACE, 8 * step->count);
+  if (step->rows) { /* check a copy, so that another thread cannot change them after the check */
+    int64_t *rows = fq_thread_memory(FQ_WORKSPACE, 8 * step->row_count);
     if (!rows)
       return FQ_NO_MEMORY;
-    job.rows = memcpy(rows, step->rows, (size_t)step->count * sizeof *rows);
-    fq_status status = fq_check_indices(context, "rows", rows, step->count, w->rows);
+    job.rows = memcpy(rows, step->rows, (size_t)step->row_count * sizeof *rows);
+    fq_status status = fq_check_indices(context, "rows", rows, step->row_count, w->rows);
     if (status != FQ_OK)
       return status;
   }
   fq_parallel(context,
-              (fq_work){decode_rows, &job, step->count, .item_ns = 10 + (double)w->cols / 8});
+              (fq_work){decode_rows, &job, step->row_count, .item_ns = 10 + (double)w->cols / 8});
   return FQ_OK;
 }
 
-/* One row of one array, in either layout. */
+/* Locates one row in either layout: the field at byte `at` of the row, of `width` bytes, is at
+ * start + at * interleave + lane * width. */
 typedef struct {
   uint8_t *start;
-  int64_t spread, lane; /* 16 and the row within its panel if packed, else 1 and 0 */
-} row_of_fields;
+  int64_t interleave, lane; /* packed: 16, and the row's index in its panel; in place: 1 and 0 */
+} row_location;
 
-static row_of_fields open_row(const fq_matrix *w, const uint8_t *array, int64_t stride,
-                              int64_t row) {
+static row_location locate_row(const fq_matrix *w, const uint8_t *array, int64_t stride,
+                               int64_t row) {
   row += w->first_row;
   int64_t lane = w->packed ? row % FQ_PANEL_ROWS : 0;
-  return (row_of_fields){(uint8_t *)array + (row - lane) * stride, w->packed ? FQ_PANEL_ROWS : 1,
-                         lane};
+  return (row_location){(uint8_t *)array + (row - lane) * stride, w->packed ? FQ_PANEL_ROWS : 1,
+                        lane};
 }
 
-static inline void move_fields(row_of_fields from, row_of_fields to, int64_t at, int64_t step,
-                               int64_t end, int width) {
+static inline void copy_strided(row_location from, row_location to, int64_t at, int64_t step,
+                                int64_t end, int width) {
   for (; at < end; at += step)
-    memcpy(to.start + at * to.spread + to.lane * width,
-           from.start + at * from.spread + from.lane * width, (size_t)width);
+    memcpy(to.start + at * to.interleave + to.lane * width,
+           from.start + at * from.interleave + from.lane * width, (size_t)width);
 }
 
-/* Moves the field at byte `at` of a row, and at every `step` bytes after it. */
-static void move_column(row_of_fields from, row_of_fields to, int64_t at, int64_t step, int64_t end,
-                        int width) {
+/* Copies the field at byte `at` of a row, and the same field of each later block, `step` bytes
+ * apart. The switch makes `width` a constant, so that memcpy compiles to a load and a store. */
+static void copy_field(row_location from, row_location to, int64_t at, int64_t step, int64_t end,
+                       int width) {
   switch (width) {
-  case 1: move_fields(from, to, at, step, end, 1); break;
-  case 2: move_fields(from, to, at, step, end, 2); break;
-  default: move_fields(from, to, at, step, end, 4);
+  case 1: copy_strided(from, to, at, step, end, 1); break;
+  case 2: copy_strided(from, to, at, step, end, 2); break;
+  default: copy_strided(from, to, at, step, end, 4);
   }
 }
 
@@ -113,20 +115,20 @@ static void repack_rows(const void *argument, int64_t begin, int64_t end, void *
   const fq_format *format = fq_format_of(from->format);
   const int64_t bytes = from->cols / format->block_weights * format->block_bytes;
   for (int64_t row = begin; row < end; row++) {
-    row_of_fields source = open_row(from, from->data, from->row_bytes, row);
-    row_of_fields target = open_row(to, to->data, to->row_bytes, row);
+    row_location source = locate_row(from, from->data, from->row_bytes, row);
+    row_location target = locate_row(to, to->data, to->row_bytes, row);
     int64_t at = 0;
     for (const fq_run_of_fields *run = format->fields; at < format->block_bytes; run++)
       for (int i = 0; i < run->count; i++, at += run->width)
-        move_column(source, target, at, format->block_bytes, bytes, run->width);
+        copy_field(source, target, at, format->block_bytes, bytes, run->width);
 
     if (format->scaling == FQ_GROUP_SCALES) {
       int width = fq_type_size(from->scale_type);
       int64_t stride = from->cols / from->group_size * width;
-      move_column(open_row(from, from->scales, stride, row), open_row(to, to->scales, stride, row),
-                  0, width, stride, width);
-      move_column(open_row(from, from->biases, stride, row), open_row(to, to->biases, stride, row),
-                  0, width, stride, width);
+      copy_field(locate_row(from, from->scales, stride, row),
+                 locate_row(to, to->scales, stride, row), 0, width, stride, width);
+      copy_field(locate_row(from, from->biases, stride, row),
+                 locate_row(to, to->biases, stride, row), 0, width, stride, width);
     }
   }
 }

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-import fastq4  # first: it loads the library that the extension is linked to
+import fastq4  # must come first: it loads libfastq4, which the extension links to
 
 from ._greedy import best_row  # type: ignore[import-not-found]
 

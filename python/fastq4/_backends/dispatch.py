@@ -34,7 +34,7 @@ class Program:
     def __init__(self, steps: Sequence[Step], locate: Locate, arena_bytes: int) -> None:
         self._definition = steps, locate, arena_bytes
         coded_steps = [(CODES[type(step)], step) for step in steps]
-        self.native = _fastq4.Program(coded_steps, locate, arena_bytes)
+        self.native = _fastq4.NativeProgram(coded_steps, locate, arena_bytes)
         self._multiply_adds = sum(map(multiply_adds, steps))
 
     @functools.cached_property

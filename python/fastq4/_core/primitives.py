@@ -1,4 +1,8 @@
-"""The primitive steps that a back end runs. csrc/runtime/primitives.h says what each one does."""
+"""The steps that a back end runs, as NamedTuples.
+
+csrc/runtime/primitives.def says what each step computes and what its fields mean. Importing this
+module checks that every class has the fields of its C struct, in the same order.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,12 +10,14 @@ from . import _fastq4
 
 Operand = Any  # a NumPy array, a traced value, or None
 
-GROUP = 32  # activations that share an int8 scale
-F32, F16, BF16 = range(3)
-ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "relu2": 3}
+GROUP = 32  # the number of activations that share one int8 scale
+F32, F16, BF16 = range(3)  # fq_type
+ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "relu2": 3}  # fq_activation
 
 
 class Matrix(NamedTuple):
+    """The weights of a step: fq_matrix in csrc/formats/format.h."""
+
     format: int
     packed: bool
     first_row: int
@@ -26,6 +32,8 @@ class Matrix(NamedTuple):
 
 
 class Activations(NamedTuple):
+    """`floats`, or if that is None, int8 `values` with one of `scales` for each group."""
+
     floats: Operand
     values: Operand = None
     scales: Operand = None
@@ -150,6 +158,22 @@ class Copy(NamedTuple):
 
 Step = tuple[Any, ...]
 
-CODES: dict[type, int] = {
-    globals()[name.title().replace("_", "")]: code for code, name in enumerate(_fastq4.PRIMITIVES)
-}
+
+def _class_for(struct: str) -> type:
+    """The class above that mirrors a C struct, such as `RmsNorm` for "rms_norm"."""
+    name, fields = struct.title().replace("_", ""), _fastq4.FIELDS[struct]
+    found = getattr(globals().get(name), "_fields", None)
+    if found != fields:
+        problem = "there is none" if found is None else f"it has {found}"
+        raise ImportError(
+            f"{__name__} needs a NamedTuple {name} with the fields {fields} to match the C struct "
+            f"fq_{struct}, but {problem}. If the C source has changed, rebuild the extension."
+        )
+    mirror: type = globals()[name]
+    return mirror
+
+
+_CLASSES = {struct: _class_for(struct) for struct in _fastq4.FIELDS}
+
+# The fq_primitive value of each class of step.
+CODES = {_CLASSES[name]: code for code, name in enumerate(_fastq4.PRIMITIVES)}

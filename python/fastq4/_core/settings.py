@@ -24,8 +24,8 @@ class Settings(NamedTuple):
     backend: str
 
 
-_ISA_NAMES = ("scalar", "avx2", "avxvnni", "avx512vnni", "neon", "dotprod", "i8mm")
 _ISAS = _fastq4.isas()
+_ISA_NAMES = [name for name, _, _ in _ISAS]
 _USABLE_ISAS = {name: code for code, (name, built, runs) in enumerate(_ISAS) if built and runs}
 _STRATEGIES = {"auto": 4, "activation-parallel": 1, "weight-parallel": 2, "no-parallel": 3}
 BACKEND_NAMES = dict.fromkeys(("cpu", "metal", "vulkan", "auto"))

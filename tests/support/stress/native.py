@@ -47,7 +47,7 @@ def _write_if_changed(path, text):
 def _build_file(name, formats):
     kernel_flags, flags, link_flags = _FLAGS[name]
     kernel_flags += " -DFQ_ISA=scalar"
-    isas = re.findall(r"FQ_KERNELS_OF_(\w+)", (SOURCES / "runtime" / "isa.c").read_text())
+    isas = re.findall(r"^FQ_\w+\((\w+)", (SOURCES / "runtime" / "isas.def").read_text(), re.M)
     for isa in sorted(set(isas)):
         table = "'&fq_kernels_scalar_common'" if isa == "scalar" else "NULL"
         flags += f" -DFQ_KERNELS_OF_{isa}={table}"
