@@ -10,6 +10,7 @@ import pytest
 
 import fastq4
 from fastq4 import FileFormatError
+from support import TESTS
 from support import model_files as files
 from support.model_files import assert_same_tensors, gguf_bytes, record, write_with_gguf
 
@@ -71,3 +72,14 @@ def test_a_worker_process_takes_and_returns_them(path, tmp_path):
         with pytest.raises(FileFormatError, match="this is text"):
             pool.submit(fastq4.load, __file__).result()
     assert (tmp_path / "again").read_bytes() == path.read_bytes()
+
+
+def test_metadata_pickled_by_version_1_keeps_its_types(tmp_path):
+    """The first release wrote this file, with NumPy 2. Never regenerate it."""
+    pytest.importorskip("numpy", "1.26.1")
+    metadata, saved, error = pickle.loads((TESTS / "data" / "metadata-v1.pickle").read_bytes())
+    numbers = {"u8": 3, "i64": -5, "u32": 7, "f64": 0.1, "f32": 0.25}
+    assert metadata == numbers | {"words": ["a", "日本"], "read": ["b"]}
+    fastq4.save(tmp_path / "m.gguf", {}, metadata)
+    assert (tmp_path / "m.gguf").read_bytes() == saved
+    assert type(error) is FileFormatError and str(error) == "m.gguf: the file is empty"

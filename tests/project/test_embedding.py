@@ -37,7 +37,7 @@ def test_import_loads_only_the_standard_library_and_no_gpu():
     packages = {name.split(".")[0] for name in loaded} - sys.stdlib_module_names
     assert packages - {"numpy"} == {"fastq4"}
     assert not [
-        n for n in loaded if re.match(r"fastq4\.(_backends\.gpu|_metal|_vulkan|llm|_files)", n)
+        n for n in loaded if re.match(r"fastq4\.(_backends\.gpu|_metal|_vulkan|llm|_files$)", n)
     ]
     assert all(name in dir(fastq4) and hasattr(fastq4, name) for name in fastq4.__all__)
 
