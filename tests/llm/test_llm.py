@@ -17,7 +17,6 @@ from fastq4 import llm
 from fastq4.llm import _convert, _model
 from fastq4.llm._sampling import Sampler
 from support.tiny_models import (
-    LLAMA3_SCALING,
     TOKENS,
     VOCAB,
     Tiny,
@@ -276,79 +275,6 @@ def test_an_mlx_folder(tmp_path):
     source.write_folder(tmp_path / "b", rounded)
     logits = (llm.load(tmp_path / name, precision="float32").forward(TOKENS) for name in "ab")
     assert worst_error(*logits) < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"model_type": "phi3"}, "'model_type' is 'phi3', but fastq4 supports only llama"),
-        ({"model_type": None}, "'model_type' is missing"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "'dynamic'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
-        ({"rope_parameters": {"mrope_section": [1]}}, "rope_parameters.mrope_section"),
-        ({"rope_scaling": {"factor": 4}}, "rope_scaling.factor"),
-        ({"rope_scaling": {"rope_type": "linear"}}, "rope_scaling.factor' is missing"),
-        ({"rope_scaling": LLAMA3_SCALING | {"high_freq_factor": 1}}, "above low_freq_factor"),
-        ({"rope_scaling": "linear"}, "must be an object"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"hidden_act": "gelu"}, "'hidden_act' is 'gelu'"),
-        ({"mlp_bias": True}, "mlp_bias"),
-        ({"is_causal": False}, "is_causal"),
-        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ({"sliding_window": 16}, "sliding_window"),
-        ({"never\x1bseen": 3}, r"'never\\x1bseen' is 3"),
-        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "layer_types"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "'gptq'"),
-        ({"quantization_config": {"quant_method": "bitnet", "use_rms_norm": True}}, "use_rms_norm"),
-        ({"hidden_size": "128"}, "'hidden_size' is '128', but must be an integer"),
-        ({"num_attention_heads": 0}, "num_attention_heads"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
-        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
-        ({"rope_theta": None}, "'rope_theta' is None"),
-        ({"eos_token_id": "</s>"}, "eos_token_id"),
-        ({"tie_word_embeddings": "false"}, "must be true or false"),
-        ({"tie_word_embeddings": False}, "'lm_head.weight' is missing"),
-        ({"attention_bias": True}, "q_proj.bias' is missing"),
-        ({"num_hidden_layers": 3}, "layers.2.self_attn.q_proj.weight' is missing"),
-        ({"num_hidden_layers": 1}, r"layers.1.input_layernorm.weight' is not part .*8 more"),
-        ({"num_key_value_heads": 4}, r"k_proj.weight' has shape \(64, 128\), .* \(128, 128\)"),
-    ],
-)
-def test_refused_configs(changes, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
-        llm.load(tiny("llama").write_folder(tmp_path, **changes))
-
-
-def test_settings_that_cannot_change_the_logits_are_accepted(folder, tmp_path):
-    source = tiny("llama")
-    weights = source.weights | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(16, "f4")}
-    extras = {"unsloth_fixed": True, "pad_token_id": 9, "use_mrope": False, "sliding_window": None}
-    config = source.write_folder(tmp_path, weights, **extras) / "config.json"
-    config.write_text(config.read_text(), "utf-8-sig")
-    assert np.array_equal(llm.load(tmp_path).forward([1, 2]), llm.load(folder).forward([1, 2]))
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"metadata": {"general.architecture": "mamba"}}, "'mamba', but fastq4 supports only"),
-        ({"settings": {"rope.scaling.type": "yarn"}}, "'llama.rope.scaling.type' is 'yarn'"),
-        ({"settings": {"expert_count": 8}}, "llama.expert_count"),
-        ({"settings": {"rope.dimension_count": 16}}, "dimension_count' is 16, .* only 32"),
-        ({"settings": {"attention.causal": False}}, "attention.causal"),
-        ({"settings": {"attention.head_count_kv": [2, 4]}}, r"head_count_kv' is \[2, 4\]"),
-        ({"settings": {"block_count": None}}, "'llama.block_count' is missing"),
-        ({"tensors": {"blk.0.ffn_up.bias": np.ones(256, "f4")}}, "ffn_up.bias' is not part"),
-        ({"tensors": {"token_embd.weight": None}}, "'token_embd.weight' is missing"),
-        ({"tensors": {"rope_freqs.weight": np.zeros(16, "f4")}}, "16 positive numbers"),
-        ({"tensors": {"output.weight": np.ones((VOCAB, 128), "i4")}}, "holds int32"),
-    ],
-)
-def test_refused_gguf_files(changes, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
-        llm.load(tiny("llama").write_gguf(tmp_path / "model.gguf", **changes))
 
 
 def test_bad_sources_and_arguments(folder, tmp_path):

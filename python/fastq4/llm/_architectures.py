@@ -1,7 +1,7 @@
 """The supported architectures, each described by how it differs from Llama."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 # Each table maps a field of `Layer` to (the module's name in transformers, its name in GGUF).
@@ -49,11 +49,21 @@ class Architecture:
     global_every: int | None = None  # every n-th layer has full attention; the others a window
     gguf_rope_style: str = "half"
     gguf_splitter: str | None = None  # the pre-tokenizer to use if the file names none
-    # transformers' defaults for the config.json keys that are particular to this architecture.
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    # transformers' defaults for config.json. A key that only some architectures read is listed
+    # only for those, and is ignored in the config.json of any other.
+    defaults: Mapping[str, Any]
 
 
-_QWEN = {
+_COMMON = {
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+}
+_QWEN = _COMMON | {
+    "intermediate_size": 22016,
+    "hidden_act": "silu",
     "max_position_embeddings": 32768,
     "num_key_value_heads": 32,
     "use_sliding_window": False,
@@ -66,15 +76,32 @@ LLAMA = Architecture(
     name="Llama",
     norms=_PRE_NORMS,
     gguf_rope_style="interleaved",  # llama.cpp's converter permutes the rows of Q and K
+    defaults=_COMMON
+    | {
+        "intermediate_size": 11008,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "mlp_bias": False,
+    },
 )
 MISTRAL = Architecture(
     name="Mistral",
     norms=_PRE_NORMS,
-    defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    defaults=_COMMON
+    | {
+        "intermediate_size": 14336,
+        "hidden_act": "silu",
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+        "layer_types": None,
+    },
 )
 QWEN2 = Architecture(name="Qwen2", norms=_PRE_NORMS, biases="qkv", defaults=_QWEN)
 QWEN3 = Architecture(
-    name="Qwen3", norms=_PRE_NORMS | _HEAD_NORMS, defaults=_QWEN | {"head_dim": 128}
+    name="Qwen3",
+    norms=_PRE_NORMS | _HEAD_NORMS,
+    defaults=_QWEN | {"head_dim": 128, "attention_bias": False},
 )
 GEMMA3 = Architecture(
     name="Gemma 3",
@@ -93,7 +120,12 @@ GEMMA3 = Architecture(
         "num_key_value_heads": 4,
         "head_dim": 256,
         "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-6,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "attention_bias": False,
         "query_pre_attn_scalar": 256,
+        "final_logit_softcapping": None,
+        "use_bidirectional_attention": False,
         "sliding_window": 4096,
         "layer_types": None,
         "tie_word_embeddings": True,
@@ -105,12 +137,23 @@ BITNET = Architecture(
     activation="relu2",
     rope_base=500000.0,
     gguf_splitter="llama-bpe",
-    defaults={"num_key_value_heads": 5, "rms_norm_eps": 1e-5},
+    defaults={
+        "hidden_size": 2560,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 20,
+        "num_key_value_heads": 5,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-5,
+        "hidden_act": "relu2",
+        "attention_bias": False,
+    },
 )
 
 BY_MODEL_TYPE = {
     "llama": LLAMA,
     "mistral": MISTRAL,
+    "ministral": MISTRAL,
     "qwen2": QWEN2,
     "qwen3": QWEN3,
     "gemma3": GEMMA3,

@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -11,23 +11,36 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .. import FileFormatError
-from .._core.arrays import Floats
 from .._core.checks import FLOAT32_MAX, is_integer
 from ._architectures import Architecture
+from ._rope import Rope
 
 T = TypeVar("T")
 
+# The largest sizes that a checkpoint may claim. Each is several times what published models have.
 MAX_LAYERS = 1024
+MAX_HEADS = 4096
 MAX_HEAD_DIM = 512
+MAX_WIDTH = 1 << 20  # the hidden and intermediate sizes
+MAX_VOCAB = 1 << 22
+MAX_CONTEXT = 1 << 31
+
 REQUIRED: Any = object()
+
+# Words in the name of a key or tensor that mean that the weights need a transform or an adapter
+# at run time. Without it the model loads but gives noise.
+TRANSFORM_WORDS = re.compile(
+    r"hadamard|walsh|fwht|quarot|spinquant|convrot|rotat|permut|transforms?(?![a-z])"
+    r"|^adapter\.|\.lora_[ab]\b",
+    re.IGNORECASE,
+)
 
 
 class Attention(NamedTuple):
-    """The fields of `Layer` that may differ from one layer to the next."""
+    """The settings that may differ from one layer to the next."""
 
     window: int | None
-    rope_base: float
-    rope_factors: Floats | None
+    rope: Rope
 
 
 class Names(NamedTuple):
@@ -38,7 +51,8 @@ class Names(NamedTuple):
     head: str
     layers: str  # the prefix before each layer's number
     modules: Mapping[str, str]  # each field of `Layer`, and its module's name within a layer
-    ignored: str  # a regular expression for the tensors that the decoder does not need
+    is_ignored: Callable[[str], bool]  # whether a tensor that the decoder does not use is harmless
+    fused_qkv: str | None = None  # a module that may hold the rows of Q, K and V in their place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +71,11 @@ class Config:
     eps: float
     activation: str
     attn_scale: float | None
-    biases: str  # which of the projections q, k, v and o have a bias
-    may_tie: bool  # whether the embedding is also the output head when no head is stored
+    biases: str | None  # which of q, k, v and o have a bias; `None` means whichever are stored
+    may_tie: bool  # whether one matrix may serve as both the embedding and the output head
     end_tokens: set[int]
+    logit_cap: float | None = None  # the logits become cap * tanh(logits / cap)
+    has_dynamic_rope: bool = False  # whether its frequencies change past `trained_context`
     rope_style: str = "half"
     norm_offset: float = 0.0
     ternary: str | None = None  # how BitNet weights are stored; see _ternary.py
@@ -95,6 +111,8 @@ class Settings:
 
     def integer(self, key: str, default: Any = REQUIRED, least: int = 1, most: int = 2**31) -> int:
         value = self.get(key, default)
+        if isinstance(value, float) and value.is_integer():  # such as 8192.0 or 1e6
+            value = int(value)
         if not (is_integer(value) and least <= value <= most):
             raise self.refusal(key, f"an integer from {least} to {most}")
         return int(value)
@@ -105,11 +123,15 @@ class Settings:
             raise self.refusal(key, f"a finite number, at least {least:g}")
         return float(value)
 
+    def optional_number(self, key: str) -> float | None:
+        """For a number that is switched off by being absent, null or zero."""
+        return self.number(key) if self.get(key) else None
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
-        if not isinstance(value, bool):
+        if value not in (False, True):  # 0 and 1 pass too
             raise self.refusal(key, "true or false")
-        return value
+        return bool(value)
 
     def choice(self, key: str, choices: Mapping[str, T], default: Any = REQUIRED) -> T:
         value = self.get(key, default)
@@ -144,13 +166,9 @@ class Settings:
             raise self.refusal(key, "an object")
         return Settings(self.source, values, f"{self._prefix}{key}.", defaults)
 
-    def refuse_unread(self, harmless: str = "") -> None:
-        """Refuses each unread key, unless its value is falsy or it matches `harmless`."""
-        for key in sorted(self._values.keys() - self._read):
-            if not re.fullmatch(harmless, key, re.VERBOSE) and (value := self.get(key)):
-                raise self.error(
-                    key, f"is {reprlib.repr(value)}, a setting that fastq4 does not support"
-                )
+    def unread(self) -> list[str]:
+        """The keys that have not been read."""
+        return [key for key in self._values if key not in self._read]
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from .._core.formats import find_format
 from .._core.settings import for_call
 from .._ops.products import ROUNDS
 from . import _gguf, _transformers
-from ._config import Config
+from ._config import MAX_CONTEXT, Config
 from ._model import Model
 from ._sources import Source, locate
 from ._weights import DecoderBuilder, Progress
@@ -57,7 +57,7 @@ def load_with_progress(
     if format is not None:
         format = find_format("load", format).name
     if context is not None:
-        context = integer("load", "context", context, 1, 2**31)
+        context = integer("load", "context", context, 1, MAX_CONTEXT)
     choice("load", "precision", precision, ROUNDS)
     runs_on = for_call("load", backend).backend
     device_for("load", runs_on, 0)  # fails before any download if the back end is unavailable
@@ -67,7 +67,7 @@ def load_with_progress(
         # An unsupported model is reported first, since that explains any error in its tensors.
         _transformers.read_config(path)
         tensors = load_tensors(path)
-        config = _transformers.read_config(path, tensors)
+        config = _transformers.read_config(path, tensors, tensors.metadata.get("format") == "mlx")
     elif path.suffix in (".safetensors", ".json"):
         raise ValueError(f"{path} is only part of a model; give its folder, {path.parent}")
     else:
@@ -79,6 +79,11 @@ def load_with_progress(
         backend = runs_on = "cpu"
     pack = pack and runs_on == "cpu"
     context = context or min(config.trained_context, _DEFAULT_CONTEXT)
+    if config.has_dynamic_rope and context > config.trained_context:
+        raise ValueError(
+            f"load: context is {context}, but fastq4 supports this model's 'dynamic' RoPE scaling "
+            f"only within its trained length, {config.trained_context}"
+        )
     builder = DecoderBuilder(path, tensors, config, format, pack)
     decoder = builder.build(context, precision, backend, progress)
     return Model(decoder, config.architecture.name, config.end_tokens)

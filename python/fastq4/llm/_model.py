@@ -31,6 +31,7 @@ class Decoder:
     norm: Floats  # (hidden,)
     eps: float
     head: QTensor  # (vocab, hidden)
+    logit_cap: float | None
     precision: str
     backend: str | None
 
@@ -45,6 +46,14 @@ class Decoder:
         """Maps `(..., hidden)` hidden states to `(..., vocab)` logits."""
         x = rms_norm(x, self.norm, eps=self.eps, backend=self.backend)
         return q4_matvec(self.head, x, precision=self.precision, out=out, backend=self.backend)
+
+    def cap(self, logits: Floats) -> Floats:
+        """Applies the soft cap in place. It runs in NumPy, since no operation computes tanh."""
+        if self.logit_cap is not None:
+            logits /= self.logit_cap
+            np.tanh(logits, out=logits)
+            logits *= self.logit_cap
+        return logits
 
     def next_logits(self, tokens: _Ids) -> Floats:
         return self.logits(self.states(tokens)[-1])
@@ -89,8 +98,10 @@ class Model:
         ids, start = self._read_tokens("forward", tokens), self.position
         try:
             if len(ids) == 1:
-                return self._step(ids)[None] if all_logits else self._step(ids)
-            return self._run_prompt(ids, all_logits)
+                logits = self._step(ids)[None] if all_logits else self._step(ids)
+            else:
+                logits = self._run_prompt(ids, all_logits)
+            return self._decoder.cap(logits)
         except BaseException:  # including KeyboardInterrupt
             self._truncate(start)
             raise

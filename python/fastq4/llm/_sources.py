@@ -12,14 +12,15 @@ from . import _transformers
 Source = str | os.PathLike[str]
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.gguf))?")
-_SETTINGS = ["config.json", "generation_config.json"]
+# The code is never run. The loader only needs to know whether there is any.
+_SETTINGS = ["config.json", "generation_config.json", "adapter_config.json", "modeling*.py"]
 _TOKENIZER = [
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
     "chat_template.json",
 ]
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "adapter_model.*"]
 
 
 def require(package: str, purpose: str) -> Any:

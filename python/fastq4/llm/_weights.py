@@ -1,6 +1,5 @@
 """Builds the decoder from a checkpoint's tensors."""
 
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,15 @@ from .. import KVCache, Layer, QTensor
 from .._core.arrays import Floats, Shape
 from .._files.mapping import release_pages
 from ._architectures import MATRICES
-from ._config import Config
+from ._config import MAX_VOCAB, Config
 from ._convert import FLOAT_FORMATS, head_format, quantize_to_fit
 from ._model import Decoder
 from ._ternary import ROWS_PER_BYTE, round_latent, unpack
 
 Progress = Callable[[int, int], None]  # called with (layers done, layers in all)
+
+_QKV = ("q", "k", "v")
+_BIASED = (*_QKV, "o")  # the projections for which `Layer` takes a bias
 
 
 class DecoderBuilder:
@@ -26,14 +28,15 @@ class DecoderBuilder:
         self, path: Path, tensors: Mapping[str, Any], config: Config, format: str | None, pack: bool
     ) -> None:
         self._path, self._tensors, self._config = path, tensors, config
+        self._slices: dict[str, Any] = {}  # the Q, K and V parts of fused tensors
         self._format, self._pack = format, pack
-        self._unused = {name for name in tensors if not re.fullmatch(config.names.ignored, name)}
         self._taken: list[Any] = []
 
     def build(
         self, context: int, precision: str, backend: str | None, progress: Progress
     ) -> Decoder:
         config, names, count = self._config, self._config.names, len(self._config.layers)
+        self._refuse_unused_tensors()
         progress(0, count)
         # A matrix is in memory twice while it is packed, so the largest ones are loaded first.
         embedding, head = self._embedding_and_head()
@@ -45,10 +48,6 @@ class DecoderBuilder:
             progress(index + 1, count)
         norm = self._norm(names.norm, config.hidden)
         self._release_from(0)
-        if self._unused:
-            others = f" (and {len(self._unused) - 1} more)" if len(self._unused) > 1 else ""
-            problem = f"is not part of a {config.architecture.name} model with these settings"
-            raise self._error(min(self._unused), problem + others)
 
         dtype = "float16" if precision == "fast" else "float32"
         try:
@@ -63,21 +62,52 @@ class DecoderBuilder:
             norm=norm,
             eps=config.eps,
             head=head,
+            logit_cap=config.logit_cap,
             precision=precision,
             backend=backend,
         )
 
+    def _refuse_unused_tensors(self) -> None:
+        """Runs on the names alone, so that a large model is refused before any of it is read."""
+        config, names = self._config, self._config.names
+        used = {f"{module}.weight" for module in (names.embedding, names.norm, names.head)}
+        for index in range(len(config.layers)):
+            prefix = f"{names.layers}.{index}."
+            fused = self._fused_module(index)
+            for field, name in names.modules.items():
+                module = prefix + name
+                used.add(f"{fused if fused and field in _QKV else module}.weight")
+                if field in _BIASED and (config.biases is None or field in config.biases):
+                    has_fused_bias = field in _QKV and f"{fused}.bias" in self._tensors
+                    used.add(f"{fused if has_fused_bias else module}.bias")
+                if field in MATRICES and config.ternary in ("multiplied", "divided"):
+                    used.add(f"{module}.weight_scale")
+        unused = [name for name in self._tensors if not (name in used or names.is_ignored(name))]
+        if unused:
+            others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
+            problem = f"is not part of a {config.architecture.name} model that fastq4 can run"
+            raise self._error(min(unused), f"{problem} with these settings{others}")
+
     def _embedding_and_head(self) -> tuple[QTensor, QTensor]:
-        names, name = self._config.names, f"{self._config.names.embedding}.weight"
-        vocab = self._tensors[name].shape[:1] if name in self._tensors else ()
+        names = self._config.names
+        embedding_name, head_name = f"{names.embedding}.weight", f"{names.head}.weight"
+        if self._config.may_tie and head_name not in self._tensors:
+            head_name = embedding_name
+        elif self._config.may_tie and embedding_name not in self._tensors:
+            embedding_name = head_name
+
+        vocab = self._tensors[embedding_name].shape[:1] if embedding_name in self._tensors else ()
+        if vocab and not 1 <= vocab[0] <= MAX_VOCAB:
+            raise self._error(
+                embedding_name, f"has {vocab[0]} rows, but must have 1 to {MAX_VOCAB}"
+            )
         shape = (*vocab, self._config.hidden)
-        embedding, format = self._matrix(name, shape), head_format(self._format)
-        if self._config.may_tie and f"{names.head}.weight" not in self._tensors:
-            tied = self._prepare(name, embedding, format)
+        embedding, format = self._matrix(embedding_name, shape), head_format(self._format)
+        if head_name == embedding_name:
+            tied = self._prepare(head_name, embedding, format)
             return tied, tied
         # An untied embedding is used in place, since each token reads only one row of it.
-        name = f"{names.head}.weight"
-        return embedding, self._prepare(name, self._matrix(name, shape), format)
+        return embedding, self._prepare(head_name, self._matrix(head_name, shape), format)
 
     def _layer(self, index: int) -> Layer:
         config = self._config
@@ -86,8 +116,9 @@ class DecoderBuilder:
         rows = {"q": q_width, "k": kv_width, "v": kv_width, "gate": inner, "up": inner}
         cols = {"o": q_width, "down": inner}
         lengths = {"q_norm": dim, "k_norm": dim, "attn_sub_norm": q_width, "ffn_sub_norm": inner}
+        self._slice_fused_qkv(index, [rows[field] for field in _QKV])
 
-        parts: dict[str, Any] = config.layers[index]._asdict()
+        parts: dict[str, Any] = {}
         for field, name in config.names.modules.items():
             module = f"{config.names.layers}.{index}.{name}"
             if field not in MATRICES:
@@ -95,8 +126,14 @@ class DecoderBuilder:
                 continue
             shape = (rows.get(field, hidden), cols.get(field, hidden))
             parts[field] = self._projection(module, shape)
-            if field in set(config.biases):
-                parts[f"{field}_bias"] = self._vector(f"{module}.bias", shape[0])
+            bias = f"{module}.bias"
+            if field in _BIASED and (field in (config.biases or "") or self._has(bias)):
+                parts[f"{field}_bias"] = self._vector(bias, shape[0])
+
+        window, rope = config.layers[index]
+        attn_scale = config.attn_scale
+        if rope.amplitude != 1:
+            attn_scale = (attn_scale or dim**-0.5) * rope.amplitude**2
         try:
             return Layer(
                 **parts,
@@ -104,11 +141,31 @@ class DecoderBuilder:
                 kv_heads=config.kv_heads,
                 eps=config.eps,
                 activation=config.activation,
-                attn_scale=config.attn_scale,
+                attn_scale=attn_scale,
+                window=window,
+                rope_base=rope.base,
                 rope_style=config.rope_style,
+                rope_factors=None if rope.factors is None else rope.factors.astype(np.float32),
             )
         except ValueError as error:
             raise ValueError(f"{self._path}: {error}") from None
+
+    def _fused_module(self, index: int) -> str | None:
+        """The module that holds this layer's Q, K and V, if they are stored as one."""
+        names = self._config.names
+        module = f"{names.layers}.{index}.{names.fused_qkv}"
+        return module if names.fused_qkv and f"{module}.weight" in self._tensors else None
+
+    def _slice_fused_qkv(self, index: int, widths: list[int]) -> None:
+        """Makes the parts of a fused Q, K and V available under their usual names."""
+        names, fused = self._config.names, self._fused_module(index)
+        for kind, cols in (("weight", (self._config.hidden,)), ("bias", ())):
+            if fused and f"{fused}.{kind}" in self._tensors:
+                whole, first = self._take(f"{fused}.{kind}", (sum(widths), *cols)), 0
+                for field, width in zip(_QKV, widths, strict=True):
+                    name = f"{names.layers}.{index}.{names.modules[field]}.{kind}"
+                    self._slices[name] = whole[first : first + width]
+                    first += width
 
     def _projection(self, module: str, shape: tuple[int, int]) -> QTensor:
         name, ternary = f"{module}.weight", self._config.ternary
@@ -155,13 +212,15 @@ class DecoderBuilder:
             raise self._error(name, "must hold floats")
         return tensor.astype(np.float32)
 
+    def _has(self, name: str) -> bool:
+        return name in self._slices or name in self._tensors
+
     def _take(self, name: str, shape: Shape) -> Any:
-        if name not in self._tensors:
+        if not self._has(name):
             raise self._error(name, "is missing")
-        tensor = self._tensors[name]
+        tensor = self._slices[name] if name in self._slices else self._tensors[name]
         if tensor.shape != shape:
             raise self._error(name, f"has shape {tensor.shape}, but the settings imply {shape}")
-        self._unused.discard(name)
         self._taken.append(tensor)
         return tensor
 

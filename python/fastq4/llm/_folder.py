@@ -1,0 +1,86 @@
+"""Checks what a model folder holds besides its settings: tensors, an adapter and custom code."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from ._architectures import MATRICES, Architecture
+from ._config import TRANSFORM_WORDS, Names, Settings
+
+# The prefix of the decoder's tensors: in a text model, in the three layouts of a multimodal one,
+# and in a model that was saved without its output head.
+_BODIES = ("model.", "language_model.model.", "model.language_model.", "language_model.", "")
+# Buffers that older versions of transformers saved. It computes them from the settings.
+_BUFFER = re.compile(r"(^|\.)(rotary_emb(_local)?\.\w+|position_ids)$")
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+# For a folder with its own code only: keys that transformers and the usual training tools write.
+_STANDARD_KEYS = re.compile(
+    r"""_.* | .*_token_ids? | .*version | .*dropout.* | unsloth.* | transformers.* | architectures
+    | auto_map | is_llama_config | is_decoder | vocab_size | id2label | label2id | num_labels
+    | initializer_range | pretraining_tp | gradient_checkpointing | use_cache | (use_)?flash_att.*
+    | output_.* | return_dict.* | task_specific_params | max_window_layers | do_sample | temperature
+    | top_[kp] | typical_p | num_beam.* | num_return_sequences | max_new_tokens | .*_penalty
+    | (max|min|seq|model_max|max_sequence)_length | chunk_size_.*""",
+    re.VERBOSE,
+)
+
+
+def tensor_names(
+    architecture: Architecture, tensors: Collection[str], layers: int, has_own_code: bool
+) -> Names:
+    body = next((body for body in _BODIES if f"{body}norm.weight" in tensors), _BODIES[0])
+    head = "language_model.lm_head" if "language_model.lm_head.weight" in tensors else "lm_head"
+    embedding, norm = f"{body}embed_tokens", f"{body}norm"
+    numbers = {str(index) for index in range(layers)}
+
+    def is_ignored(name: str) -> bool:
+        """transformers skips every tensor that it has no place for, such as a value head.
+
+        One inside the decoder's own modules is refused all the same. It is a scale, a bias or a
+        norm that the weights were trained with, and the logits would be wrong without it.
+        """
+        if _BUFFER.search(name) or _VISION.match(name):
+            return True
+        if has_own_code or TRANSFORM_WORDS.search(name):
+            return False
+        if name.startswith(f"{body}layers."):
+            return name.removeprefix(f"{body}layers.").partition(".")[0] not in numbers
+        return not name.startswith((f"{embedding}.", f"{norm}.", f"{head}."))
+
+    modules = {field: name for field, (name, _) in {**MATRICES, **architecture.norms}.items()}
+    return Names(embedding, norm, head, f"{body}layers", modules, is_ignored)
+
+
+def refuse_adapter(folder: Path) -> None:
+    """transformers applies a PEFT adapter that it finds in the folder."""
+    if not (folder / "adapter_config.json").exists():
+        return
+    if any(folder.glob("adapter_model.*")) or not (folder / "config.json").exists():
+        raise ValueError(
+            f"{folder} holds an adapter (adapter_config.json), which fastq4 does not apply; "
+            "merge it into the model, for example with PEFT's merge_and_unload"
+        )
+
+
+def has_own_code(folder: Path, settings: Settings) -> bool:
+    """Whether `auto_map` names a model class that exists, here or in another repository.
+
+    BitNet's official folders name one that they do not have, so only transformers' class can run.
+    """
+    classes = settings.get("auto_map")
+    name = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
+    if not isinstance(name, str):
+        return False
+    return "--" in name or name.partition(".")[0] in {file.stem for file in folder.glob("*.py")}
+
+
+def refuse_keys_for_own_code(settings: Settings, architecture: Architecture) -> None:
+    """The folder's code may read any key, so an unknown number or switch may change the logits."""
+    for key in settings.unread():
+        value = settings.get(key)
+        if value and not isinstance(value, str) and not _STANDARD_KEYS.fullmatch(key):
+            raise settings.error(
+                key,
+                "may be read by the folder's own code, which fastq4 does not run; "
+                f"remove 'auto_map' to run this as a standard {architecture.name} model",
+            )
