@@ -174,7 +174,7 @@ def test_end_tokens_of_a_gguf_file(tmp_path):
         "tokenizer.ggml.eot_token_id": 5,
     }
     path = tiny("llama").write_gguf(tmp_path / "model.gguf", metadata=metadata)
-    assert llm.load(path).end_tokens == {1, 2, 5}
+    assert llm.load(path).end_tokens == {1, 2, 3, 5}
 
 
 @pytest.mark.parametrize(

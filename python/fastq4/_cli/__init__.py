@@ -1,7 +1,7 @@
 """The command line: `fastq4`, or `python -m fastq4`.
 
-Each module in this folder is one command. It defines `HELP`, `add_arguments(parser)` and
-`run(arguments)`, which may return an exit status.
+Each module in this folder whose name has no leading underscore is one command. It defines `HELP`,
+`add_arguments(parser)` and `run(arguments)`, which may return an exit status.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
+from ._terminal import escape
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"fastq4 {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for found in pkgutil.iter_modules(__path__):
+        if found.name.startswith("_"):
+            continue
         module = importlib.import_module(f"{__name__}.{found.name}")
         command = commands.add_parser(
             found.name.replace("_", "-"), help=module.HELP, description=module.HELP
@@ -34,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has stopped, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        print(error, file=sys.stderr)
+        print(escape(str(error)), file=sys.stderr)  # it may quote a downloaded file
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)

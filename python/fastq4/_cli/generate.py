@@ -1,15 +1,20 @@
 """`fastq4 generate`: streams a model's reply to a prompt."""
 
+from __future__ import annotations
+
 import argparse
+import contextlib
 import io
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from .. import formats
+from ._terminal import escape_stream
 
 if TYPE_CHECKING:
+    from ..llm._sources import Source
     from ..llm._tokenizer import Tokenizer
 
 HELP = "stream a language model's reply to a prompt"
@@ -48,48 +53,39 @@ def run(arguments: argparse.Namespace) -> None:
     from ..llm._load import load_with_progress
     from ..llm._sampling import Sampler
     from ..llm._sources import locate, require
-    from ..llm._tokenizer import load_tokenizer
 
+    # A bad option, a bad prompt or a missing package must fail before any download.
     sampling = {name: getattr(arguments, name) for name in ("temperature", "top_p", "seed")}
-    Sampler(**sampling)  # a bad option or a missing package must fail before any download
+    Sampler(**sampling)
     require("tokenizers", "turning text into tokens")
+    messages = _read_messages(arguments)
+
     path = locate(arguments.model)
     model = load_with_progress(
         path, arguments.format, True, arguments.context, "fast", None, _show_progress
     )
-    tokenizer = load_tokenizer(arguments.tokenizer or path)
-    model.end_tokens |= tokenizer.end_tokens
-    is_raw = arguments.raw or tokenizer.template is None
-    prompt = _encode(tokenizer, arguments, is_raw)
-    if max(prompt) >= model.vocab_size:
-        raise ValueError(
-            f"the tokenizer is not this model's: it gives the token {max(prompt)}, "
-            f"but the model has only {model.vocab_size}"
-        )
-    room = model.context - len(prompt)
-    if room < 1:
-        raise ValueError(
-            f"the prompt has {len(prompt)} tokens, but the context is {model.context}; "
-            "raise it with --context"
-        )
+    with contextlib.closing(_load_tokenizer(arguments.tokenizer or path)) as tokenizer:
+        is_raw = arguments.raw or tokenizer.template is None
+        if is_raw and not arguments.raw:
+            if arguments.system is not None:
+                raise ValueError("--system needs a chat template, and this model has none")
+            _note("This model has no chat template, so it continues the text.")
+        prompt = _encode(tokenizer, messages, is_raw, model.context)
+        if max(prompt) >= model.vocab_size:
+            raise ValueError(
+                f"the tokenizer is not this model's: it gives the token {max(prompt)}, "
+                f"but the model has only {model.vocab_size}"
+            )
+        model.end_tokens |= tokenizer.end_tokens  # these differ only with --tokenizer
 
-    start = time.perf_counter()
-    if len(prompt) > 1:  # the prompt runs separately, so that it has its own timing
-        model.forward(prompt[:-1])
-    prompt_seconds, times = time.perf_counter() - start, []
-
-    def reply() -> Iterator[int]:
-        for token in model.generate(
-            prompt[-1:], min(arguments.max_tokens or room, room), **sampling
-        ):
-            times.append(time.perf_counter())
-            yield token
-
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    for piece in tokenizer.stream(reply(), after=prompt if is_raw else ()):
-        print(piece, end="", flush=True)
-    print(flush=True)
+        # The prompt runs separately from the reply, so that each has its own timing.
+        start = time.perf_counter()
+        if len(prompt) > 1:
+            model.forward(prompt[:-1])
+        prompt_seconds = time.perf_counter() - start
+        room, times = model.context - len(prompt), list[float]()
+        reply = model.generate(prompt[-1:], min(arguments.max_tokens or room, room), **sampling)
+        _print_reply(tokenizer.stream(_timed(reply, times), after=prompt if is_raw else ()))
 
     if len(times) == room:
         _note(f"Stopped at the end of the context, {model.context} tokens; --context raises it.")
@@ -98,24 +94,71 @@ def run(arguments: argparse.Namespace) -> None:
     _note(f"prompt: {len(prompt)} tokens{prompt_rate}; reply: {len(times)} tokens{reply_rate}")
 
 
-def _encode(tokenizer: "Tokenizer", arguments: argparse.Namespace, is_raw: bool) -> list[int]:
-    text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
-    try:
-        f"{text}{arguments.system}".encode()
-    except UnicodeEncodeError:
-        raise ValueError("the prompt is not valid UTF-8") from None
-    if is_raw and not arguments.raw:
-        if arguments.system is not None:
-            raise ValueError("--system needs a chat template, and this model has none")
-        _note("This model has no chat template, so it continues the text.")
+def _read_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
+    from ..llm._limits import TEXT_CHARACTERS
+    from ..llm._tokenizer import check_prompt
 
-    messages = [{"role": "user", "content": text}]
-    if arguments.system is not None:
-        messages.insert(0, {"role": "system", "content": arguments.system})
-    prompt = tokenizer.encode(text) if is_raw else tokenizer.encode_chat(messages)
+    prompt = arguments.prompt
+    if prompt == "-":
+        if sys.stdin is None:
+            raise ValueError("the prompt is to come from standard input, which is closed")
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
+        prompt = sys.stdin.read(TEXT_CHARACTERS + 1)
+    messages = []
+    for role, text in (("system", arguments.system), ("user", prompt)):
+        if text is not None:
+            check_prompt(text)
+            # Windows editors save text with a byte order mark and CRLF line ends.
+            content = text.removeprefix("\ufeff").replace("\r\n", "\n")
+            messages.append({"role": role, "content": content})
+    return messages
+
+
+def _load_tokenizer(source: Source) -> Tokenizer:
+    from ..llm._tokenizer import load_tokenizer
+
+    try:
+        return load_tokenizer(source)
+    except (ValueError, FileNotFoundError) as error:
+        hint = "give --tokenizer a tokenizer.json, its folder or the model's Hugging Face name"
+        raise ValueError(f"{error}; {hint}") from None
+
+
+def _encode(
+    tokenizer: Tokenizer, messages: list[dict[str, str]], is_raw: bool, context: int
+) -> list[int]:
+    from ..llm._chat import TemplateError
+    from ..llm._tokenizer import ContextError
+
+    try:
+        if is_raw:
+            prompt = tokenizer.encode(messages[-1]["content"], context=context)
+        else:
+            prompt = tokenizer.encode_chat(messages, context=context)
+    except TemplateError as error:
+        raise ValueError(f"{error}; --raw goes without it") from None
+    except ContextError as error:
+        raise ValueError(f"{error}; raise it with --context") from None
     if not prompt:
         raise ValueError("the prompt is empty")
     return prompt
+
+
+def _timed(tokens: Iterable[int], times: list[float]) -> Iterator[int]:
+    """Yields `tokens`, and appends the time at which each arrives to `times`."""
+    for token in tokens:
+        times.append(time.perf_counter())
+        yield token
+
+
+def _print_reply(pieces: Iterable[str]) -> None:
+    """A file or a pipe gets the exact text. A terminal gets control characters escaped."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    for piece in escape_stream(pieces) if sys.stdout.isatty() else pieces:
+        print(piece, end="", flush=True)
+    print(flush=True)
 
 
 def _count(text: str) -> int:

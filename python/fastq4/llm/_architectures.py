@@ -48,7 +48,6 @@ class Architecture:
     local_rope_base: float | None = None  # set if sliding-window layers have their own RoPE base
     global_every: int | None = None  # every n-th layer has full attention; the others a window
     gguf_rope_style: str = "half"
-    gguf_splitter: str | None = None  # the pre-tokenizer to use if the file names none
     # transformers' defaults for config.json. A key that only some architectures read is listed
     # only for those, and is ignored in the config.json of any other.
     defaults: Mapping[str, Any]
@@ -136,7 +135,6 @@ BITNET = Architecture(
     norms=_PRE_NORMS | _SUB_NORMS,
     activation="relu2",
     rope_base=500000.0,
-    gguf_splitter="llama-bpe",
     defaults={
         "hidden_size": 2560,
         "intermediate_size": 6912,

@@ -1,37 +1,68 @@
-"""Renders a chat template. A template is downloaded code, so it runs in Jinja's sandbox."""
+"""A model's chat template: from a list of messages to the text that the model continues."""
 
-import json
-import re
-import time
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ._sources import require
+from .._files.errors import printable
+from . import _limits
+from ._sandbox import Sandbox, SandboxError
 
-# transformers adds a `generation` block to Jinja. It only marks the replies for training.
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+Message = Mapping[str, Any]  # with the keys "role" and "content"
+
+# The formats for GGUF files whose own template is missing or is only a name or a placeholder.
+CHATML = """\
+{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}\
+{% endfor %}{{ '<|im_start|>assistant\n' }}"""
+BITNET = """\
+{{ bos_token }}\
+{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}<|eot_id|>{% endfor %}\
+Assistant: """
+GEMMA3 = """\
+{% set system = messages[0].content + '\n\n' if messages[0].role == 'system' else '' %}\
+{{ bos_token }}{% for m in messages[1 if system else 0:] %}\
+{{ '<start_of_turn>' + ('model' if m.role == 'assistant' else m.role) + '\n' }}\
+{{ (system if loop.first else '') + m.content | trim + '<end_of_turn>\n' }}\
+{% endfor %}{{ '<start_of_turn>model\n' }}"""
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise ValueError(message)
+class TemplateError(ValueError):
+    """A chat template is damaged, refused the messages or went past a limit."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the chat template failed: {printable(cause)}")
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **settings: Any) -> str:
-    """Replaces Jinja's `tojson`, which would escape the characters that are special in HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **settings)
+class ChatTemplate:
+    """`variables` are the special tokens' texts. `llama_cpp` is true for a GGUF file's template."""
 
-
-def render(template: str, messages: list[dict[str, str]], special: Mapping[str, str]) -> str:
-    sandbox = require("jinja2.sandbox", "a chat template")
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise_exception, strftime_now=time.strftime)
-    template = _GENERATION_TAG.sub(r"\1\2with\3", template)
-    try:
-        return environment.from_string(template).render(
-            messages=messages, add_generation_prompt=True, tools=None, documents=None, **special
+    def __init__(self, source: str, variables: Mapping[str, str], *, llama_cpp: bool) -> None:
+        self.source = source
+        arguments = {
+            "source": source,
+            "variables": dict(variables),
+            "llama_cpp": llama_cpp,
+            "max_characters": _limits.TEXT_CHARACTERS,
+        }
+        self._sandbox = Sandbox(
+            "template",
+            "Template",
+            arguments,
+            seconds=_limits.TEMPLATE_SECONDS,
+            memory=_limits.TEMPLATE_MEMORY,
         )
-    except Exception as error:  # a template can raise anything
-        raise ValueError(f"the chat template failed: {error}; --raw goes without it") from None
+
+    def render(self, messages: Sequence[Message], markers: Sequence[str] = ()) -> list[str]:
+        """The conversation's text, up to where the reply begins, as a list of parts.
+
+        The text is cut in the middle of each of the `markers` that came from a message.
+        """
+        if len(self.source.encode(errors="replace")) > _limits.TEMPLATE_BYTES:
+            raise TemplateError(f"it is longer than its limit of {_limits.TEMPLATE_BYTES} bytes")
+        request = [dict(message) for message in messages], list(markers)
+        try:
+            return self._sandbox.call("render", *request, seconds=_limits.TEMPLATE_SECONDS)
+        except SandboxError as error:
+            raise TemplateError(str(error)) from None
+
+    def close(self) -> None:
+        self._sandbox.close()

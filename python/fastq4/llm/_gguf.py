@@ -4,7 +4,7 @@ Each key that changes llama.cpp's logits for these architectures is applied or r
 other keys are ignored, unless their names say that the weights need a transform.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +27,8 @@ from ._config import (
 )
 from ._ollama import is_ollama_gemma3, translate_gemma3
 from ._rope import Rope, linear_factors, yarn_amplitude, yarn_factors
+from ._vocabulary import read_end_tokens
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4  # in tokenizer.ggml.token_type
-
-# A file has room for one end token of each kind, and often leaves out the one that ends a turn.
-_END_TEXTS = {
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<end_of_turn>",
-    "<eos>",
-}
 # Tensors that the logits of text do not depend on: the vision and audio encoders and their
 # projector, and the heads for reranking and for sentence embeddings.
 _OTHER_PARTS = ("v.", "a.", "mm.", "cls.", "dense_2.", "dense_3.")
@@ -85,7 +74,7 @@ def read_config(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, A
         biases=None,
         logit_cap=logit_cap,
         may_tie=True,
-        end_tokens=_read_end_tokens(section(path, metadata, "tokenizer.ggml")),
+        end_tokens=read_end_tokens(section(path, metadata, "tokenizer.ggml")),
         rope_style=architecture.gguf_rope_style,
     )
 
@@ -215,24 +204,3 @@ def _read_layers(
         period = settings.integer(key, architecture.global_every, least=0)  # 0: every layer slides
         slides = [not period or (index + 1) % period != 0 for index in range(count)]
     return [sliding if i < len(slides) and slides[i] else full for i in range(count)]
-
-
-def _read_end_tokens(vocabulary: Settings) -> set[int]:
-    ends = {
-        token
-        for kind in ("eos", "eot", "eom")
-        for token in vocabulary.token_ids(f"{kind}_token_id")
-    }
-    if vocabulary.get("tokens") is not None:
-        tokens, kinds = read_tokens(vocabulary)
-        marked = (index for index, kind in enumerate(kinds) if kind in (CONTROL, USER_DEFINED))
-        ends |= {index for index in marked if tokens[index] in _END_TEXTS}
-    return ends
-
-
-def read_tokens(vocabulary: Settings) -> tuple[Sequence[str], Sequence[int]]:
-    """Each token's text and type."""
-    tokens = vocabulary.array("tokens", str)
-    if vocabulary.get("token_type") is None:
-        return tokens, [NORMAL] * len(tokens)
-    return tokens, vocabulary.array("token_type", int, len(tokens))

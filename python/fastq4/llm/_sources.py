@@ -17,6 +17,8 @@ _SETTINGS = ["config.json", "generation_config.json", "adapter_config.json", "mo
 _TOKENIZER = [
     "tokenizer.json",
     "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 ]
@@ -54,7 +56,7 @@ def locate(source: Source, *, weights: bool = True) -> Path:
         shards = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-*\1", glob.escape(file))
         return _download(repo, [shards], file) / file
     if not weights:
-        return _download(repo, _TOKENIZER, "tokenizer.json")
+        return _download(repo, [*_TOKENIZER, "config.json"], "tokenizer.json")
     folder = _download(repo, _SETTINGS + _TOKENIZER, "config.json")
     _transformers.read_config(folder)  # refuses an unsupported model before the large download
     return _download(repo, _WEIGHTS, "config.json")

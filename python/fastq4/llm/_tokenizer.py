@@ -1,117 +1,147 @@
-"""Converts text to token ids and back, with a tokenizer.json or a GGUF file's vocabulary."""
+"""Converts text and conversations to token ids, and token ids to text."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import FileFormatError, load
-from . import _gguf, _vocabulary
-from ._architectures import BY_GGUF_NAME
-from ._chat import render
-from ._config import Settings, read_json
+from .._files.errors import file_error
+from . import _gguf_tokenizer, _limits, _tokenizer_files
+from ._chat import ChatTemplate, Message
+from ._sandbox import Sandbox, SandboxError
 from ._sources import Source, locate, require
 
-_HINT = "give --tokenizer a tokenizer.json, its folder or the model's Hugging Face name"
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_BRACKETED = re.compile(r"[<\[].+[>\]]")
+_FIRST_PREFIX = 1 << 16  # characters of a long text that are tokenized to see whether it can fit
+_PREFIX_MARGIN = 1024  # far more tokens than cutting a text can add
 
 
-@dataclass(frozen=True)
+class ContextError(ValueError):
+    """A prompt leaves no room in the model's context for a reply."""
+
+
 class Tokenizer:
-    native: Any  # a `tokenizers.Tokenizer`
-    template: str | None
-    special: dict[str, str]  # the template's variables bos_token and eos_token
-    prefix: Sequence[int] = ()  # the start token of plain text, if `native` does not add it
+    """A model's tokenizer and chat template. Each runs in a child process until `close`."""
 
-    @property
-    def end_tokens(self) -> set[int]:
-        token = self.native.token_to_id(self.special.get("eos_token", ""))
-        return set() if token is None else {token}
+    def __init__(
+        self, path: Path, sandbox: Sandbox, template: ChatTemplate | None, end_tokens: set[int]
+    ) -> None:
+        self._path, self._sandbox = path, sandbox
+        self.template, self.end_tokens = template, end_tokens
+        # Markers are the control tokens, and the other added tokens that the template itself
+        # uses, such as "<think>". A token of one character is that character's text.
+        source = template.source[: _limits.TEMPLATE_BYTES] if template else ""
+        self._markers = [
+            text
+            for text, is_control in self._call("added_tokens").items()
+            if len(text) > 1 and (is_control or (_BRACKETED.fullmatch(text) and text in source))
+        ]
 
-    def encode(self, text: str) -> list[int]:
-        return [*self.prefix, *self.native.encode(text).ids]
+    def encode(self, text: str, *, context: int | None = None) -> list[int]:
+        """The ids of plain text, after the start token if the model has one.
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        """Returns the ids of a conversation, up to where the model's reply begins."""
-        assert self.template is not None
-        text = render(self.template, messages, self.special)
-        return self.native.encode(text, add_special_tokens=False).ids
+        Markers in the text become their tokens. With `context`, a text that leaves no room for
+        another token raises `ContextError`, at a cost that depends only on `context`.
+        """
+        check_prompt(text)
+        return self._encode([text], False, context)
+
+    def encode_chat(self, messages: Sequence[Message], *, context: int | None = None) -> list[int]:
+        """The ids of a conversation, up to where the model's reply begins.
+
+        Markers in a message stay text. `context` is as for `encode`.
+        """
+        if self.template is None:
+            raise ValueError("the model has no chat template")
+        if not messages or not all(
+            isinstance(each.get(key), str) for each in messages for key in ("role", "content")
+        ):
+            raise ValueError("a chat needs messages, each with a string as its role and content")
+        check_prompt("".join(message["content"] for message in messages))
+        require("jinja2", "a chat template")
+        if context is not None and sum(len(each["content"]) for each in messages) > _FIRST_PREFIX:
+            self._refuse_long_text(self.template.render(messages)[0], context)
+        return self._encode(self.template.render(messages, self._markers), True, context)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, without control tokens."""
+        ids = list(map(int, ids))
+        text = self._call("decode", ids, size=len(ids))
+        if len(text) > _limits.TEXT_CHARACTERS:
+            raise file_error(
+                self._path,
+                f"the decoded text is past its limit of {_limits.TEXT_CHARACTERS} characters",
+            )
+        return text
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yields the text of `tokens`, which follow the ids `after`, in whole characters."""
         # A token's text depends on the tokens before it, so those are decoded along with it.
         shown, waiting, piece = list(after), [], ""
+        start = len(self.decode(shown))
         for token in tokens:
             waiting.append(token)
-            piece = self.native.decode(shown + waiting)[len(self.native.decode(shown)) :]
+            piece = self.decode(shown + waiting)[start:]
             if piece and not piece.endswith(_INCOMPLETE):
                 yield piece
                 shown, waiting, piece = waiting, [], ""
+                start = len(self.decode(shown))
         if piece:
             yield piece
+
+    def close(self) -> None:
+        """Ends the child processes. They start again if the tokenizer is used."""
+        self._sandbox.close()
+        if self.template is not None:
+            self.template.close()
+
+    def _encode(self, parts: list[str], is_chat: bool, context: int | None) -> list[int]:
+        if context is not None:
+            self._refuse_long_text("".join(parts), context)
+        ids = self._call("encode", parts, is_chat, size=sum(map(len, parts)))
+        if context is not None and len(ids) >= context:
+            raise ContextError(f"the prompt has {len(ids)} tokens, but the context is {context}")
+        return ids
+
+    def _refuse_long_text(self, text: str, context: int) -> None:
+        """Tokenizes ever longer prefixes, since a whole text takes 100 times its size in memory."""
+        size = _FIRST_PREFIX
+        while size < len(text):
+            count = len(self._call("encode", [text[:size]], False, size=size))
+            if count > context + _PREFIX_MARGIN:
+                raise ContextError(
+                    f"the prompt's first {size} characters of {len(text)} are already {count} "
+                    f"tokens, but the context is {context}"
+                )
+            size *= 2
+
+    def _call(self, method: str, *arguments: Any, size: int = 0) -> Any:
+        seconds = _limits.TOKENIZER_SECONDS + size * _limits.TOKENIZER_SECONDS_PER_CHARACTER
+        try:
+            return self._sandbox.call(method, *arguments, seconds=seconds)
+        except SandboxError as error:
+            raise file_error(self._path, f"the tokenizer failed: {error}") from None
 
 
 def load_tokenizer(source: Source) -> Tokenizer:
     """Loads the tokenizer of a GGUF file, a tokenizer.json, a folder or a Hugging Face name."""
-    library = require("tokenizers", "turning text into tokens")
+    require("tokenizers", "turning text into tokens")
     path = locate(source, weights=False)
     if path.is_dir():
-        return _from_json(library, path / "tokenizer.json")
-    return _from_json(library, path) if path.suffix == ".json" else _from_gguf(library, path)
+        path /= "tokenizer.json"
+    reader = _tokenizer_files if path.suffix == ".json" else _gguf_tokenizer
+    return Tokenizer(path, *reader.read_tokenizer(path))
 
 
-def _from_json(library: Any, path: Path) -> Tokenizer:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} has no {path.name}; {_HINT}")
+def check_prompt(text: str) -> None:
+    """Refuses text that is past the limit, or that holds bytes which were not UTF-8."""
+    if len(text) > _limits.TEXT_CHARACTERS:
+        raise ValueError(
+            f"the prompt is longer than the limit of {_limits.TEXT_CHARACTERS} characters, "
+            "whatever the context"
+        )
     try:
-        native = library.Tokenizer.from_str(path.read_text("utf-8-sig"))
-    except Exception as error:  # the library raises plain `Exception`
-        raise FileFormatError(f"{path}: not a tokenizer: {error}") from None
-    native.no_truncation()
-    native.no_padding()
-
-    config = read_json(path.with_name("tokenizer_config.json"), optional=True)
-    special = {}
-    for name in ("bos_token", "eos_token"):
-        token = config.get(name)
-        if isinstance(text := token.get("content") if isinstance(token, dict) else token, str):
-            special[name] = text
-    return Tokenizer(native, _find_template(path.parent, config), special)
-
-
-def _find_template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text("utf-8-sig")
-    template = config.get("chat_template")
-    template = template or read_json(folder / "chat_template.json", optional=True).get(
-        "chat_template"
-    )
-    if isinstance(template, list):  # a list of named templates
-        named = (entry for entry in template if isinstance(entry, dict))
-        template = next((e.get("template") for e in named if e.get("name") == "default"), None)
-    return template if isinstance(template, str) else None
-
-
-def _from_gguf(library: Any, path: Path) -> Tokenizer:
-    metadata = load(path).metadata
-    architecture = BY_GGUF_NAME.get(str(metadata.get("general.architecture")))
-    vocabulary = _gguf.section(path, metadata, "tokenizer.ggml")
-    try:
-        splitter = architecture.gguf_splitter if architecture else None
-        native, adds_bos = _vocabulary.build(library, vocabulary, splitter)
-        special, prefix = _read_special_tokens(vocabulary, adds_bos)
-    except ValueError as error:
-        raise ValueError(f"{error}; {_HINT}") from None
-    template = metadata.get("tokenizer.chat_template")
-    return Tokenizer(native, template if isinstance(template, str) else None, special, prefix)
-
-
-def _read_special_tokens(vocabulary: Settings, adds_bos: bool) -> tuple[dict[str, str], list[int]]:
-    texts = vocabulary.array("tokens", str)
-    ids = {
-        name: vocabulary.integer(f"{name}_id", least=0, most=len(texts) - 1)
-        for name in ("bos_token", "eos_token")
-        if vocabulary.get(f"{name}_id") is not None
-    }
-    prefix = [ids["bos_token"]] if adds_bos and "bos_token" in ids else []
-    return {name: texts[token] for name, token in ids.items()}, prefix
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the prompt is not valid UTF-8, at character {error.start + 1}") from None

@@ -21,6 +21,7 @@ from ._config import (
     read_json,
 )
 from ._rope import Rope, linear_factors, llama3_factors, yarn_amplitude, yarn_factors
+from ._tokenizer_files import read_end_tokens
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -95,7 +96,8 @@ def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool 
         has_dynamic_rope=any(_rope_type(rope) == "dynamic" for rope, _ in sections),
         rope_style="interleaved" if is_interleaved else "half",
         may_tie=may_tie or (is_multimodal and outer.flag("tie_word_embeddings", True)),
-        end_tokens={token for each in with_ends for token in each.token_ids("eos_token_id")},
+        end_tokens={token for each in with_ends for token in each.token_ids("eos_token_id")}
+        | read_end_tokens(folder / "tokenizer.json"),
         norm_offset=architecture.norm_offset,
         ternary=_read_quantization(outer, settings),
     )

@@ -1,111 +1,113 @@
-"""Builds a tokenizer from the vocabulary in a GGUF file."""
+"""Reads the vocabulary of a GGUF file by llama.cpp's rules (src/llama-vocab.cpp).
+
+Files often record their special tokens incompletely, so llama.cpp also recognizes them by text.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from .._core.checks import is_integer
 from ._config import Settings
-from ._gguf import CONTROL, NORMAL, UNKNOWN, USER_DEFINED, read_tokens
 
-_SPACE = "\u2581"  # SentencePiece's symbol for a space
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # tokenizer.ggml.token_type
 
+# The ids of the start and end tokens in a file that gives none, by tokenizer.ggml.model.
+_DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 
-class _PreTokenizer(NamedTuple):
-    """Splits text into words for byte-level BPE, which never merges across two words."""
-
-    patterns: tuple[str, ...]
-    adds_bos: bool = False  # the default of tokenizer.ggml.add_bos_token
-    ignore_merges: bool = False  # a word that is in the vocabulary becomes that one token
-    nfc: bool = False  # the text is first normalized to Unicode NFC
-
-
-_CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORD = rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+"
-_CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-
-_GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
-_LLAMA3 = rf"{_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
-_QWEN2 = rf"{_WORD}|\p{{N}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
-_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
-
-# The keys are the values of tokenizer.ggml.pre.
-_PRE_TOKENIZERS = {
-    "gpt-2": _PreTokenizer((_GPT2,)),
-    "smollm": _PreTokenizer((r"\p{N}", _GPT2)),
-    "llama-bpe": _PreTokenizer((_LLAMA3,), adds_bos=True, ignore_merges=True),
-    "llama3": _PreTokenizer((_LLAMA3,), adds_bos=True, ignore_merges=True),
-    "tekken": _PreTokenizer((_TEKKEN,), adds_bos=True, ignore_merges=True),
-    "qwen2": _PreTokenizer((_QWEN2,), nfc=True),
-    "deepseek-r1-qwen": _PreTokenizer((_QWEN2,), nfc=True),
+# Tokens with these texts end a reply, whatever their type.
+_END_TEXTS = """
+    </s> <eos> [EOS] <EOT> _<EOT> [EOT] [e~[ <end_of_turn> <end_of_utterance> <turn|>
+    <|call|> <|calls|> <|end|> <|end_of_text|> <|endoftext|> <|eom_id|> <|eot|> <|eot_id|> <|flush|>
+    <|ifm|im_end|> <|im_end|> <|return|> <|tool_response>
+    <\uff5cend\u2581of\u2581sentence\uff5c>
+"""
+# The tokens for fill-in-the-middle. The texts identify a token whose id the file does not give.
+_FIM_TEXTS = {
+    "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <PRE> \u2581<PRE> <|code_prefix|> "
+    "<|prefix|> <\uff5cfim\u2581begin\uff5c>",
+    "fim_suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <SUF> \u2581<SUF> <|code_suffix|> "
+    "<|suffix|> <\uff5cfim\u2581hole\uff5c>",
+    "fim_mid": "<|fim_middle|> <fim-middle> <fim_middle> <MID> \u2581<MID> <|code_middle|> "
+    "<|middle|> <\uff5cfim\u2581end\uff5c>",
+    "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
+    "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
+    "fim_sep": "<|file_sep|>",
 }
+_OLDER_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
+_END_KINDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# The "harmony" format's tokens, which llama.cpp shows in a reply.
+_HARMONY_TEXTS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
 
 
-def build(library: Any, vocabulary: Settings, default_pre: str | None) -> tuple[Any, bool]:
-    """Returns a `tokenizers.Tokenizer`, and whether plain text gets a start token."""
-    is_bytes = vocabulary.choice("model", {"gpt2": True, "llama": False})
-    texts, kinds = read_tokens(vocabulary)
-    texts = list(texts)
-    try:
-        "".join(texts).encode()
-    except UnicodeEncodeError:
-        raise vocabulary.error("tokens", "holds text that is not UTF-8") from None
-    if is_bytes:
-        pre = vocabulary.choice("pre", _PRE_TOKENIZERS, default_pre)
-        tokenizer, adds_bos = _byte_level(library, vocabulary, texts, pre), pre.adds_bos
-    else:
-        tokenizer, adds_bos = _sentencepiece(library, vocabulary, texts, kinds), True
+class Vocabulary:
+    """The `tokenizer.ggml` section of a file: each token's text and type, and the special ids."""
 
-    tokenizer.add_tokens(
-        [
-            library.AddedToken(text, normalized=False, special=kind != USER_DEFINED)
-            for text, kind in zip(texts, kinds, strict=True)
-            if kind in (UNKNOWN, CONTROL, USER_DEFINED)
-        ]
-    )
-    return tokenizer, vocabulary.flag("add_bos_token", adds_bos)
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.texts: Sequence[str] = settings.array("tokens", str)
+        self.types = [NORMAL] * len(self.texts)
+        if settings.get("token_type") is not None:
+            self.types = self.read_array("token_type", int)
+        self.ids = {text: token for token, text in enumerate(self.texts)}
+
+        self.end_tokens = {token for kind in _END_KINDS if (token := self.find(kind)) is not None}
+        self.end_tokens |= settings.token_ids("eos_token_ids")  # only Ollama writes this key
+        for text in _END_TEXTS.split():
+            if text in self.ids:
+                self.end_tokens.add(self.ids[text])
+                self.set_type(text, CONTROL)
+        for kind in _FIM_TEXTS:
+            if self._given_id(kind) is None and (token := self.find(kind)) is not None:
+                self.types[token] = CONTROL
+        self._apply_exceptions()
+
+    def find(self, kind: str) -> int | None:
+        """The id of a kind of special token, such as "bos"."""
+        if (token := self._given_id(kind)) is not None:
+            return token
+        texts = _FIM_TEXTS.get(kind, "").split()
+        return next((self.ids[text] for text in texts if text in self.ids), None)
+
+    def set_type(self, text: str, token_type: int) -> None:
+        if text in self.ids:
+            self.types[self.ids[text]] = token_type
+
+    def read_array(self, key: str, kind: type) -> list[Any]:
+        """An array of numbers with one for each token. Any beyond those are ignored."""
+        values, count = self.settings.get(key), len(self.texts)
+        if not (
+            isinstance(values, list) and len(values) >= count and isinstance(values[0], (kind, int))
+        ):
+            raise self.settings.refusal(key, f"an array of {count} values of {kind.__name__}")
+        return values[:count]
+
+    def _given_id(self, kind: str) -> int | None:
+        """An id outside the vocabulary counts as absent."""
+        default = _DEFAULT_IDS.get(str(self.settings.get("model")), {}).get(kind)
+        keys = (f"{name}_token_id" for name in (_OLDER_NAMES.get(kind, kind), kind))
+        for key in keys:
+            if not is_integer(token := self.settings.get(key, -1)):
+                raise self.settings.refusal(key, "a token id")
+            if 0 <= token < len(self.texts):
+                return int(token)
+        return default if default is not None and default < len(self.texts) else None
+
+    def _apply_exceptions(self) -> None:
+        """In a few vocabularies, one of the usual end texts has another meaning."""
+        ids = self.ids
+        for text in _HARMONY_TEXTS:
+            self.set_type(text, USER_DEFINED)
+        has_call = "<|call|>" in ids or "<|calls|>" in ids
+        if "<|end|>" in ids and has_call and ("<|return|>" in ids or "<|flush|>" in ids):
+            self.end_tokens.remove(ids["<|end|>"])  # it ends only a part of the reply
+            self.set_type("<|end|>", USER_DEFINED)
+        if "</s>" in ids and "<|tool_response>" in ids:
+            self.end_tokens.remove(ids["</s>"])  # it is the HTML tag
+            self.set_type("</s>", NORMAL)
 
 
-def _byte_level(library: Any, vocabulary: Settings, texts: list[str], pre: _PreTokenizer) -> Any:
-    ids = {text: index for index, text in enumerate(texts)}
-    merges = [merge.partition(" ")[::2] for merge in vocabulary.array("merges", str)]
-    for left, right in merges:
-        if not (left in ids and right in ids and left + right in ids):  # the library would panic
-            raise vocabulary.error("merges", f"joins {left!r} and {right!r}, which is no token")
-    tokenizer = library.Tokenizer(library.models.BPE(ids, merges, ignore_merges=pre.ignore_merges))
-    steps = library.pre_tokenizers
-    words = [steps.Split(library.Regex(pattern), "isolated") for pattern in pre.patterns]
-    to_bytes = steps.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = steps.Sequence([*words, to_bytes])
-    if pre.nfc:
-        tokenizer.normalizer = library.normalizers.NFC()
-    tokenizer.decoder = library.decoders.ByteLevel()
-    return tokenizer
-
-
-def _sentencepiece(
-    library: Any, vocabulary: Settings, texts: list[str], kinds: Sequence[int]
-) -> Any:
-    """SentencePiece merges the pair that makes the highest-scoring token, so scores rank merges."""
-    ids = {text: index for index, text in enumerate(texts)}
-    scores = vocabulary.array("scores", float, len(texts))
-    ranked = sorted(
-        (-score, -cut, text)
-        for text, kind, score in zip(texts, kinds, scores, strict=True)
-        if kind == NORMAL
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
-    )
-    merges = [(text[:-cut], text[-cut:]) for _, cut, text in ranked]
-    tokenizer = library.Tokenizer(library.models.BPE(ids, merges, byte_fallback=True))
-
-    before, after = library.normalizers, library.decoders
-    encoding = [before.Replace(" ", _SPACE)]
-    decoding = [after.Replace(_SPACE, " "), after.ByteFallback(), after.Fuse()]
-    if vocabulary.flag("add_space_prefix", True):
-        encoding.append(before.Prepend(_SPACE))
-        decoding.append(after.Strip(" ", 1, 0))
-    tokenizer.normalizer, tokenizer.decoder = before.Sequence(encoding), after.Sequence(decoding)
-    return tokenizer
+def read_end_tokens(settings: Settings) -> set[int]:
+    """The ids that end a reply. A file need not hold a vocabulary to name some."""
+    if settings.get("tokens") is not None:
+        return Vocabulary(settings).end_tokens
+    return {token for kind in _END_KINDS for token in settings.token_ids(f"{kind}_token_id")}

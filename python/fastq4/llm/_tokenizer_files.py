@@ -1,0 +1,152 @@
+"""Reads the tokenizer files of a Hugging Face or MLX folder, as transformers does."""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from .._files.errors import file_error
+from . import _limits
+from ._chat import ChatTemplate
+from ._config import read_json
+from ._pre_tokenizers import PRE_TOKENIZERS
+from ._sandbox import Sandbox
+
+_END_OF_TEXT = "<|endoftext|>"
+# The special tokens of transformers' tokenizer classes, where the folder names none.
+_DEFAULT_TOKENS = {
+    "LlamaTokenizer": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "GemmaTokenizer": {name: f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
+    "GPT2Tokenizer": dict.fromkeys(("bos", "eos", "unk"), _END_OF_TEXT),
+    "Qwen2Tokenizer": dict.fromkeys(("eos", "unk", "pad"), _END_OF_TEXT),
+}
+_CLASS_OF_MODEL = {
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "gemma3": "GemmaTokenizer",
+    "gemma3_text": "GemmaTokenizer",
+}
+_ADDED_TOKENS_BYTES = 16 << 20  # of that one list in tokenizer.json
+
+
+class _Folder:
+    """The settings in the files beside tokenizer.json."""
+
+    def __init__(self, path: Path) -> None:
+        self.config = config = read_json(path / "tokenizer_config.json", optional=True)
+        self.tokenizer_class = _choose_class(config, read_json(path / "config.json", optional=True))
+        added = config.get("added_tokens_decoder")
+        if not isinstance(added, dict):  # the older layout has two more files
+            config |= read_json(path / "special_tokens_map.json", optional=True)
+            ids = read_json(path / "added_tokens.json", optional=True)
+            added = {str(token): {"content": text} for text, token in ids.items()}
+        self.added = {
+            int(key): token
+            for key, token in added.items()
+            if key.isdecimal() and isinstance(token, dict) and _text(token)
+        }
+
+        defaults = _DEFAULT_TOKENS.get(self.tokenizer_class, {})
+        named = {f"{name}_token": text for name, text in defaults.items()}
+        named |= {key: value for key, value in config.items() if key.endswith("_token")}
+        extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+        if isinstance(extra, dict):
+            named |= extra
+        self.variables = {key: text for key, value in named.items() if (text := _text(value))}
+        unnamed = map(_text, extra) if isinstance(extra, list) else ()
+        self.special = [*self.variables.values(), *filter(None, unnamed)]
+
+
+def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
+    """The tokenizer in the JSON file `path`, its chat template if any, and its end token."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    _check_size(path, _limits.TOKENIZER_BYTES)
+    folder = _Folder(path.parent)
+    arguments = {
+        "path": str(path.absolute()),
+        "tokenizer_class": folder.tokenizer_class,
+        "options": {key: folder.config.get(key) for key in ("add_prefix_space", "legacy")},
+        "added": [token for _, token in sorted(folder.added.items())],
+        "special": folder.special,
+        "qwen2_pattern": PRE_TOKENIZERS["qwen2"].patterns[0],
+    }
+    sandbox = Sandbox(
+        "json_tokenizer",
+        "JsonTokenizer",
+        arguments,
+        seconds=_limits.TOKENIZER_LOAD_SECONDS,
+        memory=_limits.TOKENIZER_MEMORY,
+    )
+    source = _find_template(path.parent, folder.config)
+    template = ChatTemplate(source, folder.variables, llama_cpp=False) if source else None
+    return sandbox, template, read_end_tokens(path)
+
+
+def read_end_tokens(path: Path) -> set[int]:
+    """The id of `eos_token` in the tokenizer at `path`, found without the tokenizers library.
+
+    The set is empty if the files are missing or damaged, since a model runs on ids without them.
+    """
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+        folder = _Folder(path.parent)
+        text = folder.variables["eos_token"]
+        ids = {token for token, added in folder.added.items() if added["content"] == text}
+        return ids or _search_tokenizer(path, text)
+    return set()
+
+
+def _search_tokenizer(path: Path, text: str) -> set[int]:
+    """Finds one token's id without parsing the vocabulary and merges, which can take seconds."""
+    _check_size(path, _limits.TOKENIZER_BYTES)
+    data = path.read_bytes()
+    if start := re.search(rb'"added_tokens"\s*:\s*', data):
+        rest = data[start.end() : start.end() + _ADDED_TOKENS_BYTES].decode(errors="replace")
+        added, _ = json.JSONDecoder().raw_decode(rest)
+        if ids := {int(token["id"]) for token in added if token["content"] == text}:
+            return ids
+    keys = (re.escape(json.dumps(text, ensure_ascii=flag).encode()) for flag in (False, True))
+    entry = re.search(rb"(?:%s)\s*:\s*(\d+)" % b"|".join(keys), data)
+    return {int(entry[1])} if entry else set()
+
+
+def _choose_class(config: dict[str, Any], model: dict[str, Any]) -> str:
+    """The class that AutoTokenizer would use, or "" for the one that takes the file as it is."""
+    model_type = str(model.get("model_type"))
+    named = config.get("tokenizer_class") or model.get("tokenizer_class")
+    if model_type == "mistral":
+        return ""
+    if model_type == "qwen2" or not named:
+        return _CLASS_OF_MODEL.get(model_type, "")
+    return str(named).removesuffix("Fast")
+
+
+def _find_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (file := folder / "chat_template.jinja").is_file():
+        _check_size(file, _limits.TEMPLATE_BYTES)
+        try:
+            return file.read_text("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise file_error(file, f"not valid UTF-8, at byte {error.start + 1}") from None
+    template = config.get("chat_template")
+    if not template:  # multimodal models keep it with their processor
+        template = read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    if isinstance(template, list):
+        entries = (entry for entry in template if isinstance(entry, dict))
+        template = {str(entry.get("name")): entry.get("template") for entry in entries}
+    if isinstance(template, dict):
+        missing = "{{ raise_exception('the model has several, and none is named default') }}"
+        template = template.get("default", missing)
+    return template if isinstance(template, str) else None
+
+
+def _text(token: object) -> str | None:
+    """A token is written as its text, or as an object with the text under "content"."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _check_size(path: Path, limit: int) -> None:
+    if (size := path.stat().st_size) > limit:
+        raise file_error(path, f"it has {size} bytes, and the limit is {limit}")

@@ -1,0 +1,133 @@
+"""A folder's tokenizer files give transformers' tokens."""
+
+import json
+import sys
+
+import pytest
+import tokenizers
+import transformers
+
+from fastq4 import llm
+from fastq4.llm._tokenizer import load_tokenizer
+from support.tiny_models import tiny
+from support.vocabularies import TEXT, VOCAB, chat, sentencepiece, trained, write_folder
+
+EVERY_TOKEN = (
+    "{{ bos_token }}|{{ eos_token }}|{{ unk_token }}|{{ pad_token }}|{{ boi_token }}|"
+    "{{ image_token }}|{{ tools is none }}{{ documents is none }}<new> {{ messages[0].content }}"
+)
+
+
+def like_llama2():
+    """A SentencePiece tokenizer in the layout of Llama 2's tokenizer.json."""
+    texts = sentencepiece({"▁a": 0, "▁▁": 0, "<s": 0})["tokens"]
+    merges = [("▁", "a"), ("▁", "▁"), ("<", "s"), ("<s", ">")]
+    model = tokenizers.models.BPE({t: i for i, t in enumerate(texts)}, merges, byte_fallback=True)
+    tokenizer, steps = tokenizers.Tokenizer(model), tokenizers.normalizers
+    tokenizer.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", None, [("<s>", 1)]
+    )
+    tokenizer.add_special_tokens(texts[:3])
+    return tokenizer
+
+
+def splitting_digits():
+    tokenizer, steps = tokenizers.Tokenizer.from_str(trained().to_str()), tokenizers.pre_tokenizers
+    tokenizer.pre_tokenizer = steps.Sequence([steps.Digits(True), tokenizer.pre_tokenizer])
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("model_type", "make", "config"),
+    [
+        (
+            "llama",
+            splitting_digits,
+            {"tokenizer_class": "PreTrainedTokenizerFast", "boi_token": "<i>"},
+        ),
+        ("llama", splitting_digits, {"tokenizer_class": "GPT2Tokenizer"}),
+        ("llama", splitting_digits, {"tokenizer_class": "LlamaTokenizerFast", "unk_token": None}),
+        ("qwen2", trained, {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("qwen3", trained, {"extra_special_tokens": {"image_token": "<new>"}}),
+        ("llama", trained, {"added_tokens_decoder": {VOCAB: {"content": "<new>", "rstrip": True}}}),
+        ("llama", trained, {"additional_special_tokens": ["<new>"]}),
+        ("llama", like_llama2, {"tokenizer_class": "LlamaTokenizer"}),
+        ("llama", like_llama2, {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
+        ("llama", like_llama2, {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
+        ("mistral", like_llama2, {"tokenizer_class": "LlamaTokenizer"}),
+    ],
+)
+def test_the_tokens_are_transformers(model_type, make, config, tmp_path):
+    write_folder(tmp_path, EVERY_TOKEN, make(), **config)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "special_tokens_map.json").write_text(
+        json.dumps({"pad_token": {"content": "</s>"}})
+    )
+    tokenizer, peer = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    text = f" a {TEXT} e\u0301    1"
+    assert tokenizer.encode(f"{text}</s>a") == peer.encode(f"{text}</s>a")
+    expected = peer.apply_chat_template(chat(text), add_generation_prompt=True, return_dict=False)
+    assert tokenizer.encode_chat(chat(text)) == expected
+    assert tokenizer.decode(expected) == peer.decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_marker_in_a_message_gets_no_space_prefix(normalized, tmp_path):
+    tokenizer = like_llama2()
+    tokenizer.add_special_tokens([tokenizers.AddedToken("</s>", normalized=normalized)])
+    template = "<s>{{ messages[0].content }}"
+    write_folder(tmp_path, template, tokenizer, tokenizer_class="LlamaTokenizer")
+    ours = load_tokenizer(tmp_path)
+    ids = ours.encode_chat(chat("a</s> a<s>"))  # merges could rebuild the <s>
+    assert "|".join(map(tokenizer.id_to_token, ids)) == "<s>|a|<|/|s|>|▁a|<|s|>"
+    assert ours.encode("a</s>") == [1, tokenizer.token_to_id("▁a"), 2]
+
+
+def test_streaming_keeps_characters_whole(tmp_path):
+    tokenizer = load_tokenizer(write_folder(tmp_path))
+    ids = tokenizer.encode(TEXT)
+    pieces = list(tokenizer.stream(ids))
+    assert "".join(pieces) == TEXT and "🦙" in pieces and len(pieces) < len(ids)
+    assert list(tokenizer.stream(ids[:-2]))[-1] == "\N{REPLACEMENT CHARACTER}"
+
+
+def test_where_a_folder_keeps_its_template(tmp_path):
+    def template():
+        return load_tokenizer(tmp_path).template
+
+    write_folder(tmp_path, None)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "a"}))
+    assert template().source == "a"
+    named = [{"name": "tool_use", "template": "b"}, {"name": "default", "template": "c"}]
+    write_folder(tmp_path, named)
+    assert template().source == "c"
+    write_folder(tmp_path, named[:1])
+    with pytest.raises(ValueError, match="none is named default"):
+        template().render(chat("x"))
+    (tmp_path / "chat_template.jinja").write_bytes("\ufeffé\r\nd\r\n".encode())
+    assert template().render(chat("x")) == ["é\nd"]
+    (tmp_path / "chat_template.jinja").write_bytes(b"caf\xe9")
+    with pytest.raises(ValueError, match=r"chat_template\.jinja: not valid UTF-8"):
+        template()
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"eos_token": "<s>"}, {1, 2}),
+        (
+            {"eos_token": {"content": "<x>"}, "added_tokens_decoder": {7: {"content": "<x>"}}},
+            {2, 7},
+        ),
+        ({"eos_token": "Ċ"}, {2, trained().token_to_id("Ċ")}),  # not an added token
+        ({"eos_token": "<missing>"}, {2}),
+    ],
+)
+def test_a_model_stops_at_its_tokenizers_end_token(config, expected, tmp_path, monkeypatch):
+    write_folder(tiny("llama").write_folder(tmp_path), **config)
+    for package in ("tokenizers", "jinja2"):
+        monkeypatch.setitem(sys.modules, package, None)
+    assert llm.load(tmp_path).end_tokens == expected
+    (tmp_path / "tokenizer_config.json").write_text("version https://git-lfs")
+    assert llm.load(tmp_path).end_tokens == {2}
