@@ -1,13 +1,15 @@
-# Compiles the CPU kernels once for each instruction set and format, each with its set's own flags.
+# Compiles the CPU kernels: one object file for each pair of an instruction set and a format, with
+# that set's compiler flags.
 
 set(format_list ${fastq4_root}/csrc/formats/formats.def)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${format_list})
-if(NOT DEFINED FASTQ4_FORMATS) # the emulated sets' runner may have only a sample
+if(NOT DEFINED FASTQ4_FORMATS) # the tests of emulated sets may build only some formats
   file(STRINGS ${format_list} FASTQ4_FORMATS REGEX "^FQ_FORMAT")
   list(TRANSFORM FASTQ4_FORMATS REPLACE "^FQ_FORMAT\\((.*)\\)$" "\\1")
 endif()
 
-# fastq4_add_isa(NAME FLAGS...) builds csrc/cpu/isa/NAME.h into the core, if the toolchain can.
+# fastq4_add_isa(NAME FLAGS...) adds the kernels of csrc/cpu/isa/NAME.h to fastq4_core. If the
+# toolchain cannot compile them, they are left out with a warning (an error with FASTQ4_WERROR).
 # FASTQ4_FLAGS_FOR_<NAME>, if it is set, replaces the flags.
 function(fastq4_add_isa isa)
   set(flags ${ARGN})
@@ -54,9 +56,9 @@ function(fastq4_add_isa isa)
       set_target_properties(${target} PROPERTIES FASTQ4_UNSANITIZED ON)
     endif()
     target_compile_definitions(${target} PRIVATE FQ_ISA=${isa})
-    # Vector arguments never cross a real call, so notes about their ABI do not apply.
+    # SIMD values are passed only within one object file, so warnings about their ABI do not apply.
     target_compile_options(${target} PRIVATE ${flags} -Wno-psabi)
-    # On Arm, GCC schedules before it allocates registers, and then spills.
+    # On Arm, GCC's scheduling pass before register allocation makes the tiles spill.
     target_compile_options(${target} PRIVATE $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
     target_sources(fastq4_core PRIVATE $<TARGET_OBJECTS:${target}>)
   endforeach()

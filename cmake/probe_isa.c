@@ -2,9 +2,10 @@
 #include "cpu/simd.h"
 
 void probe(float *y, const uint8_t *bytes) {
-  dot sum = dot_add(dot_begin(0), repeat_bytes(bytes), repeat_bytes(bytes + 16));
+  dot sum = dot_add(dot_begin(0), broadcast_bytes(bytes), broadcast_bytes(bytes + 16));
 #ifdef HAS_MATRIX_PRODUCT
-  sum = add_matrix_product(sum, repeat_bytes(bytes), repeat_bytes(bytes + 32));
+  sum = add_matrix_product(sum, broadcast_bytes(bytes), broadcast_bytes(bytes + 32));
 #endif
-  store(y, multiply_add(to_floats(dot_end(sum, dot_factor(1))), load_as(FQ_F16, bytes), load(y)));
+  store(y, multiply_add(to_floats(dot_finish(sum, dot_multiplier(1))), load_as(FQ_F16, bytes),
+                        load(y)));
 }

@@ -1,19 +1,20 @@
-/* Rows of a quantized format, to and from floats. */
+/* Decodes and encodes the rows of a quantized format, using the functions in its header. */
 #pragma once
 
 enum {
   BLOCK_WEIGHTS = BLOCK_GROUPS * FQ_GROUP,
   BLOCK_BYTES = sizeof(block),
-  RAGGED_ROWS = false,
+  HAS_PARTIAL_BLOCKS = false,
   HAS_BIAS = (TRAITS & BIASED) != 0,
-  CODES_ALTERNATE = (TRAITS & ALTERNATING) != 0,
-  HAS_HALVES = (TRAITS & SCALED_HALVES) != 0,
+  CODES_INTERLEAVED = (TRAITS & INTERLEAVED) != 0,
+  HAS_SUBSCALES = (TRAITS & SUBSCALED) != 0,
 };
 
 #ifdef LEVELS
 enum { HAS_LEVELS = true };
 
-INLINE vu level_codes(void) { return byte_table((const int8_t[])LEVELS, code_offset(0)); }
+/* The format's levels plus its zero point, as a lookup table of unsigned bytes. */
+INLINE vu level_codes(void) { return byte_table((const int8_t[])LEVELS, zero_point(0)); }
 #else
 enum { HAS_LEVELS = false };
 
@@ -22,7 +23,7 @@ INLINE vu level_codes(void) { return (vu){0}; }
 
 INLINE bool is_packed(const fq_matrix *w) { return w->packed; }
 
-/* A cursor on the first block of `row`; across rows, on LANES rows from there. */
+/* Returns a cursor at the first block of `row`. ACROSS_ROWS, it covers LANES rows from there. */
 INLINE cursor open_rows(const fq_matrix *w, int64_t row, layout layout, direction direction) {
   cursor at = {.layout = layout, .direction = direction, .block_bytes = BLOCK_BYTES};
   row += w->first_row;
@@ -30,12 +31,12 @@ INLINE cursor open_rows(const fq_matrix *w, int64_t row, layout layout, directio
     at.row_in_panel = row & (FQ_PANEL_ROWS - 1);
     row -= at.row_in_panel;
   }
-  at.data = (plane){w->data + row * w->row_bytes, w->row_bytes};
+  at.data = (row_pointer){w->data + row * w->row_bytes, w->row_bytes};
   if (SCALING == FQ_GROUP_SCALES) {
     int group_log2 = __builtin_ctzll((uint64_t)w->group_size);
     int64_t stride = (w->cols >> group_log2) * fq_type_size(w->scale_type);
-    at.scales = (plane){w->scales + row * stride, stride};
-    at.biases = (plane){w->biases + row * stride, stride};
+    at.scales = (row_pointer){w->scales + row * stride, stride};
+    at.biases = (row_pointer){w->biases + row * stride, stride};
     at.scale_type = w->scale_type;
     at.blocks_per_scale_log2 = group_log2 - __builtin_ctz(BLOCK_WEIGHTS);
   }
@@ -44,38 +45,41 @@ INLINE cursor open_rows(const fq_matrix *w, int64_t row, layout layout, directio
   return at;
 }
 
-/* Whether the cursor's block has another scale than the block before it. */
+/* True if the cursor's block does not share its scale with the previous block. */
 INLINE bool starts_scale(cursor at) {
   return SCALING != FQ_GROUP_SCALES || (at.block & ((1 << at.blocks_per_scale_log2) - 1)) == 0;
 }
 
-/* Products fold the code offset into a bias, which saves an operation. That is exact too, but a
- * zero may come out with the other sign, so `signed_zeros` asks for the format's own formula. A
- * scale of one byte is a power of two so large that the bias could overflow. */
+/* Decodes one group to floats.
+ *
+ * Products compute code * scale - zero_point * scale, which is one FMA and is exact. It may
+ * change the sign of a zero, so `signed_zeros` selects the format's own formula, (code -
+ * zero_point) * scale. That formula is also used where the scale is a one-byte exponent (MXFP4),
+ * because there zero_point * scale could overflow. */
 INLINE void decode_group(cursor at, int group, int64_t count, bool signed_zeros,
-                         vf values[GROUP_VECTORS]) {
-  const bool folds = HAS_BIAS || (!signed_zeros && ((fq_run_of_fields[])FIELDS)[0].width > 1);
-  const int parts = GROUP_VECTORS / 2;
-  const float offset = (float)code_offset(group);
-  scaling by = decode_scaling(at, group);
+                         vf values[GROUP_REGISTERS]) {
+  const bool uses_fma = HAS_BIAS || (!signed_zeros && ((fq_run_of_fields[])FIELDS)[0].width > 1);
+  const int parts = GROUP_REGISTERS / 2;
+  const float zero = (float)zero_point(group);
+  scaling scales = decode_scaling(at, group);
   codes code = decode_codes(at, group);
   if (HAS_LEVELS)
     code = (codes){shuffle_bytes(level_codes(), code.low), shuffle_bytes(level_codes(), code.high)};
-  if (CODES_ALTERNATE)
+  if (CODES_INTERLEAVED)
     code =
         (codes){interleave_bytes(code.low, code.high, 0), interleave_bytes(code.low, code.high, 1)};
-  EACH(i, GROUP_VECTORS) {
-    vf scale = HAS_HALVES ? by.scale * to_floats(by.halves[i / parts]) : by.scale;
+  EACH(i, GROUP_REGISTERS) {
+    vf scale = HAS_SUBSCALES ? scales.scale * to_floats(scales.subscales[i / parts]) : scales.scale;
     vf level = to_floats(widen_bytes(i < parts ? code.low : code.high, i % parts));
-    values[i] = folds ? multiply_add(level, scale, HAS_BIAS ? by.bias : scale * -offset)
-                      : (level - offset) * scale;
+    values[i] = uses_fma ? multiply_add(level, scale, HAS_BIAS ? scales.bias : scale * -zero)
+                         : (level - zero) * scale;
   }
 }
 
 static bool encode_row(const fq_matrix *w, int64_t row, const float *x) {
   cursor at = open_rows(w, row, IN_PLACE, ALONG_ROW);
-  destination to = {(uint8_t *)at.data.start, (uint8_t *)at.scales.start,
-                    (uint8_t *)at.biases.start};
+  encoder_output to = {(uint8_t *)at.data.start, (uint8_t *)at.scales.start,
+                       (uint8_t *)at.biases.start};
   int64_t blocks = (int64_t)1 << at.blocks_per_scale_log2, cols = w->cols;
   bool fits = true;
   for (int64_t col = 0; col < cols; col += blocks * BLOCK_WEIGHTS) {

@@ -1,4 +1,5 @@
-/* The kernels that know no format. The build compiles this once for each instruction set. */
+/* The table of the kernels that do not depend on a weight format. The build compiles this file
+ * once for each instruction set. */
 #include "cpu/kernels.h"
 #include "cpu/simd.h"
 
@@ -11,7 +12,7 @@
 #include "formats/formats.def"
 #undef FQ_FORMAT
 
-_Static_assert((int)STREAM_VECTORS <= (int)FQ_MAX_STREAM_VECTORS, "");
+_Static_assert((int)STREAM_VECTORS <= (int)FQ_MAX_STREAM_VECTORS, "raise FQ_MAX_STREAM_VECTORS");
 
 const fq_kernels FQ_KERNELS(FQ_ISA, common) = {
 #define FQ_FORMAT(name) .formats[FQ_FORMAT_##name] = &FQ_KERNELS(FQ_ISA, name),

@@ -1,8 +1,14 @@
-/* Kernels that make one pass over their data: activations, norms, rotations and conversions. */
+/* Kernels that stream through their data: activation functions, norms, RoPE and conversions.
+ *
+ *   for each LANES elements, and then once for the remainder, padded with zeros
+ *     y[i : i + n] = f(x[i : i + n])
+ *
+ * The remainder uses the same instructions, so an element's bits do not depend on its position. */
 #pragma once
 
-/* Runs `statement` for each register's worth of `count` elements: `n` of them, from index `i`. */
-#define FOR_EACH_VECTOR(count, statement)                                                          \
+/* Runs `statement` over `count` elements, one register at a time. The statement sees the first
+ * index as `i` and the number of elements as `n`. */
+#define FOR_EACH_REGISTER(count, statement)                                                        \
   do {                                                                                             \
     int64_t i = 0;                                                                                 \
     for (const int64_t n = LANES; i + LANES <= (count); i += LANES)                                \
@@ -12,10 +18,10 @@
       statement;                                                                                   \
   } while (0)
 
-/* x * sigmoid(z), from an exponential that cannot overflow. */
+/* x * sigmoid(z), computed from exp(-|z|), which cannot overflow. */
 INLINE vf times_sigmoid(vf x, vf z) {
-  vf decay = exp_nonpositive(-magnitude(z));
-  return choose(z < 0, x * decay, x) / (1 + decay);
+  vf decay = exp_nonpositive(-abs_floats(z));
+  return blend(z < 0, x * decay, x) / (1 + decay);
 }
 
 INLINE vf activate(fq_activation activation, vf x) {
@@ -23,12 +29,12 @@ INLINE vf activate(fq_activation activation, vf x) {
     return times_sigmoid(x, x);
   if (activation == FQ_GELU_TANH) /* (1 + tanh(u)) / 2 = sigmoid(2u) */
     return times_sigmoid(x, x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
-  return choose(x < 0, splat(0), x * x);
+  return blend(x < 0, splat(0), x * x);
 }
 
 INLINE void gate_with(fq_activation activation, const float *gate, const float *up, float *y,
                       int64_t count) {
-  FOR_EACH_VECTOR(
+  FOR_EACH_REGISTER(
       count,
       store_part(y + i, activate(activation, load_part(gate + i, n)) * load_part(up + i, n), n));
 }
@@ -43,22 +49,23 @@ static void gate(fq_activation activation, const float *gate, const float *up, f
 }
 
 static void add(const float *a, const float *b, float *y, int64_t count) {
-  FOR_EACH_VECTOR(count, store_part(y + i, load_part(a + i, n) + load_part(b + i, n), n));
+  FOR_EACH_REGISTER(count, store_part(y + i, load_part(a + i, n) + load_part(b + i, n), n));
 }
 
 static void multiply(const float *a, const float *b, float *y, int64_t count) {
-  FOR_EACH_VECTOR(count, store_part(y + i, load_part(a + i, n) * load_part(b + i, n), n));
+  FOR_EACH_REGISTER(count, store_part(y + i, load_part(a + i, n) * load_part(b + i, n), n));
 }
 
 static void scale(const float *x, float factor, float *y, int64_t count) {
-  FOR_EACH_VECTOR(count, store_part(y + i, load_part(x + i, n) * factor, n));
+  FOR_EACH_REGISTER(count, store_part(y + i, load_part(x + i, n) * factor, n));
 }
 
 static void rms_norm(const float *x, const float *weight, double eps, float *y, int64_t count) {
   vf squares = {0};
-  FOR_EACH_VECTOR(count, squares = multiply_add(load_part(x + i, n), load_part(x + i, n), squares));
+  FOR_EACH_REGISTER(count,
+                    squares = multiply_add(load_part(x + i, n), load_part(x + i, n), squares));
   double sum = sum_lanes(squares);
-  if (!(sum > 1e-20 && sum < 1e38)) { /* float32 squares may have vanished or overflowed */
+  if (!(sum > 1e-20 && sum < 1e38)) { /* the float32 squares may have underflowed or overflowed */
     sum = 0;
     for (int64_t i = 0; i < count; i++)
       sum += (double)x[i] * x[i];
@@ -69,13 +76,14 @@ static void rms_norm(const float *x, const float *weight, double eps, float *y, 
   }
   float factor = (float)(1 / sqrt(sum / (double)count + eps));
   if (weight)
-    FOR_EACH_VECTOR(count,
-                    store_part(y + i, load_part(x + i, n) * factor * load_part(weight + i, n), n));
+    FOR_EACH_REGISTER(
+        count, store_part(y + i, load_part(x + i, n) * factor * load_part(weight + i, n), n));
   else
     scale(x, factor, y, count);
 }
 
-/* `turns` are fractions of a circle, within [-1/2, 1/2]. The arrays are padded to whole groups. */
+/* `turns` are angles divided by 2 pi, in [-1/2, 1/2]. The arrays are padded to a multiple of
+ * FQ_GROUP. Each angle is reduced to the nearest quarter turn, and the rest uses Taylor series. */
 static void cosines_and_sines(const float *turns, float *cosines, float *sines, int64_t count) {
   for (int64_t i = 0; i < count; i += LANES) {
     vf turn = load_part(turns + i, count - i);
@@ -84,9 +92,9 @@ static void cosines_and_sines(const float *turns, float *cosines, float *sines, 
     vf sine = a + a * a2 * (-1 / 6.f + a2 * (1 / 120.f + a2 * (-1 / 5040.f + a2 * (1 / 362880.f))));
     vf cosine = 1 + a2 * (-0.5f + a2 * (1 / 24.f + a2 * (-1 / 720.f + a2 * (1 / 40320.f))));
     vi odd = (quarter & 1) != 0, opposite = (quarter & 2) != 0;
-    vf c = choose(odd, -sine, cosine), s = choose(odd, cosine, sine);
-    store(cosines + i, choose(opposite, -c, c));
-    store(sines + i, choose(opposite, -s, s));
+    vf c = blend(odd, -sine, cosine), s = blend(odd, cosine, sine);
+    store(cosines + i, blend(opposite, -c, c));
+    store(sines + i, blend(opposite, -s, s));
   }
 }
 
@@ -96,12 +104,12 @@ INLINE void rotate_halves(const float *x, vf cosine, vf sine, float *y, int64_t 
   store_part(y + pairs, second * cosine + first * sine, n);
 }
 
-/* Each lane's partner is its neighbour. `sine` is negated for the first of each pair. */
+/* Rotates pairs of adjacent lanes. The caller has negated `sine` in the first lane of each pair. */
 INLINE vf rotate_neighbours(vf x, vf cosine, vf sine) {
   return x * cosine + (vf)swap_lanes((vi)x, 1) * sine;
 }
 
-INLINE vf repeat_each(const float *values) {
+INLINE vf duplicate_each(const float *values) {
   vf twice = {0};
   EACH(lane, LANES) {
     twice[lane] = values[lane / 2];
@@ -114,24 +122,24 @@ static void rotate(const float *x, const float *cosines, const float *sines, boo
   const int64_t dim = 2 * pairs;
   if (!interleaved) {
     for (int64_t at = 0; at < heads * dim; at += dim)
-      FOR_EACH_VECTOR(pairs, rotate_halves(x + at + i, load(cosines + i), load(sines + i),
-                                           y + at + i, pairs, n));
+      FOR_EACH_REGISTER(pairs, rotate_halves(x + at + i, load(cosines + i), load(sines + i),
+                                             y + at + i, pairs, n));
     return;
   }
   const vf signs = to_floats((vi)lane_numbers() % 2 * 2 - 1);
   for (int64_t i = 0; i < dim; i += LANES) {
-    vf cosine = repeat_each(cosines + i / 2), sine = repeat_each(sines + i / 2) * signs;
+    vf cosine = duplicate_each(cosines + i / 2), sine = duplicate_each(sines + i / 2) * signs;
     for (int64_t at = i; at < heads * dim; at += dim)
       store_part(y + at, rotate_neighbours(load_part(x + at, dim - i), cosine, sine), dim - i);
   }
 }
 
 INLINE void convert_as(const uint8_t *x, fq_type from, uint8_t *y, fq_type to, int64_t count) {
-  FOR_EACH_VECTOR(count, store_part_as(to, y + i * fq_type_size(to),
-                                       load_part_as(from, x + i * fq_type_size(from), n), n));
+  FOR_EACH_REGISTER(count, store_part_as(to, y + i * fq_type_size(to),
+                                         load_part_as(from, x + i * fq_type_size(from), n), n));
 }
 
-/* Each type is float32 or float16. */
+/* `from` and `to` are each FQ_F32 or FQ_F16. */
 static void convert(const void *x, fq_type from, void *y, fq_type to, int64_t count) {
   if (from == to)
     memcpy(y, x, (size_t)count * (size_t)fq_type_size(to));
@@ -143,7 +151,7 @@ static void convert(const void *x, fq_type from, void *y, fq_type to, int64_t co
 
 static void quantize_q8(const float *x, int8_t *values, float *scales, int64_t groups) {
   for (int64_t g = 0; g < groups; g++) {
-    vi ints[GROUP_VECTORS];
+    vi ints[GROUP_REGISTERS];
     scales[g] = round_group(x + g * FQ_GROUP, ints);
     store_group_bytes(values + g * FQ_GROUP, ints);
   }

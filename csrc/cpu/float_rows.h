@@ -1,17 +1,26 @@
-/* Kernels that decode rows to floats as they go: for any format, with float activations. */
+/* Kernels for one vector of float activations, in any format. They decode weights to floats in
+ * registers. `decode_row` only stores those floats; the other two are:
+ *
+ *   dot_rows (w @ x)                             add_rows (a @ w)
+ *     for each 4 rows                              for each 4 listed rows
+ *       for each FQ_DOT_COLS columns                 for each block, and each group in it
+ *         for each block, and each group in it         for each of the 4 rows
+ *           partial[row] += x * decode(row)              sums += a[row] * decode(row)
+ *         sums[row] += sum of partial[row]'s lanes
+ */
 #pragma once
 
-enum { DOT_ROWS = 4, WHOLE = BLOCK_WEIGHTS };
+enum { DOT_ROWS = 4 };
 
-/* Each kernel is built twice, so that the layout is a constant in its loops. */
+/* Compiles a kernel once for each layout, so that the layout is a constant in its loops. */
 #define FOR_LAYOUT(kernel, w, ...)                                                                 \
   (is_packed(w) ? kernel(PACKED, w, __VA_ARGS__) : kernel(IN_PLACE, w, __VA_ARGS__))
 
 INLINE void decode_block(cursor at, int64_t count, float scale, float *y) {
   KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++) {
-    vf values[GROUP_VECTORS];
+    vf values[GROUP_REGISTERS];
     decode_group(at, group, count, true, values);
-    EACH(i, GROUP_VECTORS) {
+    EACH(i, GROUP_REGISTERS) {
       int col = group * FQ_GROUP + i * LANES;
       if (col < count)
         store_part(y + col, values[i] * scale, count - col);
@@ -22,12 +31,12 @@ INLINE void decode_block(cursor at, int64_t count, float scale, float *y) {
 INLINE void decode_row_as(layout layout, const fq_matrix *w, int64_t row, int64_t col, int64_t cols,
                           float scale, float *y, uintptr_t ahead) {
   cursor at = open_rows(w, row, layout, ALONG_ROW);
-  for (at.block = col / WHOLE; cols >= WHOLE; at.block++, cols -= WHOLE, y += WHOLE) {
+  for (at.block = col / BLOCK_WEIGHTS; cols >= BLOCK_WEIGHTS; at.block++, cols -= BLOCK_WEIGHTS, y += BLOCK_WEIGHTS) {
     prefetch(ahead, BLOCK_BYTES);
     ahead += BLOCK_BYTES;
-    decode_block(at, WHOLE, scale, y);
+    decode_block(at, BLOCK_WEIGHTS, scale, y);
   }
-  if (RAGGED_ROWS && cols > 0)
+  if (HAS_PARTIAL_BLOCKS && cols > 0)
     decode_block(at, cols, scale, y);
 }
 
@@ -42,21 +51,21 @@ static void decode_row(const fq_matrix *w, int64_t row, int64_t col, int64_t col
 INLINE void add_block(layout layout, const cursor *rows, const float *factors, int row_count, int64_t block,
                       int64_t count, float *sums) {
   KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++, sums += FQ_GROUP) {
-    vf totals[GROUP_VECTORS], values[GROUP_VECTORS];
-    EACH(i, GROUP_VECTORS) { totals[i] = load(sums + i * LANES); }
+    vf accumulators[GROUP_REGISTERS], values[GROUP_REGISTERS];
+    EACH(i, GROUP_REGISTERS) { accumulators[i] = load(sums + i * LANES); }
     EACH(r, row_count) {
-      cursor at = known_to_be(rows[r], layout, ALONG_ROW);
+      cursor at = with_constants(rows[r], layout, ALONG_ROW);
       at.block = block;
       decode_group(at, group, count, false, values);
-      EACH(i, GROUP_VECTORS) {
-        totals[i] = multiply_add(splat(factors[r]), values[i], totals[i]);
+      EACH(i, GROUP_REGISTERS) {
+        accumulators[i] = multiply_add(splat(factors[r]), values[i], accumulators[i]);
       }
     }
-    EACH(i, GROUP_VECTORS) { store(sums + i * LANES, totals[i]); }
+    EACH(i, GROUP_REGISTERS) { store(sums + i * LANES, accumulators[i]); }
   }
 }
 
-/* Adds `row_count` rows, and meanwhile prefetches the same columns of the rows in `next`. */
+/* Adds `row_count` rows, and prefetches the same columns of the rows listed in `next`. */
 INLINE void add_some_rows(layout layout, const fq_matrix *w, const int64_t *rows,
                           const int64_t *next, const float *factors, int row_count, int64_t col,
                           int64_t cols, float *sums) {
@@ -68,17 +77,17 @@ INLINE void add_some_rows(layout layout, const fq_matrix *w, const int64_t *rows
     factor[r] = factors[r];
     cursor upcoming = open_rows(w, next[r], layout, ALONG_ROW);
     ahead[r] = (uintptr_t)upcoming.data.start;
-    if (layout == PACKED) /* a panel's rows share its lines, so each fetches part of the next */
+    if (layout == PACKED) /* a panel's rows share cache lines, so each prefetches part of the next panel */
       ahead[r] += (uintptr_t)(FQ_PANEL_ROWS * w->row_bytes + upcoming.row_in_panel * BLOCK_BYTES);
   }
-  int64_t block = col / WHOLE, step = BLOCK_BYTES * (layout == PACKED ? FQ_PANEL_ROWS : 1);
-  for (; cols >= WHOLE; block++, cols -= WHOLE, sums += WHOLE) {
+  int64_t block = col / BLOCK_WEIGHTS, step = BLOCK_BYTES * (layout == PACKED ? FQ_PANEL_ROWS : 1);
+  for (; cols >= BLOCK_WEIGHTS; block++, cols -= BLOCK_WEIGHTS, sums += BLOCK_WEIGHTS) {
     EACH(r, row_count) {
       prefetch(ahead[r] + (uintptr_t)(block * step), BLOCK_BYTES);
     }
-    add_block(layout, at, factor, row_count, block, WHOLE, sums);
+    add_block(layout, at, factor, row_count, block, BLOCK_WEIGHTS, sums);
   }
-  if (RAGGED_ROWS && cols > 0)
+  if (HAS_PARTIAL_BLOCKS && cols > 0)
     add_block(layout, at, factor, row_count, block, cols, sums);
 }
 
@@ -100,17 +109,17 @@ static void add_rows(const fq_matrix *w, const int64_t *rows, const float *facto
 }
 
 INLINE void dot_block(layout layout, const cursor *rows, int64_t block, int64_t count, const float *x,
-                      vf totals[DOT_ROWS]) {
+                      vf accumulators[DOT_ROWS]) {
   KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++) {
     EACH(r, DOT_ROWS) {
-      cursor at = known_to_be(rows[r], layout, ALONG_ROW);
+      cursor at = with_constants(rows[r], layout, ALONG_ROW);
       at.block = block;
-      vf values[GROUP_VECTORS];
+      vf values[GROUP_REGISTERS];
       decode_group(at, group, count, false, values);
-      EACH(i, GROUP_VECTORS) {
+      EACH(i, GROUP_REGISTERS) {
         int col = group * FQ_GROUP + i * LANES;
         if (col < count)
-          totals[r] = multiply_add(load_part(x + col, count - col), values[i], totals[r]);
+          accumulators[r] = multiply_add(load_part(x + col, count - col), values[i], accumulators[r]);
       }
     }
   }
@@ -130,14 +139,14 @@ INLINE void dot_rows_as(layout layout, const fq_matrix *w, int64_t row, int64_t 
     memcpy(&total, sums + done, sizeof total);
     for (int64_t first = 0; first < cols; first += FQ_DOT_COLS) {
       vf partial[DOT_ROWS] = {0};
-      int64_t end = fq_min(first + FQ_DOT_COLS, cols), block = first / WHOLE;
-      for (; block < end / WHOLE; block++, ahead += DOT_ROWS * BLOCK_BYTES) {
+      int64_t end = fq_min(first + FQ_DOT_COLS, cols), block = first / BLOCK_WEIGHTS;
+      for (; block < end / BLOCK_WEIGHTS; block++, ahead += DOT_ROWS * BLOCK_BYTES) {
         prefetch(ahead, DOT_ROWS * BLOCK_BYTES);
-        dot_block(layout, at, block, WHOLE, x + block * WHOLE, partial);
+        dot_block(layout, at, block, BLOCK_WEIGHTS, x + block * BLOCK_WEIGHTS, partial);
       }
-      if (RAGGED_ROWS && end % WHOLE)
-        dot_block(layout, at, block, end % WHOLE, x + block * WHOLE, partial);
-      total += sum_each(partial[0], partial[1], partial[2], partial[3]);
+      if (HAS_PARTIAL_BLOCKS && end % BLOCK_WEIGHTS)
+        dot_block(layout, at, block, end % BLOCK_WEIGHTS, x + block * BLOCK_WEIGHTS, partial);
+      total += horizontal_sums(partial[0], partial[1], partial[2], partial[3]);
     }
     memcpy(sums + done, &total, sizeof total);
   }

@@ -1,10 +1,19 @@
-/* The two register tiles behind every batched float product, attention included. */
+/* The two register tiles that compute every batched float product, including those of attention.
+ *
+ *   dot_tiles (x @ w.T)                       outer_tiles (x @ w)
+ *     for each 4 rows of w                      for each few vectors
+ *       for each few vectors                      for each few registers of columns
+ *         for each LANES columns                    acc = sums
+ *           acc[v][r] += x[v] * w[r]                for each row r of w
+ *         sums[v][r] += sum of acc's lanes            acc[v] += broadcast(x[v][r]) * w[r]
+ *                                                   sums = acc
+ */
 #pragma once
 
 enum {
   DOT_TILE_ROWS = 4,
   OUTER_TILE_VECTORS = 6,
-  OUTER_MAX_WIDTH = 8, /* in registers; shorter tiles are wider */
+  OUTER_MAX_WIDTH = 8, /* in registers; a tile with fewer vectors is wider */
 };
 
 INLINE const uint8_t *element_at(const void *array, fq_type type, int64_t index) {
@@ -13,15 +22,15 @@ INLINE const uint8_t *element_at(const void *array, fq_type type, int64_t index)
 
 INLINE void dot_step(fq_type type, const uint8_t *const *w, const float *x, int64_t x_stride,
                      int vectors, int64_t col, int64_t count,
-                     vf totals[DOT_TILE_VECTORS][DOT_TILE_ROWS]) {
+                     vf accumulators[DOT_TILE_VECTORS][DOT_TILE_ROWS]) {
   vf activations[DOT_TILE_VECTORS];
   EACH(v, vectors) {
     activations[v] = load_part(x + v * x_stride + col, count);
   }
   EACH(r, DOT_TILE_ROWS) {
-    vf weights = in_register(load_part_as(type, element_at(w[r], type, col), count));
+    vf weights = keep_in_register(load_part_as(type, element_at(w[r], type, col), count));
     EACH(v, vectors) {
-      totals[v][r] = multiply_add(activations[v], weights, totals[v][r]);
+      accumulators[v][r] = multiply_add(activations[v], weights, accumulators[v][r]);
     }
   }
 }
@@ -33,19 +42,20 @@ INLINE void dot_tile(const fq_float_slice *slice, fq_type type, int64_t row, int
   EACH(r, DOT_TILE_ROWS) {
     w[r] = element_at(slice->w, type, fq_min(row + r, slice->rows - 1) * slice->w_stride);
   }
-  vf totals[DOT_TILE_VECTORS][DOT_TILE_ROWS] = {0};
+  vf accumulators[DOT_TILE_VECTORS][DOT_TILE_ROWS] = {0};
   int64_t col = 0;
   for (; col + LANES <= slice->cols; col += LANES, *ahead += ahead_step) {
     prefetch(*ahead, 1);
-    dot_step(type, w, x, slice->x_stride, vectors, col, LANES, totals);
+    dot_step(type, w, x, slice->x_stride, vectors, col, LANES, accumulators);
   }
   if (col < slice->cols)
-    dot_step(type, w, x, slice->x_stride, vectors, col, slice->cols - col, totals);
+    dot_step(type, w, x, slice->x_stride, vectors, col, slice->cols - col, accumulators);
   EACH(v, vectors) {
     float *to = slice->sums + (vector + v) * slice->sums_stride + row;
     four_floats sums;
     memcpy(&sums, to, sizeof sums);
-    sums += sum_each(totals[v][0], totals[v][1], totals[v][2], totals[v][3]);
+    sums += horizontal_sums(accumulators[v][0], accumulators[v][1], accumulators[v][2],
+                            accumulators[v][3]);
     memcpy(to, &sums, sizeof sums);
   }
 }
@@ -57,7 +67,7 @@ INLINE void dot_tiles_of(fq_float_slice slice, fq_type type) {
                                   fq_ceil_div(slice.vectors, DOT_TILE_VECTORS));
   for (int64_t row = 0; row < slice.rows; row += DOT_TILE_ROWS)
     for (int64_t v = 0, count; v < slice.vectors; v += count) {
-      count = even_share(slice.vectors - v, DOT_TILE_VECTORS);
+      count = next_tile_size(slice.vectors - v, DOT_TILE_VECTORS);
       WITH_CONSTANT(n, count, DOT_TILE_VECTORS, dot_tile(&slice, type, row, v, n, &ahead, step))
     }
 }
@@ -69,14 +79,15 @@ static void dot_tiles(const fq_float_slice *slice) {
     dot_tiles_of(*slice, FQ_F32);
 }
 
-/* `width` registers of columns, the last of which holds `count`. */
+/* A tile of `vectors` by `width` registers. `count` is less than LANES only in a last, partial
+ * register, which is a tile of width 1. */
 INLINE void outer_tile(const fq_float_slice *slice, fq_type type, int64_t vector, int vectors,
                        int64_t col, int width, int64_t count) {
   float *sums = slice->sums + vector * slice->sums_stride + col;
-  vf totals[OUTER_TILE_VECTORS][OUTER_MAX_WIDTH];
+  vf accumulators[OUTER_TILE_VECTORS][OUTER_MAX_WIDTH];
   EACH(v, vectors) {
     EACH(i, width) {
-      totals[v][i] = load(sums + v * slice->sums_stride + i * LANES);
+      accumulators[v][i] = load(sums + v * slice->sums_stride + i * LANES);
     }
   }
   const float *x = slice->x + vector * slice->x_stride;
@@ -92,13 +103,13 @@ INLINE void outer_tile(const fq_float_slice *slice, fq_type type, int64_t vector
     EACH(v, vectors) {
       vf factor = splat(x[v * slice->x_stride + r * slice->x_step]);
       EACH(i, width) {
-        totals[v][i] = multiply_add(factor, weights[i], totals[v][i]);
+        accumulators[v][i] = multiply_add(factor, weights[i], accumulators[v][i]);
       }
     }
   }
   EACH(v, vectors) {
     EACH(i, width) {
-      store(sums + v * slice->sums_stride + i * LANES, totals[v][i]);
+      store(sums + v * slice->sums_stride + i * LANES, accumulators[v][i]);
     }
   }
 }
@@ -114,7 +125,7 @@ INLINE void outer_band(const fq_float_slice *slice, fq_type type, int64_t vector
 
 INLINE void outer_tiles_of(fq_float_slice slice, fq_type type) {
   for (int64_t v = 0, count; v < slice.vectors; v += count, slice.ahead = 0) {
-    count = even_share(slice.vectors - v, OUTER_TILE_VECTORS);
+    count = next_tile_size(slice.vectors - v, OUTER_TILE_VECTORS);
     WITH_CONSTANT(n, count, OUTER_TILE_VECTORS, outer_band(&slice, type, v, n))
   }
 }

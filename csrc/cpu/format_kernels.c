@@ -1,4 +1,5 @@
-/* The kernels of one format. The build compiles this once for each instruction set and format. */
+/* The table of one format's kernels. The build compiles this file once for each instruction set
+ * (FQ_ISA) and format (FQ_FORMAT_NAME). formats/formats.def says what a format's header defines. */
 #include "cpu/cursor.h"
 #include "cpu/kernels.h"
 

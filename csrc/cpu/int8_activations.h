@@ -1,40 +1,47 @@
-/* Activations in int8, arranged for a quantized format's kernels. */
+/* Prepares int8 activations for one format's kernels.
+ *
+ *   for each group of 32 activations
+ *     round to int8 with one scale, unless the caller already has
+ *     reorder the values to match the order of the format's codes
+ *     precompute sum(values), times the zero point or for the bias
+ */
 #pragma once
 
 #include "cpu/int8_group.h"
 
-/* The activations that a part covers, times one code. */
+/* code * sum(x), over the activations that `part` covers. */
 INLINE dot dot_with_code(int code, const fq_int8_group *x, int part) {
   dot sum = dot_begin(0);
   EACH(half, 2) {
     if (covers_half(part, half))
-      sum =
-          dot_add(sum, 0x01010101 * (uint32_t)code + (vu){0}, repeat_bytes(x->values + 16 * half));
+      sum = dot_add(sum, 0x01010101 * (uint32_t)code + (vu){0},
+                    broadcast_bytes(x->values + 16 * half));
   }
-  return fold_one_row(0, sum);
+  return reduce_one_row(0, sum);
 }
 
 INLINE void finish_group(fq_int8_group *out, float scale, int64_t index) {
-  if (CODES_ALTERNATE) {
+  if (CODES_INTERLEAVED) {
     byte_pairs pairs;
     memcpy(&pairs, out->values, sizeof pairs);
     store_low_bytes(out->values, pairs);
     store_low_bytes(out->values + 16, pairs >> 8);
   }
   out->scale = scale;
-  /* Codes stay unsigned; their offset enters once, as -offset * sum(x). */
-  int offset = dot_offset((int)(index % BLOCK_GROUPS));
-  if (HAS_START)
-    out->start = dot_opposite(dot_with_code(offset, out, 0));
-  if (HAS_HALVES)
-    out->second_start = dot_opposite(dot_with_code(offset, out, 1));
+  /* Codes stay unsigned. The zero point is applied once, by starting the accumulator at
+   * -zero_point * sum(x). */
+  int zero = dot_zero_point((int)(index % BLOCK_GROUPS));
+  if (HAS_INITIAL_SUM)
+    out->initial = dot_negated(dot_with_code(zero, out, 0));
+  if (HAS_SUBSCALES)
+    out->second_initial = dot_negated(dot_with_code(zero, out, 1));
   if (HAS_BIAS)
-    out->sum = scale * (float)dot_end(dot_with_code(1, out, 0), dot_factor(1))[0];
+    out->scaled_sum = scale * (float)dot_finish(dot_with_code(1, out, 0), dot_multiplier(1))[0];
 }
 
 static void round_activations(const float *x, int64_t groups, fq_int8_group *out) {
   for (int64_t g = 0; g < groups; g++) {
-    vi ints[GROUP_VECTORS];
+    vi ints[GROUP_REGISTERS];
     float scale = round_group(x + g * FQ_GROUP, ints);
     store_group_bytes(out[g].values, ints);
     finish_group(&out[g], scale, g);

@@ -1,22 +1,31 @@
-/* The tile over an unpacked panel for Arm's dot and matrix products. The vectors' activations stay
- * in registers, and the strips pass them one at a time, so that nothing spills. */
+/* The tile over an unpacked panel for Arm's `sdot` and `smmla`. It replaces the generic tile of
+ * int8_tile.h with a loop order that spills no registers. For one group:
+ *
+ *   load every vector's 32 activations into registers
+ *   for each strip
+ *     for each half of the group
+ *       for each vector (or pair of vectors): sums += dot(codes, activations)
+ *     totals[vector][strip] += scaled sums
+ */
 #pragma once
 
 #include "cpu/int8_tile.h"
 
-/* Sums start from the bits of this float, whose last place is 1. A subtraction then makes them
- * floats, at half the cost of a conversion; and loading the start leaves the SIMD units free. */
-#define FLOAT_ORIGIN 0x1.8p23f
+/* Integer accumulators start from the bit pattern of this float, whose ulp is 1. Subtracting it
+ * as a float then converts the sum to float, at half the cost of a conversion instruction. The
+ * constant is loaded from memory each time, because a load does not use the SIMD units. */
+#define MAGIC_FLOAT 0x1.8p23f
 
 INLINE vi begin_sum(void) {
-  static const vf origin = {FLOAT_ORIGIN, FLOAT_ORIGIN, FLOAT_ORIGIN, FLOAT_ORIGIN};
-  return HAS_HALVES ? (vi){0} : (vi)(*(const volatile vf *)&origin);
+  static const vf magic = {MAGIC_FLOAT, MAGIC_FLOAT, MAGIC_FLOAT, MAGIC_FLOAT};
+  return HAS_SUBSCALES ? (vi){0} : (vi)(*(const volatile vf *)&magic);
 }
 
 #ifdef HAS_MATRIX_PRODUCT
-enum { TOGETHER = 2 }; /* vectors; an odd last one is paired with itself */
+enum { VECTORS_PER_SET = 2 }; /* an odd last vector is paired with itself */
 
-/* Words 2k and 2k + 1 become 8 bytes of the strip's first two rows, and 8 of its last two. */
+/* Rearranges codes for `smmla`: words[2k] becomes 8 bytes from each of the strip's first two
+ * rows, and words[2k + 1] the same from its last two rows. */
 INLINE void pair_words(vu words[4]) {
   EACH(k, 2) {
     vu first = zip_words(words[2 * k], words[2 * k + 1], 0);
@@ -25,76 +34,81 @@ INLINE void pair_words(vu words[4]) {
   }
 }
 
-/* Likewise, 8 activations of each of two vectors. */
-INLINE void hold_half(const fq_int8_group *const x[TOGETHER], int half, vu held[TOGETHER]) {
+/* Loads half a group, with 8 activations from each of two vectors in each register. */
+INLINE void load_x_half(const fq_int8_group *const x[VECTORS_PER_SET], int half,
+                        vu x_registers[VECTORS_PER_SET]) {
   EACH(k, 2) {
-    held[k] = zip_pairs(repeat_bytes(x[0]->values + 16 * half),
-                        repeat_bytes(x[1]->values + 16 * half), k);
+    x_registers[k] = zip_pairs(broadcast_bytes(x[0]->values + 16 * half),
+                               broadcast_bytes(x[1]->values + 16 * half), k);
   }
 }
 
-INLINE void add_half(const vu codes[4], const vu held[TOGETHER], vi sums[TOGETHER]) {
+INLINE void add_half(const vu codes[4], const vu x_registers[VECTORS_PER_SET],
+                     vi sums[VECTORS_PER_SET]) {
   EACH(word, 4) {
-    sums[word % 2] = add_matrix_product(sums[word % 2], held[word / 2], codes[word]);
+    sums[word % 2] = add_matrix_product(sums[word % 2], x_registers[word / 2], codes[word]);
   }
 }
 
-/* Back to one row in each lane. */
-INLINE vi sum_of_vector(const vi sums[TOGETHER], int vector) {
+/* Extracts one vector's sums from the 2 x 2 results, with one row in each lane. */
+INLINE vi sum_of_vector(const vi sums[VECTORS_PER_SET], int vector) {
   return (vi)zip_pairs((vu)sums[0], (vu)sums[1], vector);
 }
 #else
-enum { TOGETHER = 1 };
+enum { VECTORS_PER_SET = 1 };
 
 INLINE void pair_words(vu words[4]) {}
 
-INLINE void hold_half(const fq_int8_group *const x[TOGETHER], int half, vu held[TOGETHER]) {
-  held[0] = repeat_bytes(x[0]->values + 16 * half);
+INLINE void load_x_half(const fq_int8_group *const x[VECTORS_PER_SET], int half,
+                        vu x_registers[VECTORS_PER_SET]) {
+  x_registers[0] = broadcast_bytes(x[0]->values + 16 * half);
 }
 
-INLINE void add_half(const vu codes[4], const vu held[TOGETHER], vi sums[TOGETHER]) {
+INLINE void add_half(const vu codes[4], const vu x_registers[VECTORS_PER_SET],
+                     vi sums[VECTORS_PER_SET]) {
   EACH(word, 4) {
-    sums[0] = add_lane_products(sums[0], codes[word], held[0], word);
+    sums[0] = add_lane_products(sums[0], codes[word], x_registers[0], word);
   }
 }
 
-INLINE vi sum_of_vector(const vi sums[TOGETHER], int vector) { return sums[0]; }
+INLINE vi sum_of_vector(const vi sums[VECTORS_PER_SET], int vector) { return sums[0]; }
 #endif
 
-/* Unpacked codes are signed, so that no offset is left to cancel. */
+/* Subtracts the zero point while unpacking. The codes are then signed, and the accumulators need
+ * no correction. */
 INLINE void arrange_words(vu words[4], int group) {
   EACH(i, 4) {
-    words[i] = (vu)((vb)words[i] - (uint8_t)dot_offset(group));
+    words[i] = (vu)((vb)words[i] - (uint8_t)dot_zero_point(group));
   }
   pair_words(words);
 }
 
-INLINE vf exact_sum(vi sums[PARTS][TOGETHER], int vector, const weighing *by) {
-  vi whole = {0};
+INLINE vf exact_sum(vi sums[PARTS][VECTORS_PER_SET], int vector, const group_scales *scales) {
+  vi int_sum = {0};
   EACH(part, PARTS) {
-    whole += end_part(sum_of_vector(sums[part], vector), by, part);
+    int_sum += finish_part(sum_of_vector(sums[part], vector), scales, part);
   }
-  return HAS_HALVES ? to_floats(whole) : (vf)whole - FLOAT_ORIGIN;
+  return HAS_SUBSCALES ? to_floats(int_sum) : (vf)int_sum - MAGIC_FLOAT;
 }
 
 INLINE void add_unpacked_group(const unpacked_group *w, const fq_int8_group *x, int64_t x_stride,
                                int vectors, vf totals[][MAX_STRIPS]) {
-  const int sets = (vectors + TOGETHER - 1) / TOGETHER;
-  vu held[MAX_VECTORS][2][TOGETHER];
+  const int sets = (vectors + VECTORS_PER_SET - 1) / VECTORS_PER_SET;
+  vu x_registers[MAX_VECTORS][2][VECTORS_PER_SET];
   EACH(set, sets) {
-    const fq_int8_group *members[TOGETHER];
-    EACH(i, TOGETHER) {
-      members[i] = x + fq_min(set * TOGETHER + i, vectors - 1) * x_stride;
+    const fq_int8_group *members[VECTORS_PER_SET];
+    EACH(i, VECTORS_PER_SET) {
+      members[i] = x + fq_min(set * VECTORS_PER_SET + i, vectors - 1) * x_stride;
     }
     EACH(half, 2) {
-      hold_half(members, half, held[set][half]);
+      load_x_half(members, half, x_registers[set][half]);
     }
   }
   EACH(s, TILE_STRIPS) {
-    vi sums[MAX_VECTORS][PARTS][TOGETHER];
+    vi sums[MAX_VECTORS][PARTS][VECTORS_PER_SET];
     EACH(set, sets)
-      EACH(i, PARTS * TOGETHER) {
-        sums[set][i / TOGETHER][i % TOGETHER] = begin_sum();
+      EACH(i, PARTS * VECTORS_PER_SET) {
+        sums[set][i / VECTORS_PER_SET][i % VECTORS_PER_SET] = begin_sum();
       }
     EACH(half, 2) {
       vu codes[4];
@@ -102,16 +116,16 @@ INLINE void add_unpacked_group(const unpacked_group *w, const fq_int8_group *x, 
         codes[word] = w->codes[0][word][half][s];
       }
       EACH(set, sets) {
-        add_half(codes, held[set][half], sums[set][half % PARTS]);
+        add_half(codes, x_registers[set][half], sums[set][half % PARTS]);
       }
     }
-    const weighing by = w->by[s];
+    const group_scales scales = w->scales[s];
     EACH(v, vectors) {
-      vf sum = exact_sum(sums[v / TOGETHER], v % TOGETHER, &by);
-      totals[v][s] = add_weighed(totals[v][s], sum, &by, &x[v * x_stride]);
+      vf sum = exact_sum(sums[v / VECTORS_PER_SET], v % VECTORS_PER_SET, &scales);
+      totals[v][s] = add_scaled(totals[v][s], sum, &scales, &x[v * x_stride]);
     }
     EACH(v, vectors) {
-      totals[v][s] = computed_here(totals[v][s]);
+      totals[v][s] = force_evaluation(totals[v][s]);
     }
   }
 }

@@ -1,53 +1,67 @@
-/* Products with a few vectors: weights are decoded in registers on their way from memory. */
+/* Int8 products with one or a few vectors. These are limited by memory bandwidth, so weights are
+ * decoded in registers as they are loaded, and are never stored again.
+ *
+ *   for each tile of rows (a few strips)
+ *     for each few vectors
+ *       for each block of the rows
+ *         prefetch; decode the scales of the block's groups
+ *         for each group: totals[vector][strip] += scaled dot(codes, x)      (int8_tile.h)
+ *       store totals
+ */
 #pragma once
 
 #include "cpu/int8_tile.h"
 
 enum {
+  /* The K-quants and IQ4_XS. The other constants are prefetch distances. */
   IS_LARGE_BLOCK = BLOCK_BYTES >= 64,
   PANEL_AHEAD_BYTES = IS_LARGE_BLOCK ? 512 + FQ_PANEL_ROWS * BLOCK_BYTES : 1024,
   ROW_AHEAD_BYTES = IS_LARGE_BLOCK ? 512 : 384,
   SCALES_AHEAD_BYTES = 128,
 };
 
-/* Stays ahead of a strip that is about to read field number `step` of each of its rows. */
-INLINE void prefetch_plane(cursor at, plane in, int64_t step, int field_bytes, int row_ahead) {
-  uintptr_t start = (uintptr_t)in.start;
+/* Prefetches ahead of a strip that is about to read field number `step` of each of its rows. In
+ * place, each row is prefetched only once for each cache line. */
+INLINE void prefetch_array(cursor at, row_pointer array, int64_t step, int field_bytes,
+                           int row_ahead) {
+  uintptr_t start = (uintptr_t)array.start;
   if (at.layout == PACKED) {
     int64_t offset = (step * FQ_PANEL_ROWS + at.row_in_panel) * field_bytes;
     prefetch(start + (uintptr_t)offset + PANEL_AHEAD_BYTES, LANES * field_bytes);
   } else if ((uint32_t)step % (uint32_t)(64 / field_bytes) == 0) {
     EACH(lane, LANES) {
-      prefetch(start + (uintptr_t)(lane * in.stride + step * field_bytes + row_ahead), field_bytes);
+      prefetch(start + (uintptr_t)(lane * array.stride + step * field_bytes + row_ahead),
+               field_bytes);
     }
   }
 }
 
 INLINE void prefetch_small_block(cursor at) {
-  prefetch_plane(at, at.data, at.block, BLOCK_BYTES, ROW_AHEAD_BYTES);
+  prefetch_array(at, at.data, at.block, BLOCK_BYTES, ROW_AHEAD_BYTES);
   if (SCALING == FQ_GROUP_SCALES && starts_scale(at)) {
     int64_t group = at.block >> at.blocks_per_scale_log2;
     int64_t words = at.scale_type == FQ_F32 ? group : group / 2;
     if (at.scale_type == FQ_F32 || group % 2 == 0) {
-      prefetch_plane(at, at.scales, words, 4, SCALES_AHEAD_BYTES);
-      prefetch_plane(at, at.biases, words, 4, SCALES_AHEAD_BYTES);
+      prefetch_array(at, at.scales, words, 4, SCALES_AHEAD_BYTES);
+      prefetch_array(at, at.biases, words, 4, SCALES_AHEAD_BYTES);
     }
   }
 }
 
-/* Those fetched while the scales are decoded, or memory would stand idle meanwhile. */
-INLINE int early_shares(layout layout) { return IS_LARGE_BLOCK && layout == PACKED ? 2 : 0; }
+/* How many pieces are prefetched while a block's scales are decoded, so that memory is not idle
+ * during that time. */
+INLINE int early_pieces(layout layout) { return IS_LARGE_BLOCK && layout == PACKED ? 2 : 0; }
 
-/* A large block is fetched in shares, one with each pass: a burst would stall the loads.
- * A panel's shares go in order of address, which lets the hardware prefetcher help. */
-INLINE void prefetch_share(cursor at, int pass) {
-  const int passes = early_shares(at.layout) + BLOCK_GROUPS;
+/* A large block is prefetched in pieces, one in each pass, because a burst of prefetches would
+ * stall the loads. A panel's pieces go in address order, so that the hardware prefetcher helps. */
+INLINE void prefetch_piece(cursor at, int pass) {
+  const int passes = early_pieces(at.layout) + BLOCK_GROUPS;
   uintptr_t start = (uintptr_t)at.data.start;
   if (at.layout == PACKED) {
-    const int share = (int)fq_ceil_div(LANES * BLOCK_BYTES, passes);
-    int64_t turn = pass * (FQ_PANEL_ROWS / LANES) + at.row_in_panel / LANES;
-    int64_t offset = at.block * FQ_PANEL_ROWS * BLOCK_BYTES + turn * share;
-    prefetch(start + (uintptr_t)offset + PANEL_AHEAD_BYTES, share);
+    const int piece_bytes = (int)fq_ceil_div(LANES * BLOCK_BYTES, passes);
+    int64_t piece = pass * (FQ_PANEL_ROWS / LANES) + at.row_in_panel / LANES;
+    int64_t offset = at.block * FQ_PANEL_ROWS * BLOCK_BYTES + piece * piece_bytes;
+    prefetch(start + (uintptr_t)offset + PANEL_AHEAD_BYTES, piece_bytes);
   } else {
     for (int lane = pass; lane < LANES; lane += passes)
       prefetch(start +
@@ -56,44 +70,47 @@ INLINE void prefetch_share(cursor at, int pass) {
   }
 }
 
-/* One tile's worth of a block's groups. */
+/* One pass over a block: adds `size.groups` of its groups to `totals`. */
 INLINE void stream_pass(tile size, layout layout, const cursor *at, int pass,
-                        weighing by[][MAX_STRIPS], const fq_int8_group *x, int64_t x_stride,
+                        group_scales scales[][MAX_STRIPS], const fq_int8_group *x, int64_t x_stride,
                         vf totals[][MAX_STRIPS]) {
   const int first = pass * size.groups, last = first + size.groups - 1;
   EACH(s, IS_LARGE_BLOCK * size.strips) {
-    prefetch_share(known_to_be(at[s], layout, ACROSS_ROWS), early_shares(layout) + pass);
+    prefetch_piece(with_constants(at[s], layout, ACROSS_ROWS), early_pieces(layout) + pass);
   }
   if (layout == IN_PLACE && size.vectors == 1)
-    totals[0][0] = add_group_untransposed(*at, first, by[first], x + first, totals[0][0]);
+    totals[0][0] = add_group_untransposed(*at, first, scales[first], x + first, totals[0][0]);
   else
-    add_groups(size, (tile_weights){NULL, at, layout, first, {by[first], by[last]}}, x + first,
-               x_stride, totals);
+    add_groups(size, (tile_weights){NULL, at, layout, first, {scales[first], scales[last]}},
+               x + first, x_stride, totals);
   if (size.groups < BLOCK_GROUPS && layout == PACKED) {
     EACH(s, (size.vectors == 1) * size.strips) {
-      totals[0][s] = computed_here(totals[0][s]);
+      totals[0][s] = force_evaluation(totals[0][s]);
     }
-    forget_loads();
+    compiler_barrier();
   }
 }
 
-/* Whole rows of the strips at `at`, against the slice's vectors from `vector` on. */
+/* Computes one tile: all the columns of the strips at `at`, times `vectors` vectors starting at
+ * `vector`. */
 INLINE void stream_tile(const fq_int8_slice *slice, layout layout, cursor *at, int strips,
                         int64_t vector, int vectors, vf totals[][MAX_STRIPS]) {
   const int64_t blocks = slice->w->cols / BLOCK_WEIGHTS, x_stride = blocks * BLOCK_GROUPS;
   const fq_int8_group *x = slice->x + vector * x_stride;
-  /* Otherwise groups are found at run time, which costs less than the spills of unrolled code. */
+  /* Whether to unroll the loop over a block's groups. Larger tiles would spill registers, which
+   * costs more than computing a group's offsets at run time. */
   const bool unrolls = UNROLLS_BLOCKS && vectors == 1 &&
                        (layout == IN_PLACE || (strips == MAX_STRIPS && !IS_LARGE_BLOCK));
-  /* Groups or parts that share their bytes are decoded in pairs, where the registers allow. */
+  /* Two groups or parts that are stored in the same bytes are decoded together, if there are
+   * enough registers. */
   const tile size = {strips, vectors,
                      .groups = unrolls && layout == PACKED && BLOCK_GROUPS > 1 ? 2 : 1,
                      .parts = SPLITS_BYTES && strips * vectors <= 4 ? 2 : 1};
   const int passes = BLOCK_GROUPS / size.groups;
 
-  weighing by[BLOCK_GROUPS][MAX_STRIPS];
+  group_scales scales[BLOCK_GROUPS][MAX_STRIPS];
   EACH(s, strips) {
-    by[0][s] = (weighing){0};
+    scales[0][s] = (group_scales){0};
     EACH(v, vectors) {
       totals[v][s] = (vf){0};
     }
@@ -105,47 +122,49 @@ INLINE void stream_tile(const fq_int8_slice *slice, layout layout, cursor *at, i
         prefetch_small_block(at[s]);
     }
     if (starts_scale(at[0])) {
-      const int stages = early_shares(layout) ? early_shares(layout) : 1,
+      const int stages = early_pieces(layout) ? early_pieces(layout) : 1,
                 groups = BLOCK_GROUPS / stages;
       EACH(stage, stages)
         EACH(s, strips) {
-          cursor strip = known_to_be(at[s], layout, ACROSS_ROWS);
-          if (early_shares(layout))
-            prefetch_share(strip, stage);
+          cursor strip = with_constants(at[s], layout, ACROSS_ROWS);
+          if (early_pieces(layout))
+            prefetch_piece(strip, stage);
           EACH(i, groups) {
-            by[stage * groups + i][s] = decode_weighing(strip, stage * groups + i);
+            scales[stage * groups + i][s] = decode_group_scales(strip, stage * groups + i);
           }
         }
     }
     if (unrolls || passes == 1) {
       EACH(pass, passes) {
-        stream_pass(size, layout, at, pass, by, x, x_stride, totals);
+        stream_pass(size, layout, at, pass, scales, x, x_stride, totals);
       }
     } else {
   KEEP_ROLLED for (int pass = 0; pass < passes; pass++) {
-        stream_pass(size, layout, at, pass, by, x, x_stride, totals);
+        stream_pass(size, layout, at, pass, scales, x, x_stride, totals);
       }
     }
   }
 }
 
-/* Strips follow one another from `row`; those beyond TILE_STRIPS lie `far` rows farther on. */
-INLINE void packed_tile(const fq_int8_slice *slice, int64_t row, int64_t far, int strips,
+/* A tile of packed weights. Its first TILE_STRIPS strips start at `row`, and any others at `row
+ * + distance`. */
+INLINE void packed_tile(const fq_int8_slice *slice, int64_t row, int64_t distance, int strips,
                         int64_t vector, int vectors) {
   cursor at[MAX_STRIPS];
   vf totals[MAX_VECTORS][MAX_STRIPS];
   EACH(s, strips) {
-    at[s] = open_strip(slice, PACKED, row + s / TILE_STRIPS * far, s % TILE_STRIPS);
+    at[s] = open_strip(slice, PACKED, row + s / TILE_STRIPS * distance, s % TILE_STRIPS);
   }
   stream_tile(slice, PACKED, at, strips, vector, vectors, totals);
   EACH(v, vectors)
     EACH(s, strips) {
-      int64_t first = row + s / TILE_STRIPS * far + s % TILE_STRIPS * LANES;
+      int64_t first = row + s / TILE_STRIPS * distance + s % TILE_STRIPS * LANES;
       store(slice->sums + (vector + v) * slice->sums_stride + first, totals[v][s]);
     }
 }
 
-/* One strip, whose lanes are `spacing` rows apart. The transposition leaves no room for two. */
+/* A tile of in-place weights, whose lanes are `spacing` rows apart. It has only one strip,
+ * because transposing the rows uses the other registers. */
 INLINE void in_place_tile(const fq_int8_slice *slice, int64_t row, int64_t spacing, int64_t vector,
                           int vectors) {
   cursor at = open_strip(slice, IN_PLACE, row, 0);
@@ -162,11 +181,12 @@ INLINE void in_place_tile(const fq_int8_slice *slice, int64_t row, int64_t spaci
   }
 }
 
-/* A function for each number of vectors; one function for all would take far longer to compile. */
+/* Each number of vectors gets its own function, since one large function compiles far more
+ * slowly. */
 typedef void streaming_tile(const fq_int8_slice *, int64_t row, int64_t spacing, int64_t vector);
 
 #define DEFINE_TILES(n)                                                                            \
-  static void packed_##n(const fq_int8_slice *slice, int64_t row, int64_t far, int64_t vector) {   \
+  static void packed_##n(const fq_int8_slice *slice, int64_t row, int64_t distance, int64_t vector) {   \
     if (n <= PACKED_VECTORS)                                                                       \
       packed_tile(slice, row, 0, TILE_STRIPS, vector, n);                                          \
   }                                                                                                \
@@ -182,21 +202,22 @@ EACH_SIZE(DEFINE_TILES)
 static streaming_tile *const packed_tiles[MAX_VECTORS] = {EACH_SIZE(PACKED_TILE)};
 static streaming_tile *const in_place_tiles[MAX_VECTORS] = {EACH_SIZE(IN_PLACE_TILE)};
 
-/* Each lane works down its own share of the rows, so memory sees LANES long streams. An odd share
- * keeps them in different cache sets; the rows left over are one last strip of neighbours. */
-static void stream_in_place(const fq_int8_slice *slice, int most) {
-  const int64_t strips = slice->rows / LANES, spaced = strips - (strips % 2 == 0);
+/* Each lane goes through its own range of consecutive rows, so that memory is read as LANES long
+ * streams. The ranges have an odd number of rows, which keeps the streams in different cache
+ * sets. Any rows left over form one last strip of adjacent rows. */
+static void stream_in_place(const fq_int8_slice *slice, int max_vectors) {
+  const int64_t strips = slice->rows / LANES, rows_per_lane = strips - (strips % 2 == 0);
   for (int64_t i = 0; i < strips; i++)
     for (int64_t v = 0, count; v < slice->vectors; v += count) {
-      count = even_share(slice->vectors - v, most);
-      in_place_tiles[count - 1](slice, i < spaced ? i : i * LANES, i < spaced ? spaced : 1, v);
+      count = next_tile_size(slice->vectors - v, max_vectors);
+      in_place_tiles[count - 1](slice, i < rows_per_lane ? i : i * LANES, i < rows_per_lane ? rows_per_lane : 1, v);
     }
 }
 
-static void stream_packed(const fq_int8_slice *slice, int64_t first_row, int most) {
+static void stream_packed(const fq_int8_slice *slice, int64_t first_row, int max_vectors) {
   for (int64_t row = first_row; row < slice->rows; row += TILE_ROWS)
     for (int64_t v = 0, count; v < slice->vectors; v += count) {
-      count = even_share(slice->vectors - v, most);
+      count = next_tile_size(slice->vectors - v, max_vectors);
       packed_tiles[count - 1](slice, row, 0, v);
     }
 }
@@ -208,7 +229,8 @@ static void multiply_activation_parallel(const fq_int8_slice *slice) {
     stream_in_place(slice, IN_PLACE_VECTORS);
 }
 
-/* Packed weights are read as two distant streams if they fit, which memory serves faster than one. */
+/* If the registers allow, packed weights are read as two streams, one from each half of the
+ * slice. Memory delivers two streams faster than one. */
 static void multiply_weight_parallel(const fq_int8_slice *slice) {
   if (!slice->w->packed) {
     stream_in_place(slice, 1);
@@ -225,13 +247,13 @@ INLINE float dot_row(cursor at, int64_t blocks, const fq_int8_group *x) {
   vf total = {0};
   for (at.block = 0; at.block < blocks; at.block++, x += BLOCK_GROUPS)
     KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++) {
-      weighing by = decode_weighing(at, group);
-      vi whole = {0};
+      group_scales scales = decode_group_scales(at, group);
+      vi int_sum = {0};
       EACH(part, PARTS) {
         dot row = dot_in_segments(decode_codes(at, group), x + group, part);
-        whole += end_part(fold_one_row(part_start(x + group, part), row), &by, part);
+        int_sum += finish_part(reduce_one_row(initial_sum(x + group, part), row), &scales, part);
       }
-      total = add_weighed(total, to_floats(whole), &by, x + group);
+      total = add_scaled(total, to_floats(int_sum), &scales, x + group);
     }
   return total[0];
 }

@@ -1,5 +1,5 @@
-/* The vector vocabulary of the kernels: the primitives of the instruction set that this file is
- * being compiled for, and everything that can be written once on top of them. */
+/* The SIMD operations that kernels are written in. This includes the primitives of the
+ * instruction set FQ_ISA, and adds the helpers that can be written once on top of them. */
 #pragma once
 
 #define QUOTE_(text) #text
@@ -9,36 +9,39 @@
 #include QUOTE(cpu/isa/FQ_ISA.h)
 // clang-format on
 
-#define F16_OVERFLOW 65520.0f /* the least magnitude that rounds to infinity */
+#define F16_OVERFLOW 65520.0f /* the smallest magnitude that rounds to infinity in float16 */
 
 /* ---- Tiles ---- */
 
-/* Runs `statement` with `name` as a constant equal to `count`, which is from 1 to `most` <= 8. */
-#define WITH_CONSTANT(name, count, most, statement)                                                \
+/* Turns a run-time `count` into a compile-time constant, so that a tile's loops can be unrolled:
+ * runs `statement` with `name` equal to `count`. Requires 1 <= count <= limit <= 8. */
+#define WITH_CONSTANT(name, count, limit, statement)                                               \
   switch (count) {                                                                                 \
-    CONSTANT_CASE(name, 1, most, statement);                                                       \
-    CONSTANT_CASE(name, 2, most, statement);                                                       \
-    CONSTANT_CASE(name, 3, most, statement);                                                       \
-    CONSTANT_CASE(name, 4, most, statement);                                                       \
-    CONSTANT_CASE(name, 5, most, statement);                                                       \
-    CONSTANT_CASE(name, 6, most, statement);                                                       \
-    CONSTANT_CASE(name, 7, most, statement);                                                       \
-    CONSTANT_CASE(name, 8, most, statement);                                                       \
+    CONSTANT_CASE(name, 1, limit, statement);                                                      \
+    CONSTANT_CASE(name, 2, limit, statement);                                                      \
+    CONSTANT_CASE(name, 3, limit, statement);                                                      \
+    CONSTANT_CASE(name, 4, limit, statement);                                                      \
+    CONSTANT_CASE(name, 5, limit, statement);                                                      \
+    CONSTANT_CASE(name, 6, limit, statement);                                                      \
+    CONSTANT_CASE(name, 7, limit, statement);                                                      \
+    CONSTANT_CASE(name, 8, limit, statement);                                                      \
   }
-#define CONSTANT_CASE(name, value, most, statement)                                                \
+#define CONSTANT_CASE(name, value, limit, statement)                                               \
   case value:                                                                                      \
-    if (value <= (most)) {                                                                         \
+    if (value <= (limit)) {                                                                        \
       enum { name = value };                                                                       \
       statement;                                                                                   \
     }                                                                                              \
     break
 
-/* The size of the next of the fewest, most even tiles of at most `most` that cover `left`. */
-INLINE int even_share(int64_t left, int most) {
-  return left >= 2 * most ? most : (int)(left > most ? (left + 1) / 2 : left);
+/* The size of the next tile, at most `limit`. The last two tiles are made about equal, because a
+ * very small tile is inefficient. */
+INLINE int next_tile_size(int64_t remaining, int limit) {
+  return remaining >= 2 * limit ? limit
+                                : (int)(remaining > limit ? (remaining + 1) / 2 : remaining);
 }
 
-/* ---- Memory; nothing needs alignment ---- */
+/* ---- Loads and stores, all unaligned ---- */
 
 INLINE vf load(const void *from) {
   vf values;
@@ -48,38 +51,38 @@ INLINE vf load(const void *from) {
 
 INLINE void store(void *to, vf values) { memcpy(to, &values, sizeof values); }
 
-INLINE vh load_halves(const void *from) {
-  vh halves;
-  memcpy(&halves, from, sizeof halves);
-  return halves;
+INLINE vh load_shorts(const void *from) {
+  vh shorts;
+  memcpy(&shorts, from, sizeof shorts);
+  return shorts;
 }
 
-INLINE vf widen_floats(vh halves, fq_type type) {
-  return type == FQ_F16 ? f16_to_floats(halves) : (vf)(widen_halves(halves) << 16);
+INLINE vf widen_floats(vh shorts, fq_type type) {
+  return type == FQ_F16 ? f16_to_floats(shorts) : (vf)(widen_shorts(shorts) << 16);
 }
 
-/* To nearest, ties to even. */
+/* Converts to float16 or bfloat16, rounding to nearest with ties to even. */
 INLINE vh narrow_floats(vf values, fq_type type) {
   if (type == FQ_F16)
     return floats_to_f16(values);
-  vu bits = (vu)choose(values == values, values, splat(NAN));
-  return narrow_words((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  vu bits = (vu)blend(values == values, values, splat(NAN));
+  return narrow_to_shorts((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 INLINE vf load_as(fq_type type, const void *from) {
-  return type == FQ_F32 ? load(from) : widen_floats(load_halves(from), type);
+  return type == FQ_F32 ? load(from) : widen_floats(load_shorts(from), type);
 }
 
 INLINE void store_as(fq_type type, void *to, vf values) {
   if (type == FQ_F32) {
     store(to, values);
   } else {
-    vh halves = narrow_floats(values, type);
-    memcpy(to, &halves, sizeof halves);
+    vh shorts = narrow_floats(values, type);
+    memcpy(to, &shorts, sizeof shorts);
   }
 }
 
-/* The first `count` lanes, or all if there are fewer; the rest are zero. */
+/* Loads min(count, LANES) elements, and sets the remaining lanes to zero. */
 INLINE vf load_part_as(fq_type type, const void *from, int64_t count) {
   if (count >= LANES)
     return load_as(type, from);
@@ -106,25 +109,26 @@ INLINE void store_part(float *to, vf values, int64_t count) {
 
 typedef uint16_t byte_pairs __attribute__((vector_size(FQ_GROUP)));
 
+/* Stores the low byte of each of 16 pairs. */
 INLINE void store_low_bytes(void *to, byte_pairs pairs) {
   typedef uint8_t bytes __attribute__((vector_size(FQ_GROUP / 2)));
   bytes low = __builtin_convertvector(pairs, bytes);
   memcpy(to, &low, sizeof low);
 }
 
-/* Addresses to prefetch are integers, because they may lie beyond any array. */
+/* The address is an integer because it may lie outside every array, where a pointer may not. */
 INLINE void prefetch(uintptr_t address, int64_t bytes) {
   for (int64_t line = 0; line < bytes; line += 64)
     __builtin_prefetch((const void *)(address + (uintptr_t)line));
 }
 
-/* Where the compiler would keep loaded values for later and spill them, reading again is cheaper.
- */
-INLINE void forget_loads(void) { __asm__ volatile("" ::: "memory"); }
+/* Makes the compiler load values again after this point. That is cheaper than keeping earlier
+ * loads alive, which spills them to the stack. */
+INLINE void compiler_barrier(void) { __asm__ volatile("" ::: "memory"); }
 
 /* ---- Across lanes ---- */
 
-/* 16 constants plus an offset, as a table for `shuffle_bytes`. */
+/* Builds a lookup table for `shuffle_bytes` from 16 constants, adding `offset` to each. */
 INLINE vu byte_table(const int8_t *values, int offset) {
   vu table = {0};
   EACH(lane, LANES)
@@ -141,38 +145,40 @@ INLINE float sum_lanes(vf values) {
   return values[0];
 }
 
-INLINE float largest_lane(vf values) {
+INLINE float max_of_lanes(vf values) {
   UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
     values = max_floats(values, (vf)swap_lanes((vi)values, distance));
   }
   return values[0];
 }
 
-INLINE vf magnitude(vf values) { return (vf)((vi)values & 0x7fffffff); }
+INLINE vf abs_floats(vf values) { return (vf)((vi)values & 0x7fffffff); }
 
-/* Compared as integers, so that a NaN wins. `count` is a multiple of LANES. */
-INLINE float largest_magnitude(const float *x, int64_t count) {
-  vi peaks = (vi)magnitude(load(x));
+/* The largest absolute value, or NaN if any is NaN, because the bits are compared as integers.
+ * `count` is a multiple of LANES. */
+INLINE float max_abs(const float *x, int64_t count) {
+  vi maxima = (vi)abs_floats(load(x));
   for (int64_t i = LANES; i < count; i += LANES)
-    peaks = max_ints(peaks, (vi)magnitude(load(x + i)));
+    maxima = max_ints(maxima, (vi)abs_floats(load(x + i)));
   UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
-    peaks = max_ints(peaks, swap_lanes(peaks, distance));
+    maxima = max_ints(maxima, swap_lanes(maxima, distance));
   }
-  return ((vf)peaks)[0];
+  return ((vf)maxima)[0];
 }
 
-/* The first of a group's values that has this magnitude; one must. */
-INLINE int find_magnitude(const float *x, float wanted) {
+/* The index of the first value in a group whose absolute value is `wanted`. There must be one. */
+INLINE int index_of_abs(const float *x, float wanted) {
   uint32_t matches = 0;
   UNROLL for (int i = 0; i < FQ_GROUP; i += LANES) {
-    matches |= lane_bits((vi)magnitude(load(x + i)) == (vi)splat(wanted)) << i;
+    matches |= movemask((vi)abs_floats(load(x + i)) == (vi)splat(wanted)) << i;
   }
   return __builtin_ctz(matches);
 }
 
 /* ---- Functions ---- */
 
-/* e^x for x <= 0, within 2 ulp; 0 below -87, where the result would be subnormal. Keeps NaN. */
+/* e^x for x <= 0, within 2 ulp. Returns 0 below -87, where the result would be subnormal, and
+ * NaN for NaN. Uses e^x = 2^n * e^rest, with n = round(x / ln 2). */
 INLINE vf exp_nonpositive(vf x) {
   vf shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f)); /* n in the low bits */
   vf n = shifted - 0x1.8p23f;
@@ -186,12 +192,12 @@ INLINE vf exp_nonpositive(vf x) {
   return (vf)((vi)(series * power_of_two) & ~(x < -87.0f));
 }
 
-/* Rounds a group to int8 and returns its scale. A NaN or an infinity stays in the scale, so it
- * reaches every result. A group whose scale would be subnormal rounds to zeros. */
-INLINE float round_group(const float *x, vi ints[GROUP_VECTORS]) {
-  float scale = largest_magnitude(x, FQ_GROUP) / 127;
+/* Rounds a group to int8 and returns its scale. A NaN or an infinity is kept in the scale, so
+ * that it reaches every result. A group whose scale would be subnormal rounds to zeros. */
+INLINE float round_group(const float *x, vi ints[GROUP_REGISTERS]) {
+  float scale = max_abs(x, FQ_GROUP) / 127;
   bool usable = isnormal(scale);
-  EACH(i, GROUP_VECTORS) {
+  EACH(i, GROUP_REGISTERS) {
     ints[i] = usable ? round_to_ints(load(x + i * LANES) / scale) : (vi){0};
   }
   return scale;

@@ -1,7 +1,7 @@
-/* Attention's softmax: along a row for one query, or down the columns for many. */
+/* The softmax of attention: along a row for one query, or down the columns for many. */
 #pragma once
 
-/* Stands in for the peak of no scores. Unlike -infinity, it can be subtracted from itself. */
+/* The running maximum before any score. -infinity would give NaN when subtracted from itself. */
 #define LOWEST_PEAK (-3.4028235e38f)
 
 static float softmax_row(float *scores, int64_t count, float *peak) {
@@ -10,7 +10,7 @@ static float softmax_row(float *scores, int64_t count, float *peak) {
   vf peaks = splat(LOWEST_PEAK), totals = {0};
   for (int64_t i = 0; i < count; i += LANES)
     peaks = max_floats(load(scores + i), peaks);
-  float highest = *peak = largest_lane(peaks);
+  float highest = *peak = max_of_lanes(peaks);
   for (int64_t i = 0; i < count; i += LANES) {
     vf weights = exp_nonpositive(load(scores + i) - highest);
     store(scores + i, weights);
@@ -25,10 +25,10 @@ static void softmax_columns(float *scores, int64_t keys, const int32_t *first, c
   for (int col = 0; col < cols; col += LANES) {
     float *column = scores + col;
     vi from = (vi)load(first + col), to = (vi)load(end + col);
-    if (lane_bits((from > 0) | (to < (int32_t)keys)))
+    if (movemask((from > 0) | (to < (int32_t)keys)))
       for (int32_t key = 0; key < keys; key++) {
         vi seen = (from <= key) & (to > key);
-        store(column + key * cols, choose(seen, load(column + key * cols), splat(-INFINITY)));
+        store(column + key * cols, blend(seen, load(column + key * cols), splat(-INFINITY)));
       }
 
     vf old_peak = max_floats(load(peaks + col), splat(LOWEST_PEAK)), peak = old_peak, total = {0};
@@ -43,7 +43,7 @@ static void softmax_columns(float *scores, int64_t keys, const int32_t *first, c
     vf shrink = exp_nonpositive(old_peak - peak);
     store(peaks + col, peak);
     store(totals + col, multiply_add(load(totals + col), shrink, total));
-    if (lane_bits(shrink != 1))
+    if (movemask(shrink != 1))
       for (int64_t d = 0; d < dim; d++)
         store(outputs + d * cols + col, load(outputs + d * cols + col) * shrink);
   }

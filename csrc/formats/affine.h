@@ -1,5 +1,6 @@
-/* What MLX's affine formats share: value = scale * code + bias, over groups of 32, 64 or 128.
- * Codes fill uint32 words from the lowest bits up; scales and biases are arrays of their own. */
+/* The code that MLX's affine formats share: weight = scale * code + bias, with one scale and
+ * bias for each 32, 64 or 128 weights. Codes fill uint32 words from the lowest bits up. The
+ * scales and biases are stored in two separate arrays. */
 #include "formats/rounding.h"
 
 typedef struct {
@@ -11,15 +12,15 @@ _Static_assert(sizeof(block) * 8 == FQ_GROUP * CODE_BITS, "a block is 32 codes a
 #define FIELDS {{CODE_BITS, 4}}
 enum { BLOCK_GROUPS = 1 };
 
-INLINE int code_offset(int group) { return 0; }
+INLINE int zero_point(int group) { return 0; }
 
 INLINE scaling decode_scaling(cursor at, int group) { return read_group_scaling(at); }
 
-/* The end of the range farther from zero becomes the bias, and the step is adjusted so that zero
- * has a code of its own. */
-INLINE bool encode(const float *x, const fq_matrix *w, destination to) {
+/* MLX's rule: the bias is the minimum or the maximum, whichever is farther from zero, and the
+ * scale is then adjusted so that zero is represented exactly. */
+INLINE bool encode(const float *x, const fq_matrix *w, encoder_output to) {
   const float top_code = (1 << CODE_BITS) - 1;
-  if (!isfinite(largest_magnitude(x, w->group_size)))
+  if (!isfinite(max_abs(x, w->group_size)))
     return false;
   range ends = find_range(x, w->group_size);
   float high = ends.high, low = ends.low;
@@ -36,8 +37,8 @@ INLINE bool encode(const float *x, const fq_matrix *w, destination to) {
     return false;
 
   for (int first = 0; first < w->group_size; first += FQ_GROUP) {
-    vi code[GROUP_VECTORS];
-    for (int i = 0; i < GROUP_VECTORS; i++) {
+    vi code[GROUP_REGISTERS];
+    for (int i = 0; i < GROUP_REGISTERS; i++) {
       vf steps = (load(x + first + i * LANES) - bias) / scale;
       code[i] = round_to_ints(min_floats(max_floats(steps, splat(0)), splat(top_code)));
     }

@@ -1,7 +1,8 @@
-/* For the search: levels that are the integers from LOWEST_LEVEL to HIGHEST_LEVEL. */
+/* Sets up search.h for formats whose levels are all the integers from LOWEST_LEVEL to
+ * HIGHEST_LEVEL. */
 #pragma once
 
-#define TRIAL_SPACING 0.012f
+#define CANDIDATE_SPACING 0.012f
 
 INLINE vf nearest_level(vf steps) {
   vf inside = min_floats(max_floats(steps, splat(LOWEST_LEVEL)), splat(HIGHEST_LEVEL));

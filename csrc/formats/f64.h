@@ -1,4 +1,5 @@
-/* IEEE double precision, so that plain float64 arrays are read in place. No QTensor has it. */
+/* IEEE double precision. It lets float64 NumPy arrays be read in place; no QTensor has this
+ * format. */
 #define DENSE
 typedef double element;
 

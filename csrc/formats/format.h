@@ -1,14 +1,14 @@
-/* What every layer knows about a weight matrix, whatever its format. */
+/* The descriptions of a weight format and of a weight matrix, which all the native code shares. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
 enum {
-  FQ_GROUP = 32,      /* weights decoded together, and activations that share an int8 scale */
+  FQ_GROUP = 32,      /* weights that are decoded together; activations that share one int8 scale */
   FQ_PANEL_ROWS = 16, /* rows that the packed layout interleaves */
-  FQ_MAX_BLOCK = 256, /* every format's block and scale group divides this many weights */
-  FQ_MAX_RUNS = 4,
+  FQ_MAX_BLOCK = 256, /* a multiple of every format's block size and `group_size` */
+  FQ_MAX_RUNS = 4,    /* the most entries in a format's FIELDS */
 };
 
 typedef enum {
@@ -24,11 +24,11 @@ typedef enum { FQ_F32, FQ_F16, FQ_BF16 } fq_type;
 typedef enum {
   FQ_UNSCALED,     /* dense floats */
   FQ_BLOCK_SCALES, /* inside each block */
-  FQ_GROUP_SCALES, /* in two more arrays, with a scale and a bias for each `group_size` weights */
+  FQ_GROUP_SCALES, /* in separate arrays: a scale and a bias for each `group_size` weights */
   FQ_TENSOR_SCALE, /* one float32 for the whole tensor */
 } fq_scaling;
 
-/* Consecutive fields of one width (1, 2 or 4 bytes) in a block. */
+/* `count` consecutive fields of a block, each of `width` bytes: 1, 2 or 4. */
 typedef struct {
   int count, width;
 } fq_run_of_fields;
@@ -37,18 +37,19 @@ typedef struct {
   const char *name;
   fq_scaling scaling;
   int block_weights, block_bytes;
-  fq_run_of_fields fields[FQ_MAX_RUNS]; /* the units that packing moves */
+  fq_run_of_fields fields[FQ_MAX_RUNS]; /* the block's fields in order; packing interleaves them */
 } fq_format;
 
-/* Rows [first_row, first_row + rows) of the arrays. No pointer needs any alignment.
+/* A matrix: rows [first_row, first_row + rows) of its arrays. No pointer needs any alignment.
  *
- * In place, row r starts at data + r * row_bytes. Packed, each panel of 16 rows takes the same
- * 16 * row_bytes, transposed field by field: the field at byte `at` of row r is at
+ * In place, row r starts at data + r * row_bytes. Packed, each panel of 16 rows still takes 16 *
+ * row_bytes, but its rows are interleaved field by field. The field of `width` bytes at byte
+ * `offset` of row r is then at
  *
- *     panel + 16 * at + (r % 16) * width
+ *     panel + 16 * offset + (r % 16) * width
  *
- * so one vector load gives each lane the same field of a different row. The last panel is padded
- * with zeros. Group scales and biases are packed in the same way. */
+ * so that one SIMD load gives each lane the same field of a different row. The last panel is
+ * padded with zeros. Separate arrays of scales and biases are packed in the same way. */
 typedef struct {
   fq_format_id format;
   bool packed;

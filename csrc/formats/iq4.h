@@ -1,10 +1,17 @@
-/* What IQ4_NL and IQ4_XS share: a nibble picks one of 16 levels that are denser near zero. */
+/* The code that IQ4_NL and IQ4_XS share. A 4-bit code is an index into a table of 16 levels,
+ * which are closer together near zero. */
 #define SCALING FQ_BLOCK_SCALES
 #define LEVELS {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}
-#define TRIAL_SPACING 0.04f
-enum { CODE_BITS = 8, TRAITS = 0, RUN = FQ_GROUP, LOWEST_LEVEL = -127, HIGHEST_LEVEL = 113 };
+#define CANDIDATE_SPACING 0.04f
+enum {
+  CODE_BITS = 8,
+  TRAITS = 0,
+  SCALE_GROUP = FQ_GROUP,
+  LOWEST_LEVEL = -127,
+  HIGHEST_LEVEL = 113
+};
 
-INLINE int code_offset(int group) { return 128; }
+INLINE int zero_point(int group) { return 128; }
 
 INLINE codes decode_codes(cursor at, int group) {
   return split_nibbles(read_bytes(at, AT(nibbles) + 16 * group));
@@ -21,7 +28,7 @@ INLINE vf nearest_level(vf steps) {
 
 #include "formats/search.h"
 
-/* One group's levels as nibbles, in the order of Q4_0. */
+/* Converts one group's levels to codes, and stores them as nibbles in the order of Q4_0. */
 INLINE void store_levels(uint8_t *to, const int8_t *chosen) {
   const int8_t levels[] = LEVELS;
   uint8_t code[FQ_GROUP] = {0};

@@ -1,4 +1,4 @@
-/* ggml's IQ4_NL: value = scale * level; see iq4.h.
+/* ggml's IQ4_NL: weight = scale * level; see iq4.h.
  *
  *   | scale: f16 | 16 bytes: nibbles, as in Q4_0 |
  */
@@ -17,11 +17,11 @@ INLINE scaling decode_scaling(cursor at, int group) {
   return (scaling){.scale = read_f16(at, AT(scale))};
 }
 
-INLINE bool encode(const float *x, const fq_matrix *w, destination to) {
-  if (!is_searchable(x) || !store_f16(to.data + AT(scale), fit_line(x).scale))
+INLINE bool encode(const float *x, const fq_matrix *w, encoder_output to) {
+  if (!is_searchable(x) || !store_f16(to.data + AT(scale), fit_scale_group(x).scale))
     return false;
   int8_t levels[FQ_GROUP];
-  choose_levels(x, (line){.scale = load_f16(to.data + AT(scale))}, levels);
+  choose_levels(x, (scale_and_bias){.scale = load_f16(to.data + AT(scale))}, levels);
   store_levels(to.data + AT(nibbles), levels);
   return true;
 }

@@ -1,4 +1,4 @@
-/* ggml's Q4_0: value = scale * (code - 8).
+/* ggml's Q4_0: weight = scale * (code - 8).
  *
  *   | scale: f16 | 16 bytes: weight j in the low nibble of byte j, weight j + 16 in the high |
  */
@@ -14,7 +14,7 @@ _Static_assert(sizeof(block) == 18, "Q4_0 has 4.5 bits for each weight");
 #define FIELDS {{1, 2}, {4, 4}}
 enum { BLOCK_GROUPS = 1, CODE_BITS = 4, TRAITS = 0 };
 
-INLINE int code_offset(int group) { return 8; }
+INLINE int zero_point(int group) { return 8; }
 
 INLINE scaling decode_scaling(cursor at, int group) {
   return (scaling){.scale = read_f16(at, AT(scale))};
@@ -24,9 +24,9 @@ INLINE codes decode_codes(cursor at, int group) {
   return split_nibbles(read_bytes(at, AT(nibbles)));
 }
 
-INLINE bool encode(const float *x, const fq_matrix *w, destination to) {
-  vi code[GROUP_VECTORS];
-  if (!round_to_peak(x, CODE_BITS, to.data + AT(scale), code))
+INLINE bool encode(const float *x, const fq_matrix *w, encoder_output to) {
+  vi code[GROUP_REGISTERS];
+  if (!round_symmetric(x, CODE_BITS, to.data + AT(scale), code))
     return false;
   store_nibbles(to.data + AT(nibbles), code);
   return true;

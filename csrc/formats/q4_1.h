@@ -1,4 +1,4 @@
-/* ggml's Q4_1: value = scale * code + bias.
+/* ggml's Q4_1: weight = scale * code + bias.
  *
  *   | scale: f16 | bias: f16 | 16 bytes: nibbles, as in Q4_0 |
  */
@@ -14,7 +14,7 @@ _Static_assert(sizeof(block) == 20, "Q4_1 has 5 bits for each weight");
 #define FIELDS {{2, 2}, {4, 4}}
 enum { BLOCK_GROUPS = 1, CODE_BITS = 4, TRAITS = BIASED };
 
-INLINE int code_offset(int group) { return 0; }
+INLINE int zero_point(int group) { return 0; }
 
 INLINE scaling decode_scaling(cursor at, int group) { return read_scale_and_bias(at, AT(scale)); }
 
@@ -22,9 +22,9 @@ INLINE codes decode_codes(cursor at, int group) {
   return split_nibbles(read_bytes(at, AT(nibbles)));
 }
 
-INLINE bool encode(const float *x, const fq_matrix *w, destination to) {
-  vi code[GROUP_VECTORS];
-  if (!round_to_range(x, CODE_BITS, to.data + AT(scale), to.data + AT(bias), code))
+INLINE bool encode(const float *x, const fq_matrix *w, encoder_output to) {
+  vi code[GROUP_REGISTERS];
+  if (!round_min_max(x, CODE_BITS, to.data + AT(scale), to.data + AT(bias), code))
     return false;
   store_nibbles(to.data + AT(nibbles), code);
   return true;

@@ -1,4 +1,4 @@
-/* ggml's Q5_1: value = scale * code + bias.
+/* ggml's Q5_1: weight = scale * code + bias.
  *
  *   | scale: f16 | bias: f16 | 4 + 16 bytes: codes, as in Q5_0 |
  */
@@ -14,17 +14,17 @@ _Static_assert(sizeof(block) == 24, "Q5_1 has 6 bits for each weight");
 #define FIELDS {{2, 2}, {5, 4}}
 enum { BLOCK_GROUPS = 1, CODE_BITS = 5, TRAITS = BIASED };
 
-INLINE int code_offset(int group) { return 0; }
+INLINE int zero_point(int group) { return 0; }
 
 INLINE scaling decode_scaling(cursor at, int group) { return read_scale_and_bias(at, AT(scale)); }
 
 INLINE codes decode_codes(cursor at, int group) {
-  return join(split_nibbles(read_bytes(at, AT(nibbles))), read_fifth_bits(at, AT(fifth_bits)));
+  return or_codes(split_nibbles(read_bytes(at, AT(nibbles))), read_fifth_bits(at, AT(fifth_bits)));
 }
 
-INLINE bool encode(const float *x, const fq_matrix *w, destination to) {
-  vi code[GROUP_VECTORS];
-  if (!round_to_range(x, CODE_BITS, to.data + AT(scale), to.data + AT(bias), code))
+INLINE bool encode(const float *x, const fq_matrix *w, encoder_output to) {
+  vi code[GROUP_REGISTERS];
+  if (!round_min_max(x, CODE_BITS, to.data + AT(scale), to.data + AT(bias), code))
     return false;
   store_fifth_bits(to.data + AT(fifth_bits), code);
   store_nibbles(to.data + AT(nibbles), code);

@@ -1,4 +1,4 @@
-/* What every Arm64 set shares; scalar.h says what each primitive means. */
+/* The primitives that all Arm64 instruction sets share. scalar.h documents them. */
 #pragma once
 
 #include <arm_neon.h>
@@ -6,7 +6,7 @@
 #include "cpu/isa/four_lanes.h"
 
 enum {
-  STREAMS = 1, /* a panel is four strips already, and two would not fit the registers */
+  STREAMS = 1, /* a panel is already four strips, and eight would not fit in registers */
   UNROLLS_BLOCKS = true,
   DOT_TILE_VECTORS = 5,
   OUTER_TILE_WIDTH = 4,
@@ -15,9 +15,9 @@ enum {
 
 /* ---- Floats ---- */
 
-INLINE vf in_register(vf values) { return values; }
+INLINE vf keep_in_register(vf values) { return values; }
 
-INLINE vf computed_here(vf values) {
+INLINE vf force_evaluation(vf values) {
   __asm__ volatile("" : "+w"(values));
   return values;
 }
@@ -26,9 +26,9 @@ INLINE vf multiply_add(vf a, vf b, vf c) {
   return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 
-/* Not fmax or fmaxnm, which treat NaN otherwise. */
-INLINE vf max_floats(vf a, vf b) { return choose(a > b, a, b); }
-INLINE vf min_floats(vf a, vf b) { return choose(a < b, a, b); }
+/* `fmax` and `fmaxnm` are not used, because they do not return `b` when an operand is NaN. */
+INLINE vf max_floats(vf a, vf b) { return blend(a > b, a, b); }
+INLINE vf min_floats(vf a, vf b) { return blend(a < b, a, b); }
 
 INLINE vi max_ints(vi a, vi b) { return (vi)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE vi min_ints(vi a, vi b) { return (vi)vminq_s32((int32x4_t)a, (int32x4_t)b); }
@@ -38,18 +38,18 @@ INLINE vi swap_lanes(vi v, int distance) {
   return (vi)(distance == 1 ? vrev64q_s32((int32x4_t)v) : vextq_s32((int32x4_t)v, (int32x4_t)v, 2));
 }
 
-INLINE uint32_t lane_bits(vi mask) { return vaddvq_u32((uint32x4_t)(mask & (vi){1, 2, 4, 8})); }
+INLINE uint32_t movemask(vi mask) { return vaddvq_u32((uint32x4_t)(mask & (vi){1, 2, 4, 8})); }
 
-INLINE four_floats sum_each(vf a, vf b, vf c, vf d) {
+INLINE four_floats horizontal_sums(vf a, vf b, vf c, vf d) {
   return (four_floats)vpaddq_f32(vpaddq_f32((float32x4_t)a, (float32x4_t)b),
                                  vpaddq_f32((float32x4_t)c, (float32x4_t)d));
 }
 
 /* ---- 16-bit lanes ---- */
 
-INLINE vu widen_halves(vh halves) { return (vu)vmovl_u16((uint16x4_t)halves); }
-INLINE vh narrow_words(vu words) { return (vh)vmovn_u32((uint32x4_t)words); }
-INLINE vf f16_to_floats(vh halves) { return (vf)vcvt_f32_f16((float16x4_t)halves); }
+INLINE vu widen_shorts(vh shorts) { return (vu)vmovl_u16((uint16x4_t)shorts); }
+INLINE vh narrow_to_shorts(vu words) { return (vh)vmovn_u32((uint32x4_t)words); }
+INLINE vf f16_to_floats(vh shorts) { return (vf)vcvt_f32_f16((float16x4_t)shorts); }
 INLINE vh floats_to_f16(vf values) { return (vh)vcvt_f16_f32((float32x4_t)values); }
 
 /* ---- One row in each lane ---- */
@@ -77,25 +77,27 @@ INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
 
 /* ---- 16 bytes of one row ---- */
 
-INLINE vu repeat_bytes(const void *from) { return load_segments(from, 0); }
+INLINE vu broadcast_bytes(const void *from) { return load_segments(from, 0); }
 
-INLINE vu repeat_words(const uint8_t *from, int64_t stride) { return gather_words(from, stride); }
+INLINE vu broadcast_words(const uint8_t *from, int64_t stride) {
+  return gather_words(from, stride);
+}
 
 INLINE vu interleave_bytes(vu even, vu odd, int half) {
   return (vu)(half ? vzip2q_u8((uint8x16_t)even, (uint8x16_t)odd)
                    : vzip1q_u8((uint8x16_t)even, (uint8x16_t)odd));
 }
 
-INLINE vu shuffle_bytes(vu table, vu picks) {
-  return (vu)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)picks);
+INLINE vu shuffle_bytes(vu table, vu indices) {
+  return (vu)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
 
-/* A pick beyond the table gives zero. */
+/* `tbl` returns zero for an index outside the table, which clears the upper bytes of each lane. */
 INLINE vi widen_bytes(vu bytes, int part) {
   return (vi)shuffle_bytes(bytes, lane_numbers() + (0x80808000 + (uint32_t)part * LANES));
 }
 
-INLINE void store_group_bytes(void *to, const vi ints[GROUP_VECTORS]) {
+INLINE void store_group_bytes(void *to, const vi ints[GROUP_REGISTERS]) {
   EACH(half, 2) {
     const vi *four = ints + 4 * half;
     uint16x8_t first = vuzp1q_u16((uint16x8_t)four[0], (uint16x8_t)four[1]);
@@ -108,7 +110,7 @@ INLINE void store_group_bytes(void *to, const vi ints[GROUP_VECTORS]) {
 
 INLINE vu high_nibbles(vu bytes) { return (vu)vshrq_n_u8((uint8x16_t)bytes, 4); }
 
-INLINE vu sixteen_where(vu bytes, vu bits) {
+INLINE vu bit_to_sixteen(vu bytes, vu bits) {
   return (vu)vtstq_u8((uint8x16_t)bytes, (uint8x16_t)bits) & 0x10101010;
 }
 

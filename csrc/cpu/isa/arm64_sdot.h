@@ -1,4 +1,4 @@
-/* Arm's dot product of signed bytes. */
+/* Integer dot products with Arm's `sdot`, which multiplies signed bytes. */
 #pragma once
 
 #include "cpu/isa/arm64.h"
@@ -9,7 +9,7 @@ INLINE vi add_products(vi sums, vu codes, vu x) {
 
 #define HAS_LANE_PRODUCTS
 
-/* Every lane takes the same word of `x`. */
+/* Multiplies every lane of `codes` by the same word of `x`. */
 INLINE vi add_lane_products(vi sums, vu codes, vu x, int word) {
   int32x4_t from = (int32x4_t)sums;
   int8x16_t weights = (int8x16_t)codes, words = (int8x16_t)x;
@@ -20,7 +20,7 @@ INLINE vi add_lane_products(vi sums, vu codes, vu x, int word) {
 }
 
 INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word) {
-  return add_lane_products(sums, codes, repeat_bytes(x), word);
+  return add_lane_products(sums, codes, broadcast_bytes(x), word);
 }
 
 #include "cpu/isa/int32_dot.h"

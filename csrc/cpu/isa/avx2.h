@@ -1,4 +1,4 @@
-/* AVX2, FMA and F16C; scalar.h says what each primitive means. */
+/* The instruction set `avx2`: AVX2, FMA and F16C. scalar.h documents the primitives. */
 #pragma once
 
 #include "cpu/isa/x86_256.h"
@@ -13,7 +13,7 @@ enum {
 
 INLINE vu subtract_products(vu sums, vu codes, vu x) {
   __m256i next = _mm256_sub_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
-  __asm__("" : "+x"(next)); /* or GCC regroups the additions into a tree, and spills */
+  __asm__("" : "+x"(next)); /* stops GCC from reassociating the sums, which spills */
   return (vu)next;
 }
 
@@ -28,12 +28,12 @@ INLINE vu add_segment_sums(vu sums, vu a, vu b, vu c, vu d) {
   return (vu)_mm256_add_epi16((__m256i)sums, all);
 }
 
-INLINE vu repeat_low_shorts(vu words) {
+INLINE vu duplicate_low_shorts(vu words) {
   return shuffle_bytes(words, (vu){0, 1, 2, 3, 0, 1, 2, 3} * 0x04040404 + 0x01000100);
 }
 
-INLINE vi add_short_pairs(vu sums, vu factors) {
-  return (vi)_mm256_madd_epi16((__m256i)sums, (__m256i)factors);
+INLINE vi add_short_pairs(vu sums, vu multipliers) {
+  return (vi)_mm256_madd_epi16((__m256i)sums, (__m256i)multipliers);
 }
 
 #include "cpu/isa/int16_dot.h"

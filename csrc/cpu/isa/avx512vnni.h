@@ -1,4 +1,5 @@
-/* AVX-512 (F, BW, DQ and VL) with VNNI; scalar.h says what each primitive means. */
+/* The instruction set `avx512vnni`: AVX-512 F, BW, DQ, VL and VNNI. scalar.h documents the
+ * primitives. */
 #pragma once
 
 #include <immintrin.h>
@@ -21,9 +22,9 @@ enum {
 
 /* ---- Floats ---- */
 
-/* With 32 registers, compilers need neither hint. */
-INLINE vf in_register(vf values) { return values; }
-INLINE vf computed_here(vf values) { return values; }
+/* With 32 registers, the compiler needs neither of these hints. */
+INLINE vf keep_in_register(vf values) { return values; }
+INLINE vf force_evaluation(vf values) { return values; }
 
 INLINE vf multiply_add(vf a, vf b, vf c) {
   return (vf)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c);
@@ -38,9 +39,10 @@ INLINE vi swap_lanes(vi v, int distance) {
   return (vi)_mm512_permutexvar_epi32((__m512i)(lane_numbers() ^ (uint32_t)distance), (__m512i)v);
 }
 
-INLINE uint32_t lane_bits(vi mask) { return _mm512_movepi32_mask((__m512i)mask); }
+INLINE uint32_t movemask(vi mask) { return _mm512_movepi32_mask((__m512i)mask); }
 
-/* Lane i of each segment is the sum of that segment of a, b, c or d, as floats or as integers. */
+/* In each 16-byte segment, the four lanes of the result are the sums of that segment of a, b, c
+ * and d. `type` is `vf` or `vi`. */
 #define ADD_SEGMENTS(type, a, b, c, d)                                                             \
   __extension__({                                                                                  \
     type ab = (type)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b) +                                \
@@ -51,7 +53,7 @@ INLINE uint32_t lane_bits(vi mask) { return _mm512_movepi32_mask((__m512i)mask);
         (type)_mm512_unpackhi_epi64((__m512i)ab, (__m512i)cd);                                     \
   })
 
-INLINE four_floats sum_each(vf a, vf b, vf c, vf d) {
+INLINE four_floats horizontal_sums(vf a, vf b, vf c, vf d) {
   vf sums = ADD_SEGMENTS(vf, a, b, c, d);
   sums += (vf)swap_lanes((vi)sums, 8);
   sums += (vf)swap_lanes((vi)sums, 4);
@@ -60,20 +62,20 @@ INLINE four_floats sum_each(vf a, vf b, vf c, vf d) {
 
 /* ---- 16-bit lanes ---- */
 
-INLINE vu widen_halves(vh halves) { return (vu)_mm512_cvtepu16_epi32((__m256i)halves); }
-INLINE vh narrow_words(vu words) { return (vh)_mm512_cvtepi32_epi16((__m512i)words); }
-INLINE vf f16_to_floats(vh halves) { return (vf)_mm512_cvtph_ps((__m256i)halves); }
+INLINE vu widen_shorts(vh shorts) { return (vu)_mm512_cvtepu16_epi32((__m256i)shorts); }
+INLINE vh narrow_to_shorts(vu words) { return (vh)_mm512_cvtepi32_epi16((__m512i)words); }
+INLINE vf f16_to_floats(vh shorts) { return (vf)_mm512_cvtph_ps((__m256i)shorts); }
 INLINE vh floats_to_f16(vf values) { return (vh)_mm512_cvtps_ph((__m512)values, 0); }
 
 /* ---- One row in each lane ---- */
 
-INLINE __m512i repeat_segment(const void *from) {
+INLINE __m512i broadcast_segment(const void *from) {
   return _mm512_broadcast_i32x4(_mm_loadu_si128(from));
 }
 
-/* Masked broadcasts cost a load and a blend, and leave the shuffle port free. */
+/* A masked broadcast costs a load and a blend, and does not use the shuffle port. */
 INLINE vu load_segments(const uint8_t *from, int64_t stride) {
-  __m512i all = repeat_segment(from);
+  __m512i all = broadcast_segment(from);
   EACH(i, 3) {
     all = _mm512_mask_broadcast_i32x4(all, (__mmask16)(0xf0 << 4 * i),
                                       _mm_loadu_si128((const void *)(from + (i + 1) * stride)));
@@ -81,7 +83,8 @@ INLINE vu load_segments(const uint8_t *from, int64_t stride) {
   return (vu)all;
 }
 
-/* The gather instruction is slower than this on AMD, and on Intel since its microcode fix. */
+/* This is faster than the gather instruction on AMD, and on Intel with the microcode update that
+ * slowed gathers. */
 INLINE vu gather_words(const uint8_t *from, int64_t stride) {
   __m512i words = _mm512_set1_epi32((int)load_u32(from));
   EACH(i, LANES - 1) {
@@ -91,12 +94,12 @@ INLINE vu gather_words(const uint8_t *from, int64_t stride) {
   return (vu)words;
 }
 
-INLINE vh gather_halves(const uint8_t *from, int64_t stride) {
-  vh halves = {0};
+INLINE vh gather_shorts(const uint8_t *from, int64_t stride) {
+  vh shorts = {0};
   EACH(i, LANES) {
-    halves[i] = load_u16(from + i * stride);
+    shorts[i] = load_u16(from + i * stride);
   }
-  return halves;
+  return shorts;
 }
 
 INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
@@ -112,11 +115,11 @@ INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
                        : _mm512_unpacklo_epi64(first, second));
 }
 
-/* ---- 16 bytes of one row, repeated to fill a vector ---- */
+/* ---- 16 bytes of one row, broadcast to every segment ---- */
 
-INLINE vu repeat_bytes(const void *from) { return (vu)repeat_segment(from); }
+INLINE vu broadcast_bytes(const void *from) { return (vu)broadcast_segment(from); }
 
-INLINE vu repeat_words(const uint8_t *from, int64_t stride) {
+INLINE vu broadcast_words(const uint8_t *from, int64_t stride) {
   __m512i words = _mm512_set1_epi32((int)load_u32(from));
   EACH(i, 3) {
     words = _mm512_mask_set1_epi32(words, (__mmask16)(0x2222 << i),
@@ -134,8 +137,8 @@ INLINE vi widen_bytes(vu bytes, int part) {
   return (vi)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)(lane_numbers() + 0x80808000));
 }
 
-INLINE void store_group_bytes(void *to, const vi ints[GROUP_VECTORS]) {
-  EACH(i, GROUP_VECTORS) {
+INLINE void store_group_bytes(void *to, const vi ints[GROUP_REGISTERS]) {
+  EACH(i, GROUP_REGISTERS) {
     _mm_storeu_si128((void *)((char *)to + i * LANES), _mm512_cvtepi32_epi8((__m512i)ints[i]));
   }
 }
@@ -144,11 +147,11 @@ INLINE void store_group_bytes(void *to, const vi ints[GROUP_VECTORS]) {
 
 INLINE vu high_nibbles(vu bytes) { return bytes >> 4 & 0x0f0f0f0f; }
 
-INLINE vu shuffle_bytes(vu table, vu picks) {
-  return (vu)_mm512_shuffle_epi8((__m512i)table, (__m512i)picks);
+INLINE vu shuffle_bytes(vu table, vu indices) {
+  return (vu)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
-INLINE vu sixteen_where(vu bytes, vu bits) {
+INLINE vu bit_to_sixteen(vu bytes, vu bits) {
   return (vu)_mm512_maskz_mov_epi8(_mm512_test_epi8_mask((__m512i)bytes, (__m512i)bits),
                                    _mm512_set1_epi8(16));
 }
@@ -160,8 +163,8 @@ INLINE vi add_products(vi sums, vu codes, vu x) {
 }
 
 INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word) {
-#if defined(__AVX512VNNI__) && !defined(__clang__) /* GCC would broadcast in another instruction   \
-                                                    */
+#if defined(__AVX512VNNI__) && !defined(__clang__)
+  /* GCC does not fold the broadcast into the memory operand by itself. */
   typedef int32_t __attribute__((may_alias, aligned(1))) four_bytes;
   __asm__("vpdpbusd %2%{1to16%}, %1, %0"
           : "+v"(sums)

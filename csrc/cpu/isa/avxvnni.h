@@ -1,11 +1,11 @@
-/* AVX-VNNI: AVX2 with a dot product of bytes; scalar.h says what each primitive means. */
+/* The instruction set `avxvnni`: AVX2 with `vpdpbusd`. scalar.h documents the primitives. */
 #pragma once
 
 #include "cpu/isa/x86_256.h"
 
 enum {
   TILE_STRIPS = 2,
-  TILE_VECTORS = 3, /* the most whose totals stay in the 16 registers too */
+  TILE_VECTORS = 3, /* with more, the float accumulators would not fit in 16 registers */
   PACKED_VECTORS = 4,
   IN_PLACE_VECTORS = 8,
   STREAM_VECTORS = 8,
@@ -17,7 +17,7 @@ INLINE vi add_products(vi sums, vu codes, vu x) {
 }
 
 INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word) {
-  return add_products(sums, codes, (vu)broadcast_word((const uint8_t *)x + 4 * word));
+  return add_products(sums, codes, (vu)broadcast_u32((const uint8_t *)x + 4 * word));
 }
 
 INLINE __m256i add_word_halves(vi a, vi b) {

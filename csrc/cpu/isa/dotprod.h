@@ -1,4 +1,4 @@
-/* Arm64 with the dot-product extension: Apple's M1, Graviton 2 and later. */
+/* The instruction set `dotprod`: Arm64 with `sdot`, as in Apple's M1 and Graviton 2. */
 #pragma once
 
 #include "cpu/isa/arm64_sdot.h"

@@ -1,10 +1,11 @@
-/* What the sets with 16-byte vectors share. A gather loads one field from each lane's row. */
+/* The gathers of the instruction sets that have 16-byte registers. Lane i is loaded from `from +
+ * i * stride`. */
 #pragma once
 
 #define LANES 4
 #include "cpu/isa/vectors.h"
 
-INLINE vh gather_halves(const uint8_t *from, int64_t stride) {
+INLINE vh gather_shorts(const uint8_t *from, int64_t stride) {
   return (vh){load_u16(from), load_u16(from + stride), load_u16(from + 2 * stride),
               load_u16(from + 3 * stride)};
 }

@@ -1,4 +1,5 @@
-/* Arm64 with int8 matrix products, which batches use: Apple's M2, Graviton 3 and later. */
+/* The instruction set `i8mm`: Arm64 with `smmla`, as in Apple's M2 and Graviton 3. Only the
+ * tiled kernel uses `smmla`; the others use `sdot`. */
 #pragma once
 
 #include "cpu/isa/arm64_sdot.h"
@@ -13,7 +14,7 @@ enum {
   STREAM_VECTORS = 4,
 };
 
-/* Each operand is two runs of 8 bytes. Lane 2i + j gains run i of `x` times run j of `codes`. */
+/* Each operand is a 2 x 8 matrix of bytes. Lane 2i + j gains dot(row i of x, row j of codes). */
 INLINE vi add_matrix_product(vi sums, vu x, vu codes) {
   return (vi)vmmlaq_s32((int32x4_t)sums, (int8x16_t)x, (int8x16_t)codes);
 }

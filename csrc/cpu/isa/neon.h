@@ -1,7 +1,8 @@
-/* Baseline Arm64, which has no dot product; int16_dot.h says what each function means.
+/* The instruction set `neon`: baseline Arm64, which has no dot product instruction. int16_dot.h
+ * documents the `dot` interface.
  *
- * Each of a lane's four bytes adds up in an int16 of its own. Eight steps of 5-bit codes fit, as do
- * four of 6-bit codes. */
+ * Each of a lane's four bytes has its own int16 accumulator. That is enough for 8 steps of 5-bit
+ * codes, or 4 steps of 6-bit codes. */
 #pragma once
 
 #include "cpu/isa/arm64.h"
@@ -16,11 +17,11 @@ enum {
 };
 
 typedef struct {
-  int16x8_t first, second; /* two lanes each */
-  vi whole;
+  int16x8_t first, second; /* the int16 accumulators of lanes 0-1 and lanes 2-3 */
+  vi wide;
 } dot;
 
-INLINE dot dot_begin(uint32_t start) { return (dot){.whole = (vi)(start + (vu){0})}; }
+INLINE dot dot_begin(uint32_t initial) { return (dot){.wide = (vi)(initial + (vu){0})}; }
 
 INLINE dot dot_add(dot sum, vu codes, vu x) {
   sum.first = vmlal_s8(sum.first, vget_low_s8((int8x16_t)codes), vget_low_s8((int8x16_t)x));
@@ -33,24 +34,26 @@ INLINE dot dot_add_word(dot sum, vu codes, const int8_t *x, int word) {
 }
 
 INLINE vi total_of(dot sum) {
-  return sum.whole + (vi)vpaddq_s32(vpaddlq_s16(sum.first), vpaddlq_s16(sum.second));
+  return sum.wide + (vi)vpaddq_s32(vpaddlq_s16(sum.first), vpaddlq_s16(sum.second));
 }
 
-/* Lanes that add up to the same as those of total_of, less the start. */
-INLINE vi some_total_of(dot sum) { return (vi)vpadalq_s16(vpaddlq_s16(sum.first), sum.second); }
+/* A cheaper `total_of` for callers that add up all four lanes. It leaves out `sum.wide`. */
+INLINE vi unordered_total_of(dot sum) {
+  return (vi)vpadalq_s16(vpaddlq_s16(sum.first), sum.second);
+}
 
-/* The rows started from zero. */
-INLINE dot dot_fold(uint32_t start, const dot rows[4]) {
-  dot sum = dot_begin(start);
-  sum.whole += segment_sums(some_total_of(rows[0]), some_total_of(rows[1]), some_total_of(rows[2]),
-                            some_total_of(rows[3]));
+/* The accumulators in `rows` must have started at zero. */
+INLINE dot dot_reduce(uint32_t initial, const dot rows[4]) {
+  dot sum = dot_begin(initial);
+  sum.wide += segment_sums(unordered_total_of(rows[0]), unordered_total_of(rows[1]),
+                           unordered_total_of(rows[2]), unordered_total_of(rows[3]));
   return sum;
 }
 
-INLINE uint32_t dot_opposite(dot sum) { return (uint32_t)-total_of(sum)[0]; }
+INLINE uint32_t dot_negated(dot sum) { return (uint32_t)-total_of(sum)[0]; }
 
-INLINE vu dot_factor(int factor) { return (vu)splat_int(factor); }
+INLINE vu dot_multiplier(int multiplier) { return (vu)splat_int(multiplier); }
 
-INLINE vu dot_factors(vi factors) { return (vu)factors; }
+INLINE vu dot_multipliers(vi multipliers) { return (vu)multipliers; }
 
-INLINE vi dot_end(dot sum, vu factors) { return total_of(sum) * (vi)factors; }
+INLINE vi dot_finish(dot sum, vu multipliers) { return total_of(sum) * (vi)multipliers; }

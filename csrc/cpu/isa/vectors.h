@@ -1,4 +1,5 @@
-/* Vector types of LANES 32-bit lanes. An instruction set defines LANES, then includes this. */
+/* The SIMD register types, with LANES 32-bit lanes. An instruction set's header defines LANES
+ * and then includes this file. */
 #pragma once
 
 #include <math.h>
@@ -11,8 +12,9 @@
 #error "fastq4 needs a little-endian CPU"
 #endif
 
-/* Kernels are templates: constant arguments vanish once these are inlined and unrolled. Being
- * static, no copy built for one instruction set can be linked into another's code. */
+/* Kernels are written like C++ templates: their constant arguments disappear after inlining and
+ * unrolling. They are static, so that the linker cannot substitute a copy that was compiled for
+ * another instruction set. */
 #define INLINE static inline __attribute__((always_inline, unused))
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
@@ -20,8 +22,11 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 #define KEEP_ROLLED _Pragma("GCC unroll 1")
+/* A fully unrolled loop. `count` must be a compile-time constant after inlining. */
 #define EACH(index, count) UNROLL for (int index = 0; index < (count); index++)
 
+/* LANES values of float, int32 and uint32; a register of bytes; LANES values of uint16 and
+ * double. */
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
@@ -30,7 +35,7 @@ typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
 typedef double vd __attribute__((vector_size(8 * LANES)));
 typedef float four_floats __attribute__((vector_size(16)));
 
-enum { GROUP_VECTORS = FQ_GROUP / LANES };
+enum { GROUP_REGISTERS = FQ_GROUP / LANES }; /* registers that hold one group as floats */
 
 INLINE uint16_t load_u16(const void *from) {
   uint16_t value;
@@ -54,6 +59,6 @@ INLINE vu lane_numbers(void) {
 
 INLINE vf splat(float value) { return value - (vf){0}; }
 INLINE vi splat_int(int32_t value) { return value + (vi){0}; }
-INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+INLINE vf blend(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 INLINE vf to_floats(vi ints) { return __builtin_convertvector(ints, vf); }
 INLINE vi truncate_to_ints(vf values) { return __builtin_convertvector(values, vi); }

@@ -1,4 +1,4 @@
-/* What the 256-bit x86 sets share; scalar.h says what each primitive means. */
+/* The primitives that `avx2` and `avxvnni` share. scalar.h documents them. */
 #pragma once
 
 #include <immintrin.h>
@@ -10,12 +10,12 @@ enum { STREAMS = 2, UNROLLS_BLOCKS = true, DOT_TILE_VECTORS = 3, OUTER_TILE_WIDT
 
 /* ---- Floats ---- */
 
-INLINE vf in_register(vf values) {
+INLINE vf keep_in_register(vf values) {
   __asm__("" : "+x"(values));
   return values;
 }
 
-INLINE vf computed_here(vf values) {
+INLINE vf force_evaluation(vf values) {
   __asm__ volatile("" : "+x"(values));
   return values;
 }
@@ -34,55 +34,53 @@ INLINE vi swap_lanes(vi v, int distance) {
                               : _mm256_permute2x128_si256(lanes, lanes, 1));
 }
 
-INLINE uint32_t lane_bits(vi mask) { return (uint32_t)_mm256_movemask_ps((vf)mask); }
+INLINE uint32_t movemask(vi mask) { return (uint32_t)_mm256_movemask_ps((vf)mask); }
 
-INLINE four_floats sum_each(vf a, vf b, vf c, vf d) {
+INLINE four_floats horizontal_sums(vf a, vf b, vf c, vf d) {
   vf ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
   vf cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
-  vf halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
-  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+  vf pairs = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+  return _mm256_castps256_ps128(pairs) + _mm256_extractf128_ps(pairs, 1);
 }
 
 /* ---- 16-bit lanes ---- */
 
-INLINE vu widen_halves(vh halves) { return (vu)_mm256_cvtepu16_epi32((__m128i)halves); }
+INLINE vu widen_shorts(vh shorts) { return (vu)_mm256_cvtepu16_epi32((__m128i)shorts); }
 
-INLINE vh narrow_words(vu words) {
+INLINE vh narrow_to_shorts(vu words) {
   return (vh)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)words),
                               _mm256_extracti128_si256((__m256i)words, 1));
 }
 
-INLINE vf f16_to_floats(vh halves) { return _mm256_cvtph_ps((__m128i)halves); }
+INLINE vf f16_to_floats(vh shorts) { return _mm256_cvtph_ps((__m128i)shorts); }
 INLINE vh floats_to_f16(vf values) { return (vh)_mm256_cvtps_ph(values, 0); }
 
 /* ---- One row in each lane ---- */
 
-INLINE vh gather_halves(const uint8_t *from, int64_t stride) {
-  __m128i halves = _mm_set1_epi16((short)load_u16(from));
-  halves = _mm_insert_epi16(halves, (short)load_u16(from + stride), 1);
-  halves = _mm_insert_epi16(halves, (short)load_u16(from + 2 * stride), 2);
-  halves = _mm_insert_epi16(halves, (short)load_u16(from + 3 * stride), 3);
-  halves = _mm_insert_epi16(halves, (short)load_u16(from + 4 * stride), 4);
-  halves = _mm_insert_epi16(halves, (short)load_u16(from + 5 * stride), 5);
-  halves = _mm_insert_epi16(halves, (short)load_u16(from + 6 * stride), 6);
-  return (vh)_mm_insert_epi16(halves, (short)load_u16(from + 7 * stride), 7);
+INLINE vh gather_shorts(const uint8_t *from, int64_t stride) {
+  __m128i shorts = _mm_set1_epi16((short)load_u16(from));
+  shorts = _mm_insert_epi16(shorts, (short)load_u16(from + stride), 1);
+  shorts = _mm_insert_epi16(shorts, (short)load_u16(from + 2 * stride), 2);
+  shorts = _mm_insert_epi16(shorts, (short)load_u16(from + 3 * stride), 3);
+  shorts = _mm_insert_epi16(shorts, (short)load_u16(from + 4 * stride), 4);
+  shorts = _mm_insert_epi16(shorts, (short)load_u16(from + 5 * stride), 5);
+  shorts = _mm_insert_epi16(shorts, (short)load_u16(from + 6 * stride), 6);
+  return (vh)_mm_insert_epi16(shorts, (short)load_u16(from + 7 * stride), 7);
 }
 
-INLINE __m256i broadcast_word(const uint8_t *from) {
-  return _mm256_set1_epi32((int)load_u32(from));
-}
+INLINE __m256i broadcast_u32(const uint8_t *from) { return _mm256_set1_epi32((int)load_u32(from)); }
 
-/* Broadcasts cost a load alone, and blends run on any port. */
-INLINE vu repeat_words(const uint8_t *from, int64_t stride) {
-  __m256i first = _mm256_blend_epi32(broadcast_word(from), broadcast_word(from + stride), 0x22);
-  __m256i second = _mm256_blend_epi32(broadcast_word(from + 2 * stride),
-                                      broadcast_word(from + 3 * stride), 0x88);
+/* A broadcast from memory costs only a load, and blends run on any port. */
+INLINE vu broadcast_words(const uint8_t *from, int64_t stride) {
+  __m256i first = _mm256_blend_epi32(broadcast_u32(from), broadcast_u32(from + stride), 0x22);
+  __m256i second =
+      _mm256_blend_epi32(broadcast_u32(from + 2 * stride), broadcast_u32(from + 3 * stride), 0x88);
   return (vu)_mm256_blend_epi32(first, second, 0xcc);
 }
 
 INLINE vu gather_words(const uint8_t *from, int64_t stride) {
-  return (vu)_mm256_blend_epi32((__m256i)repeat_words(from, stride),
-                                (__m256i)repeat_words(from + 4 * stride, stride), 0xf0);
+  return (vu)_mm256_blend_epi32((__m256i)broadcast_words(from, stride),
+                                (__m256i)broadcast_words(from + 4 * stride, stride), 0xf0);
 }
 
 INLINE vu load_segments(const uint8_t *from, int64_t stride) {
@@ -103,9 +101,9 @@ INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
                        : _mm256_unpacklo_epi64(first, second));
 }
 
-/* ---- 16 bytes of one row, repeated to fill a vector ---- */
+/* ---- 16 bytes of one row, broadcast to every segment ---- */
 
-INLINE vu repeat_bytes(const void *from) {
+INLINE vu broadcast_bytes(const void *from) {
   return (vu)_mm256_broadcastsi128_si256(_mm_loadu_si128(from));
 }
 
@@ -115,11 +113,11 @@ INLINE vu interleave_bytes(vu even, vu odd, int half) {
 }
 
 INLINE vi widen_bytes(vu bytes, int part) {
-  vu picks = (vu){0, 1, 2, 3, 4, 5, 6, 7} + (0x80808000 + (uint32_t)part * LANES);
-  return (vi)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)picks);
+  vu indices = (vu){0, 1, 2, 3, 4, 5, 6, 7} + (0x80808000 + (uint32_t)part * LANES);
+  return (vi)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)indices);
 }
 
-INLINE void store_group_bytes(void *to, const vi ints[GROUP_VECTORS]) {
+INLINE void store_group_bytes(void *to, const vi ints[GROUP_REGISTERS]) {
   __m256i first = _mm256_packus_epi32((__m256i)(ints[0] & 255), (__m256i)(ints[1] & 255));
   __m256i second = _mm256_packus_epi32((__m256i)(ints[2] & 255), (__m256i)(ints[3] & 255));
   __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
@@ -130,12 +128,12 @@ INLINE void store_group_bytes(void *to, const vi ints[GROUP_VECTORS]) {
 
 INLINE vu high_nibbles(vu bytes) { return bytes >> 4 & 0x0f0f0f0f; }
 
-INLINE vu shuffle_bytes(vu table, vu picks) {
-  return (vu)_mm256_shuffle_epi8((__m256i)table, (__m256i)picks);
+INLINE vu shuffle_bytes(vu table, vu indices) {
+  return (vu)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
-/* The top bit counts as a negative sign, so it meets -16. */
-INLINE vu sixteen_where(vu bytes, vu bits) {
+/* `psignb` treats bit 7 as a negative sign, so the bytes that test bit 7 start from -16. */
+INLINE vu bit_to_sixteen(vu bytes, vu bits) {
   vu sixteens = 0x10101010 | (bits >> 7 & 0x01010101) * 0xf0;
   return (vu)_mm256_sign_epi8((__m256i)sixteens, (__m256i)(bytes & bits));
 }

@@ -1,8 +1,10 @@
-/* Causal attention, tiled with an online softmax. The query heads that share a KV head are one
- * small matrix, so the cache is read once. There are two ways to fill the vector lanes:
+/* Causal attention with an online softmax, as in FlashAttention. The query heads that share a KV
+ * head are processed together, so the cache is read once. There are two paths:
  *
- *   few queries    lanes run along a head. Keys are cut into fixed spans, which are merged after.
- *   many queries   each lane is a query, so neither product nor the softmax sums across lanes. */
+ *   few queries    Lanes run along a head's dimension. The keys are cut into spans, which threads
+ *                  process separately; the partial results are merged afterwards.
+ *   many queries   Each lane is one query, so no step needs a horizontal sum.
+ */
 #include <math.h>
 #include <string.h>
 

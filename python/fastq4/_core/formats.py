@@ -1,4 +1,4 @@
-"""The table of weight formats, as the native code defines them."""
+"""The table of weight formats, read from the native code (see csrc/formats/formats.def)."""
 
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -8,21 +8,23 @@ import numpy as np
 from . import _fastq4
 from .primitives import BF16, F16, F32
 
-GROUP_SIZES = (32, 64, 128)
-TRAILER_BYTES = 32  # after a tensor that has one scale
+GROUP_SIZES = (32, 64, 128)  # of the affine formats
+TRAILER_BYTES = 32  # in GGUF, these follow the codes of an i2_s tensor and start with its scale
 
 
 class Scaling(IntEnum):
     """Where a format keeps its scales."""
 
-    NONE = 0
-    BLOCK = 1
-    GROUP = 2
-    TENSOR = 3
+    NONE = 0  # dense floats
+    BLOCK = 1  # inside each block
+    GROUP = 2  # in separate arrays of scales and biases
+    TENSOR = 3  # one for the whole tensor
 
 
 class Format(NamedTuple):
-    code: int
+    """One row of the table."""
+
+    code: int  # the native code's `fq_format_id`
     name: str
     scaling: Scaling
     block_weights: int
@@ -37,22 +39,23 @@ BY_CODE = [
     for code, (name, scaling, *block) in enumerate(_fastq4.formats())
 ]
 _BY_NAME = {format.name: format for format in BY_CODE}
-_FLOAT64 = _BY_NAME.pop("f64")  # plain arrays only
+_FLOAT64 = _BY_NAME.pop("f64")  # only NumPy arrays have it, never a QTensor
 
-# NumPy has no bfloat16 of its own, so a DLPack tensor's gets this stand-in.
+# NumPy has no bfloat16, so bfloat16 tensors that arrive through DLPack are given this dtype.
 BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
 
-# By `type_letter`. "E" is bfloat16, and among scales "H" (uint16) stands for its bits.
+# The keys are the results of `type_letter`. Scales of dtype uint16 ("H") are bfloat16 bit patterns.
 DENSE_FORMATS = {"f": _BY_NAME["f32"], "e": _BY_NAME["f16"], "E": _BY_NAME["bf16"], "d": _FLOAT64}
 SCALE_TYPES = {"f": F32, "e": F16, "E": BF16, "H": BF16}
 
 
 def formats() -> tuple[str, ...]:
-    """The names of the weight formats."""
+    """The names of the weight formats, such as `"q4_0"`, as `quantize` accepts them."""
     return tuple(_BY_NAME)
 
 
 def find_format(function: str, name: object) -> Format:
+    """Looks a format up by name, in any letter case. Errors start with `function`."""
     if not isinstance(name, str):
         raise TypeError(f"{function}: format must be a string, not {type(name).__name__}")
     if name.lower() not in _BY_NAME:
@@ -61,6 +64,7 @@ def find_format(function: str, name: object) -> Format:
 
 
 def check_columns(function: str, format: Format, cols: int, multiple: int) -> None:
+    """Raises unless `cols` is a multiple of `multiple`, and lists the formats that would fit."""
     if cols % multiple == 0:
         return
     fitting = [
@@ -75,6 +79,7 @@ def check_columns(function: str, format: Format, cols: int, multiple: int) -> No
 
 
 def type_letter(dtype: np.dtype[Any]) -> str:
+    """NumPy's character code for the dtype. bfloat16 is "E", as in the ml_dtypes package."""
     return "E" if dtype == BFLOAT16_BITS else dtype.char
 
 
