@@ -163,7 +163,8 @@ py::list formats() {
   py::list all;
   for (int id = 0; id < FQ_FORMAT_COUNT; id++) {
     const fq_format *f = runtime->format_of(static_cast<fq_format_id>(id));
-    all.append(py::make_tuple(f->name, int{f->scaling}, f->block_weights, f->block_bytes));
+    all.append(
+        py::make_tuple(f->name, int{f->scaling}, f->block_weights, f->block_bytes, f->ggml_type));
   }
   return all;
 }

@@ -19,6 +19,7 @@
 
 const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
     .format.name = QUOTE(FQ_FORMAT_NAME),
+    .format.ggml_type = GGML_TYPE,
     .encode_row = encode_row,
     .decode_row = decode_row,
     .add_rows = add_rows,

@@ -8,6 +8,7 @@ typedef struct {
 } block;
 _Static_assert(sizeof(block) * 8 == FQ_GROUP * CODE_BITS, "a block is 32 codes and nothing else");
 
+#define GGML_TYPE FQ_NOT_IN_GGUF
 #define SCALING FQ_GROUP_SCALES
 #define FIELDS {{CODE_BITS, 4}}
 enum { BLOCK_GROUPS = 1 };

@@ -1,4 +1,5 @@
 /* bfloat16: the top half of a float32. */
+#define GGML_TYPE 30
 #define DENSE
 typedef uint16_t element;
 

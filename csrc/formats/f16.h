@@ -1,4 +1,5 @@
 /* IEEE half precision. */
+#define GGML_TYPE 1
 #define DENSE
 typedef uint16_t element;
 

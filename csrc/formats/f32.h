@@ -1,4 +1,5 @@
 /* IEEE single precision. */
+#define GGML_TYPE 0
 #define DENSE
 typedef float element;
 

@@ -1,5 +1,6 @@
 /* IEEE double precision. It lets float64 NumPy arrays be read in place; no QTensor has this
  * format. */
+#define GGML_TYPE 28
 #define DENSE
 typedef double element;
 

@@ -9,6 +9,7 @@ enum {
   FQ_PANEL_ROWS = 16, /* rows that the packed layout interleaves */
   FQ_MAX_BLOCK = 256, /* a multiple of every format's block size and `group_size` */
   FQ_MAX_RUNS = 4,    /* the most entries in a format's FIELDS */
+  FQ_NOT_IN_GGUF = -1,
 };
 
 typedef enum {
@@ -38,6 +39,7 @@ typedef struct {
   fq_scaling scaling;
   int block_weights, block_bytes;
   fq_run_of_fields fields[FQ_MAX_RUNS]; /* the block's fields in order; packing interleaves them */
+  int ggml_type;                        /* its type id in GGUF files, or FQ_NOT_IN_GGUF */
 } fq_format;
 
 /* A matrix: rows [first_row, first_row + rows) of its arrays. No pointer needs any alignment.

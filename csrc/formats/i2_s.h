@@ -7,6 +7,7 @@ typedef struct {
 } block;
 _Static_assert(sizeof(block) == 32, "I2_S has 2 bits for each weight");
 
+#define GGML_TYPE 36 /* in bitnet.cpp's fork of ggml */
 #define SCALING FQ_TENSOR_SCALE
 #define FIELDS {{8, 4}}
 enum { BLOCK_GROUPS = 4, CODE_BITS = 4, TRAITS = 0 };

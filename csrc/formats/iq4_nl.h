@@ -8,6 +8,7 @@ typedef struct {
 } block;
 _Static_assert(sizeof(block) == 18, "IQ4_NL has 4.5 bits for each weight");
 
+#define GGML_TYPE 20
 #define FIELDS {{1, 2}, {4, 4}}
 enum { BLOCK_GROUPS = 1 };
 

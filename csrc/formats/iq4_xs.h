@@ -10,6 +10,7 @@ typedef struct {
 } block;
 _Static_assert(sizeof(block) == 136, "IQ4_XS has 4.25 bits for each weight");
 
+#define GGML_TYPE 23
 #define FIELDS {{2, 2}, {33, 4}}
 enum { BLOCK_GROUPS = 8 };
 

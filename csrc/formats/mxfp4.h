@@ -9,6 +9,7 @@ typedef struct {
 } block;
 _Static_assert(sizeof(block) == 17, "MXFP4 has 4.25 bits for each weight");
 
+#define GGML_TYPE 39
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{1, 1}, {4, 4}}
 #define LEVELS {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}

@@ -8,6 +8,7 @@ typedef struct {
 } block;
 _Static_assert(sizeof(block) == 144, "Q4_K has 4.5 bits for each weight");
 
+#define GGML_TYPE 12
 enum { CODE_BITS = 4 };
 
 #include "formats/k_scales.h"

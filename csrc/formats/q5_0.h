@@ -10,6 +10,7 @@ typedef struct {
 } block;
 _Static_assert(sizeof(block) == 22, "Q5_0 has 5.5 bits for each weight");
 
+#define GGML_TYPE 6
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{1, 2}, {5, 4}}
 enum { BLOCK_GROUPS = 1, CODE_BITS = 5, TRAITS = 0 };

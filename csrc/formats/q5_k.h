@@ -8,6 +8,7 @@ typedef struct {
 } block;
 _Static_assert(sizeof(block) == 176, "Q5_K has 5.5 bits for each weight");
 
+#define GGML_TYPE 13
 enum { CODE_BITS = 5 };
 
 #include "formats/k_scales.h"

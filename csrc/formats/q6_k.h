@@ -13,6 +13,7 @@ typedef struct {
 } block;
 _Static_assert(sizeof(block) == 210, "Q6_K has 6.5625 bits for each weight");
 
+#define GGML_TYPE 14
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{52, 4}, {1, 2}}
 enum { BLOCK_GROUPS = 8, CODE_BITS = 6, TRAITS = SUBSCALED };

@@ -10,6 +10,7 @@ typedef struct {
 } block;
 _Static_assert(sizeof(block) == 34, "Q8_0 has 8.5 bits for each weight");
 
+#define GGML_TYPE 8
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{1, 2}, {8, 4}}
 enum { BLOCK_GROUPS = 1, CODE_BITS = 8, TRAITS = 0 };

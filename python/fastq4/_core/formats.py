@@ -29,14 +29,15 @@ class Format(NamedTuple):
     scaling: Scaling
     block_weights: int
     block_bytes: int
+    ggml_type: int | None  # the type id in GGUF files
 
     def row_bytes(self, cols: int) -> int:
         return cols // self.block_weights * self.block_bytes
 
 
 BY_CODE = [
-    Format(code, name, Scaling(scaling), *block)
-    for code, (name, scaling, *block) in enumerate(_fastq4.formats())
+    Format(code, name, Scaling(scaling), weights, size, ggml_type if ggml_type >= 0 else None)
+    for code, (name, scaling, weights, size, ggml_type) in enumerate(_fastq4.formats())
 ]
 _BY_NAME = {format.name: format for format in BY_CODE}
 _FLOAT64 = _BY_NAME.pop("f64")  # only NumPy arrays have it, never a QTensor
