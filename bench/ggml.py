@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 import fastq4
+from fastq4._core.formats import BY_CODE, Scaling
 
 _F32 = 0
-TYPES = {"q4_0": 2, "q4_1": 3, "q4_k": 12, "iq4_nl": 20, "iq4_xs": 23, "mxfp4": 39}
-TYPES |= {"q5_0": 6, "q5_1": 7, "q5_k": 13, "q6_k": 14, "q8_0": 8}
+TYPES = {f.name: f.ggml_type for f in BY_CODE if f.scaling is Scaling.BLOCK and f.ggml_type}
 _CONTEXT_BYTES = 8 << 20  # for descriptions only
 
 

@@ -1,4 +1,8 @@
-/* The fastest rate of int8 multiply-adds that an instruction set allows, for the benchmarks. */
+/* The fastest rate of int8 multiply-adds that an instruction set allows, for the benchmarks.
+ *
+ *   for each round
+ *     for each accumulator: sums[i] += dot4(codes, x)
+ */
 #pragma once
 
 enum {

@@ -15,7 +15,7 @@ from fastq4.testing import reference
 GGML = {
     name: gguf.GGMLQuantizationType[name.upper()]
     for name in fastq4.formats()
-    if name not in ("affine4", "affine8", "i2_s")
+    if name.upper() in gguf.GGMLQuantizationType.__members__
 }
 # gguf has no encoder for these. With each, the relative error of ggml's own on normal values,
 # which a test with llama-cpp-python checks.

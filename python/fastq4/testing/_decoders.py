@@ -152,4 +152,6 @@ _DECODERS = {
 
 def decode(w: QTensor) -> Array:
     """Returns the values of `w`, in its shape: as float64 for an affine format, else float32."""
+    if w.format not in _DECODERS:
+        raise NotImplementedError(f"add a NumPy decoder for {w.format} to _DECODERS in {__file__}")
     return _DECODERS[w.format](w).reshape(w.shape)
