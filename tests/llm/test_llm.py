@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import itertools
 import json
 import pickle
 import shutil
 import sys
+import tracemalloc
 import types
 import weakref
 
@@ -14,7 +16,7 @@ import pytest
 
 import fastq4
 from fastq4 import llm
-from fastq4.llm import _convert, _model
+from fastq4.llm import _convert, _decoder
 from fastq4.llm._sampling import Sampler
 from support.tiny_models import (
     TOKENS,
@@ -74,8 +76,8 @@ def test_a_prompt_runs_in_chunks_and_only_its_last_token_reaches_the_head(model,
             seen.append(x.shape) or function(w, x, *rest, **keywords)
         )
 
-    monkeypatch.setattr(_model, "full_layer", spy(fastq4.full_layer))
-    monkeypatch.setattr(_model, "q4_matvec", spy(fastq4.q4_matvec))
+    monkeypatch.setattr(_decoder, "full_layer", spy(fastq4.full_layer))
+    monkeypatch.setattr(_decoder, "q4_matvec", spy(fastq4.q4_matvec))
     model.forward(TOKENS)
     assert seen == [(256, 128), (256, 128), (44, 128), (44, 128), (128,)]
 
@@ -87,6 +89,7 @@ def test_a_prompt_runs_in_chunks_and_only_its_last_token_reaches_the_head(model,
         ([*TOKENS, -1], ValueError, "at least 0, not -1"),
         ([2**70], ValueError, "at most 319"),
         ([1] * 510, ValueError, "holds 3 tokens of a context of 512, and 510 more"),
+        (itertools.repeat(1), ValueError, "over 512 more"),
         ([], ValueError, "empty"),
         ([1.0], TypeError, "integer, not float"),
         ([[1, 2]], TypeError, "integer, not list"),
@@ -116,9 +119,71 @@ def test_an_interrupted_prompt_leaves_the_cache_unchanged(model, monkeypatch):
         return fastq4.full_layer(*arguments, **keywords)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_model, "full_layer", fail_in_the_second_chunk)
+        patch.setattr(_decoder, "full_layer", fail_in_the_second_chunk)
         model.forward(TOKENS)
     assert model.position == 3 and np.array_equal(model.forward(TOKENS[3:5]), expected)
+
+
+def test_an_interrupt_at_any_line_leaves_the_model_usable(folder):
+    """Covers the interrupts that arrive during `reset`, and during the repair after another one."""
+    model = llm.load(folder)
+    model.forward([1]), model.reset()
+    expected = {n: (model.reset(), model.forward([*TOKENS[:n], 9, 9]))[1] for n in (0, 2, 4, 5)}
+    files = (_decoder.__file__, sys.modules[type(model).__init__.__module__].__file__)
+
+    for stop in itertools.count():
+        lines = itertools.count()
+
+        def interrupt(frame, event, _, lines=lines, stop=stop):
+            if event == "line" and next(lines) == stop:
+                raise KeyboardInterrupt
+            return interrupt if frame.f_code.co_filename in files else None
+
+        model.reset(), model.forward(TOKENS[:7]), model.reset()
+        tracer = sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            model.forward(TOKENS[:2]), model.forward(TOKENS[2:4]), model.forward(TOKENS[4:5])
+            model.reset()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        position = model.position
+        assert worst_error(model.forward([9, 9]), expected[position]) < 1e-2
+    assert stop > 50
+
+
+@pytest.mark.parametrize("kind", ["folder", "gguf"])
+def test_without_mmap_the_files_may_be_overwritten(kind, tmp_path):
+    source = tiny("qwen2")  # its embedding is not tied, so it is used in place
+    path = (
+        source.write_gguf(tmp_path / "m.gguf") if kind == "gguf" else source.write_folder(tmp_path)
+    )
+    model = llm.load(path, precision="float32", mmap=False)
+    for file in tmp_path.iterdir():
+        file.write_bytes(bytes(file.stat().st_size))
+    assert worst_error(model.forward(TOKENS), source.logits[-1]) < 1e-4
+
+
+def test_without_mmap_each_tensor_is_freed_once_it_is_packed(tmp_path):
+    source = Tiny("llama", num_hidden_layers=12)
+    metadata = fastq4.load(source.write_gguf(tmp_path / "floats.gguf")).metadata
+    tensors = source.gguf_contents()[2]
+    path = tmp_path / "q8_0.gguf"
+    fastq4.save(
+        path,
+        {n: fastq4.quantize(w, "q8_0") if w.ndim == 2 else w for n, w in tensors.items()},
+        metadata,
+    )
+    tracemalloc.start()
+    try:
+        llm.load(path, mmap=False, context=1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 1 < peak / path.stat().st_size < 1.5
 
 
 def test_the_default_context_and_a_full_cache(folder, tmp_path):
@@ -284,7 +349,7 @@ def test_bad_sources_and_arguments(folder, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
         llm.load(tmp_path)
     (tmp_path / "config.json").write_text("{")
-    with pytest.raises(fastq4.FileFormatError, match="not valid JSON"):
+    with pytest.raises(fastq4.FileFormatError, match="cannot be read as JSON"):
         llm.load(tmp_path)
     with pytest.raises(ValueError, match="give its folder"):
         llm.load(folder / "model.safetensors")
@@ -358,7 +423,7 @@ def test_the_pages_of_the_file_are_released(tmp_path, run_python):
         import os, re, fastq4.llm
         for name in ("floats.gguf", "q8_0.gguf"):
             opened = fastq4.load(name)  # keeps the file mapped, as an untied embedding does
-            fastq4.llm._load.load_tensors = lambda path: opened
+            fastq4.llm._load.load_tensors = lambda path, mmap: opened
             fastq4.llm.load(name, format="q4_0").forward([1, 2])
             kilobytes = re.search(rf"{name}\n.*?Rss: +(\d+)", open("/proc/self/smaps").read(), re.S)
             print(1024 * int(kilobytes[1]) / os.path.getsize(name))

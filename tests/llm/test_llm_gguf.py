@@ -138,6 +138,22 @@ def test_refused_files(changes, message, tmp_path):
         llm.load(tiny("llama").write_gguf(tmp_path / "model.gguf", **changes))
 
 
+@pytest.mark.parametrize("key", ["quantize.note", "prism.hadamard.version"])
+def test_a_key_in_a_later_shard(key, tmp_path):
+    source = tiny("llama")
+    names = list(source.gguf_contents()[2])
+    first, second = (tmp_path / f"split-0000{number}-of-00002.gguf" for number in (1, 2))
+    source.write_gguf(first, {}, dict.fromkeys(names[9:]), {"split.no": 0, "split.count": 2})
+    source.write_gguf(
+        second, {}, dict.fromkeys(names[:9]), {"split.no": 1, "split.count": 2, key: 1}
+    )
+    if "hadamard" in key:
+        with pytest.raises(ValueError, match=key):
+            llm.load(first)
+    else:
+        assert error_against(source, first) < 1e-4
+
+
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize(
     ("name", "settings", "tensors"),

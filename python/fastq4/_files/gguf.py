@@ -31,6 +31,10 @@ def open_gguf(open_file: OpenFile, file: File) -> Checkpoint:
 
     shards = _all_shards(open_file, file, given)
     metadata, tensors = shards[0].metadata, join_shards(shard.tensors for shard in shards)
+    for shard in shards[1:]:  # such a key may say how to read that shard's weights
+        for key, value in shard.metadata.items():
+            if key != ALIGNMENT_KEY:  # which describes only its own file
+                metadata.setdefault(key, value)
     expected = _count_from(file, metadata, SPLIT_TENSORS, len(tensors))
     if len(tensors) != expected:
         raise file.error(

@@ -1,6 +1,5 @@
 """A model's configuration in one form for all file types, and a reader that validates settings."""
 
-import json
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .. import FileFormatError
 from .._core.checks import FLOAT32_MAX, is_integer
+from .._files.file import opening_files
+from .._files.json_files import read_json as parse_json
 from ._architectures import Architecture
 from ._rope import Rope
 
@@ -176,10 +176,5 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         if optional:
             return {}
         raise FileNotFoundError(f"{path.parent} has no {path.name}")
-    try:
-        values = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise FileFormatError(f"{path}: not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise FileFormatError(f"{path}: must hold a JSON object, not {type(values).__name__}")
-    return values
+    with opening_files(mmap=False) as open_file:
+        return parse_json(open_file(path), "the file", unique_keys=False)

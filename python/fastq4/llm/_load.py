@@ -25,6 +25,7 @@ def load(
     context: int | None = None,
     precision: str = "fast",
     backend: str | None = None,
+    mmap: bool = True,
 ) -> Model:
     """Loads a model from a GGUF file, a Hugging Face or MLX folder, or a Hugging Face name.
 
@@ -34,8 +35,11 @@ def load(
     `precision="float32"` keeps the activations and the cache in float32. By default activations
     are rounded to int8 and the cache is float16.
     `backend` chooses the device, as it does for any operation.
+    `mmap=False` reads the files into memory, so that changing them later cannot affect the model.
     """
-    return load_with_progress(source, format, pack, context, precision, backend, lambda *_: None)
+    return load_with_progress(
+        source, format, pack, context, precision, backend, lambda *_: None, mmap
+    )
 
 
 def _count_layer_weights(config: Config) -> int:
@@ -52,6 +56,7 @@ def load_with_progress(
     precision: str,
     backend: str | None,
     progress: Progress,
+    mmap: bool = True,
 ) -> Model:
     """`load`, with a callback that is told of each finished layer."""
     if format is not None:
@@ -66,12 +71,12 @@ def load_with_progress(
     if path.is_dir():
         # An unsupported model is reported first, since that explains any error in its tensors.
         _transformers.read_config(path)
-        tensors = load_tensors(path)
+        tensors = load_tensors(path, mmap=mmap)
         config = _transformers.read_config(path, tensors, tensors.metadata.get("format") == "mlx")
     elif path.suffix in (".safetensors", ".json"):
         raise ValueError(f"{path} is only part of a model; give its folder, {path.parent}")
     else:
-        tensors = load_tensors(path)
+        tensors = load_tensors(path, mmap=mmap)
         config = _gguf.read_config(path, tensors, tensors.metadata)
 
     if runs_on == "auto" and not device_for("load", runs_on, _count_layer_weights(config)):
@@ -84,6 +89,7 @@ def load_with_progress(
             f"load: context is {context}, but fastq4 supports this model's 'dynamic' RoPE scaling "
             f"only within its trained length, {config.trained_context}"
         )
-    builder = DecoderBuilder(path, tensors, config, format, pack)
+    builder = DecoderBuilder(path, tensors, config, format, pack, mmap)
+    del tensors  # so that the builder can free each tensor that was read into memory
     decoder = builder.build(context, precision, backend, progress)
     return Model(decoder, config.architecture.name, config.end_tokens)

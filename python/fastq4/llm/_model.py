@@ -3,60 +3,37 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NoReturn
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .. import KVCache, Layer, QTensor, compile, dequantize, full_layer, q4_matvec, rms_norm
+from .. import compile
 from .._core.arrays import Floats
 from .._core.checks import integer
+from ._decoder import Decoder, Ids
 from ._sampling import Sampler
 
-CHUNK = 256  # prompt tokens go through the layers this many at a time, to bound scratch memory
 
-_Ids = NDArray[np.int64]
+class _Runner(NamedTuple):
+    """A decoder with its compiled step. They are one value, so that they are replaced together."""
 
+    decoder: Decoder
+    step: Callable[[Ids], Floats]
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Decoder:
-    """A model's weights and KV caches, and its forward pass."""
+    @classmethod
+    def of(cls, decoder: Decoder) -> _Runner:
+        return cls(decoder, compile(decoder.next_logits, backend=decoder.backend))
 
-    embedding: QTensor  # (vocab, hidden)
-    embedding_scale: float
-    layers: Sequence[Layer]
-    caches: Sequence[KVCache]
-    norm: Floats  # (hidden,)
-    eps: float
-    head: QTensor  # (vocab, hidden)
-    logit_cap: float | None
-    precision: str
-    backend: str | None
-
-    def states(self, tokens: _Ids) -> Floats:
-        """Maps `(seq,)` token ids to `(seq, hidden)` hidden states, and appends to the caches."""
-        x = dequantize(self.embedding, tokens, scale=self.embedding_scale, backend=self.backend)
-        for layer, cache in zip(self.layers, self.caches, strict=True):
-            x = full_layer(layer, x, cache, precision=self.precision, backend=self.backend)
-        return x
-
-    def logits(self, x: Floats, out: Floats | None = None) -> Floats:
-        """Maps `(..., hidden)` hidden states to `(..., vocab)` logits."""
-        x = rms_norm(x, self.norm, eps=self.eps, backend=self.backend)
-        return q4_matvec(self.head, x, precision=self.precision, out=out, backend=self.backend)
-
-    def cap(self, logits: Floats) -> Floats:
-        """Applies the soft cap in place. It runs in NumPy, since no operation computes tanh."""
-        if self.logit_cap is not None:
-            logits /= self.logit_cap
-            np.tanh(logits, out=logits)
-            logits *= self.logit_cap
-        return logits
-
-    def next_logits(self, tokens: _Ids) -> Floats:
-        return self.logits(self.states(tokens)[-1])
+    def run(self, ids: Ids, all_logits: bool) -> Floats:
+        # Only single tokens use the whole-model program, since each new length needs a new trace.
+        # Prompts run layer by layer instead, so that one short trace serves every layer.
+        if len(ids) > 1:
+            return self.decoder.cap(self.decoder.prompt_logits(ids, all_logits))
+        logits = self.decoder.cap(self.step(ids))
+        return logits[None] if all_logits else logits
 
 
 class Model:
@@ -68,10 +45,12 @@ class Model:
     __module__ = "fastq4.llm"
 
     def __init__(self, decoder: Decoder, architecture: str, end_tokens: Iterable[int]) -> None:
-        self._decoder, self._architecture = decoder, architecture
-        # Only single tokens use this whole-model program, since each new length needs a new trace.
-        # Prompts run layer by layer instead, so that one short trace serves every layer.
-        self._step = compile(decoder.next_logits, backend=decoder.backend)
+        self._runner, self._architecture = _Runner.of(decoder), architecture
+        self._cache_dtype = decoder.caches[0].dtype.name
+        # This list alone says what the model holds. A call that stops halfway leaves extra rows in
+        # some layers' caches. The next call removes them, so no cleanup can itself be interrupted.
+        self._tokens: list[int] = []
+        self._has_extra_rows = False
         self.end_tokens = set(end_tokens)
 
     @property
@@ -87,7 +66,7 @@ class Model:
     @property
     def position(self) -> int:
         """How many tokens the cache holds."""
-        return self._decoder.caches[0].position
+        return len(self._tokens)
 
     def forward(self, tokens: Iterable[int], *, all_logits: bool = False) -> Floats:
         """Appends `n` token ids to the cache, and returns the logits for the next token.
@@ -96,14 +75,18 @@ class Model:
         `i` predicts the token after `tokens[i]`. A call that fails leaves the cache unchanged.
         """
         ids, start = self._read_tokens("forward", tokens), self.position
+        if self._has_extra_rows:
+            for cache in self._decoder.caches:
+                cache.truncate(start)
         try:
-            if len(ids) == 1:
-                logits = self._step(ids)[None] if all_logits else self._step(ids)
-            else:
-                logits = self._run_prompt(ids, all_logits)
-            return self._decoder.cap(logits)
+            self._has_extra_rows = True
+            logits = self._run(ids, all_logits)
+            self._tokens += ids.tolist()
+            self._has_extra_rows = False
+            return logits
         except BaseException:  # including KeyboardInterrupt
-            self._truncate(start)
+            self._has_extra_rows = True
+            del self._tokens[start:]
             raise
 
     def generate(
@@ -138,12 +121,18 @@ class Model:
 
     def reset(self) -> None:
         """Empties the cache."""
-        self._truncate(0)
+        self._has_extra_rows = True
+        self._tokens = []
+        if self._decoder.caches[0].dtype != self._cache_dtype:  # an overflow made it float32
+            self._runner = _Runner.of(self._decoder.with_empty_caches(self._cache_dtype))
 
     def __copy__(self) -> Model:
         """Returns a model that shares these weights and has its own copy of the cache."""
         decoder = replace(self._decoder, caches=copy.deepcopy(self._decoder.caches))
-        return Model(decoder, self._architecture, self.end_tokens)
+        twin = Model(decoder, self._architecture, self.end_tokens)
+        twin._tokens, twin._has_extra_rows = self._tokens.copy(), self._has_extra_rows
+        twin._cache_dtype = self._cache_dtype
+        return twin
 
     def __deepcopy__(self, memo: object) -> Model:
         return copy.copy(self)
@@ -157,30 +146,38 @@ class Model:
             f"vocab_size={self.vocab_size}, context={self.context}, position={self.position})"
         )
 
-    def _run_prompt(self, ids: _Ids, all_logits: bool) -> Floats:
-        decoder = self._decoder
-        logits = np.empty((len(ids) if all_logits else 0, self.vocab_size), np.float32)
-        for first in range(0, len(ids), CHUNK):
-            x = decoder.states(ids[first : first + CHUNK])
-            if all_logits:
-                decoder.logits(x, out=logits[first : first + CHUNK])
-        return logits if all_logits else decoder.logits(x[-1])
+    @property
+    def _decoder(self) -> Decoder:
+        return self._runner.decoder
 
-    def _read_tokens(self, function: str, tokens: Iterable[int]) -> _Ids:
+    def _run(self, ids: Ids, all_logits: bool) -> Floats:
+        try:
+            return self._runner.run(ids, all_logits)
+        except ValueError as error:
+            if self._decoder.caches[0].dtype != np.float16 or "float16" not in str(error):
+                raise
+        # A key or value is too large for float16, so the sequence starts again in float32. Copying
+        # the old rows would be faster, but the logits would depend on how the prompt was split.
+        wide = _Runner.of(self._decoder.with_empty_caches("float32"))
+        if self._tokens:
+            wide.run(np.array(self._tokens, np.int64), False)
+        logits = wide.run(ids, all_logits)
+        self._runner = wide
+        return logits
+
+    def _read_tokens(self, function: str, tokens: Iterable[int]) -> Ids:
         if isinstance(tokens, str | bytes) or not np.iterable(tokens):
             kind = type(tokens).__name__
             raise TypeError(f"{function}: tokens must be a sequence of token ids, not {kind}")
-        last = self.vocab_size - 1
-        ids = [integer(function, "each token id", token, 0, last) for token in tokens]
+        last, context = self.vocab_size - 1, self.context
+        first_tokens = itertools.islice(tokens, context + 1)  # an iterator may have no end
+        ids = [integer(function, "each token id", token, 0, last) for token in first_tokens]
         if not ids:
             raise ValueError(f"{function}: tokens is empty")
-        if self.position + len(ids) > self.context:
+        if self.position + len(ids) > context:
+            count = f"over {context}" if len(ids) > context else len(ids)
             raise ValueError(
                 f"{function}: the cache is full: it holds {self.position} tokens of a context of "
-                f"{self.context}, and {len(ids)} more do not fit"
+                f"{context}, and {count} more do not fit"
             )
         return np.array(ids, np.int64)
-
-    def _truncate(self, position: int) -> None:
-        for cache in self._decoder.caches:
-            cache.truncate(position)

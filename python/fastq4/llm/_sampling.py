@@ -21,10 +21,7 @@ class Sampler:
     def __call__(self, logits: Floats) -> int:
         best = int(logits.argmax())  # argmax returns a NaN's index if there is one
         if not math.isfinite(logits[best]):
-            raise ValueError(
-                "generate: the logits are not finite; the weights are damaged, or a value "
-                'overflowed the float16 cache, which precision="float32" widens'
-            )
+            raise ValueError("generate: the logits are not finite; the weights may be damaged")
         if self._temperature == 0:
             return best
 

@@ -12,7 +12,7 @@ from .._files.mapping import release_pages
 from ._architectures import MATRICES
 from ._config import MAX_VOCAB, Config
 from ._convert import FLOAT_FORMATS, head_format, quantize_to_fit
-from ._model import Decoder
+from ._decoder import Decoder
 from ._ternary import ROWS_PER_BYTE, round_latent, unpack
 
 Progress = Callable[[int, int], None]  # called with (layers done, layers in all)
@@ -25,18 +25,28 @@ class DecoderBuilder:
     """Fetches each tensor by name, checks its shape, and quantizes and packs it as asked."""
 
     def __init__(
-        self, path: Path, tensors: Mapping[str, Any], config: Config, format: str | None, pack: bool
+        self,
+        path: Path,
+        tensors: Mapping[str, Any],
+        config: Config,
+        format: str | None,
+        pack: bool,
+        is_mapped: bool,
     ) -> None:
         self._path, self._tensors, self._config = path, tensors, config
         self._slices: dict[str, Any] = {}  # the Q, K and V parts of fused tensors
         self._format, self._pack = format, pack
-        self._taken: list[Any] = []
+        self._taken: list[Any] = []  # the mapped tensors, whose pages are to be released
+        self._is_mapped = is_mapped
+        used = self._used_names()
+        self._refuse_other_tensors(used)
+        if not is_mapped:  # `_take` removes each from this dict, which frees it once it is packed
+            self._tensors = {name: tensors[name] for name in used if name in tensors}
 
     def build(
         self, context: int, precision: str, backend: str | None, progress: Progress
     ) -> Decoder:
         config, names, count = self._config, self._config.names, len(self._config.layers)
-        self._refuse_unused_tensors()
         progress(0, count)
         # A matrix is in memory twice while it is packed, so the largest ones are loaded first.
         embedding, head = self._embedding_and_head()
@@ -67,8 +77,8 @@ class DecoderBuilder:
             backend=backend,
         )
 
-    def _refuse_unused_tensors(self) -> None:
-        """Runs on the names alone, so that a large model is refused before any of it is read."""
+    def _used_names(self) -> set[str]:
+        """The names of the tensors that the decoder needs, or uses if they are there."""
         config, names = self._config, self._config.names
         used = {f"{module}.weight" for module in (names.embedding, names.norm, names.head)}
         for index in range(len(config.layers)):
@@ -82,6 +92,11 @@ class DecoderBuilder:
                     used.add(f"{fused if has_fused_bias else module}.bias")
                 if field in MATRICES and config.ternary in ("multiplied", "divided"):
                     used.add(f"{module}.weight_scale")
+        return used
+
+    def _refuse_other_tensors(self, used: set[str]) -> None:
+        """Runs on the names alone, so that a large model is refused before it is converted."""
+        config, names = self._config, self._config.names
         unused = [name for name in self._tensors if not (name in used or names.is_ignored(name))]
         if unused:
             others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
@@ -218,10 +233,13 @@ class DecoderBuilder:
     def _take(self, name: str, shape: Shape) -> Any:
         if not self._has(name):
             raise self._error(name, "is missing")
-        tensor = self._slices[name] if name in self._slices else self._tensors[name]
+        tensor = self._slices.pop(name) if name in self._slices else self._tensors[name]
         if tensor.shape != shape:
             raise self._error(name, f"has shape {tensor.shape}, but the settings imply {shape}")
-        self._taken.append(tensor)
+        if self._is_mapped:
+            self._taken.append(tensor)
+        elif isinstance(self._tensors, dict):
+            self._tensors.pop(name, None)
         return tensor
 
     def _release_from(self, first: int) -> None:
