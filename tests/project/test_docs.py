@@ -20,7 +20,7 @@ def parameters(function):
         return ... if type(value) is object else value  # a sentinel, documented as `...`
 
     found = inspect.signature(function).parameters.values()
-    return [(p.name, p.kind, default(p.default)) for p in found if p.name != "self"]
+    return [(p.name, p.kind, p.default) for p in found if p.name != "self"]
 
 
 @pytest.mark.parametrize("prefix", MODULES)

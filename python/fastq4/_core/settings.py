@@ -29,7 +29,7 @@ _ISA_NAMES = [name for name, _, _ in _ISAS]
 _USABLE_ISAS = {name: code for code, (name, built, runs) in enumerate(_ISAS) if built and runs}
 _STRATEGIES = {"auto": 4, "activation-parallel": 1, "weight-parallel": 2, "no-parallel": 3}
 BACKEND_NAMES = dict.fromkeys(("cpu", "metal", "vulkan", "auto"))
-_UNCHANGED: Any = object()
+_UNCHANGED: Any = ...
 
 
 class _ThreadState(threading.local):
