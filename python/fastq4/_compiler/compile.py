@@ -19,12 +19,18 @@ R = TypeVar("R")
 MAX_TRACES = 64  # for each function; the least recently used is dropped first
 
 
+class _Entry:
+    """The latest trace for one signature."""
+
+    program: TracedProgram | None = None
+
+
 class Compiled:
     """A function and its traces. Built-in functions serve every caller, so they keep more."""
 
     def __init__(self, function: Callable[..., Any], traces: int = 8 * MAX_TRACES) -> None:
         self._function = function
-        self._program_for = functools.lru_cache(traces)(functools.partial(TracedProgram, function))
+        self._entry_for = functools.lru_cache(traces)(lambda signature: _Entry())
 
     def run(self, call: Call, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if tracing.tracer is not None:  # its steps become part of the caller's program
@@ -32,7 +38,11 @@ class Compiled:
             return self._function(*arguments, **keywords)
         given = Arguments(call.function)
         signature = given.describe((arguments, keywords or None))
-        return self._program_for(signature, len(given.inputs)).run(call, given.inputs)
+        entry = self._entry_for(signature)
+        program = entry.program
+        if program is None or not program.guards.hold():
+            program = entry.program = TracedProgram(self._function, signature, len(given.inputs))
+        return program.run(call, given.inputs)
 
 
 def compile(fn: Callable[P, R], *, backend: str | None = None) -> Callable[P, R]:
@@ -41,6 +51,9 @@ def compile(fn: Callable[P, R], *, backend: str | None = None) -> Callable[P, R]
     `fn` is traced once for each set of input shapes. Arrays, Python ints and caches are run-time
     inputs. Strings, booleans, Python floats outside lists, and a dataclass's ints are constants,
     so a new value of one is traced again.
+
+    Each call reads captured arrays again. If another captured value has changed, such as a
+    global, an attribute or a list, `fn` is traced again.
     """
     if not callable(fn):
         raise TypeError(f"compile: fn must be callable, not {type(fn).__name__}")

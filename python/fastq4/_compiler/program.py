@@ -18,7 +18,9 @@ from .._ops.kv_cache import KVCache, TracedRows
 from .._tensor.kv_state import KVState
 from .arena import plan_arena
 from .arguments import Signature, fields_of, make_record, rebuild, sequence_maker
+from .captures import Captures
 from .fusion import fuse
+from .guards import Guards
 from .trace import Trace
 from .traced import Buffer, Inputs, Traced, buffers_in, read_view
 
@@ -30,6 +32,7 @@ class TracedProgram:
     """Running it changes nothing in it, so threads can share it."""
 
     def __init__(self, function: Callable[..., Any], signature: Signature, inputs: int) -> None:
+        captures = Captures(function)
         trace = Trace(inputs)
         results = _Results(trace)
         tracing.tracer = trace
@@ -39,16 +42,17 @@ class TracedProgram:
         finally:
             tracing.tracer = None
 
+        self.guards = Guards(captures, Captures(function), trace)
         steps = fuse(trace.steps, results.written)
         offsets, arena_bytes = plan_arena(steps, results.written)
         self._slots = _ArraySlots(offsets, results.written)
         self._program = Program(steps, self._slots.locate, arena_bytes)
         self._result_layouts = [(value.shape, value.dtype) for value in results.written.values()]
 
-        read = (*steps, *results.passed_through, *(operand for _, operand in trace.checks))
+        self._backend, self._checks = trace.backend, list(trace.checks.values())
+        read = (*steps, *results.passed_through, *self._checks)
         self._fetches = trace.buffers.fetches_for(buffers_in(read))
         self._empty_slots = [None] * (trace.buffers.slot_count - inputs)
-        self._backend, self._checks = trace.backend, trace.checks
         self._captured_caches = trace.captured_caches
         self._appends = [(slot, cache._state.length) for slot, cache in trace.stand_ins.items()]
         # Its reference cycles would keep captured weights alive until the next collection.
@@ -131,9 +135,10 @@ class _Results:
         if dataclasses.is_dataclass(type(value)):
             kind, fields = type(value), self.plan(fields_of(value))
             return lambda arrays, inputs: make_record(kind, fields(arrays, inputs))
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray | np.generic):
+            self._trace.captured_arrays.append(value)
             return lambda *_: value.copy()
-        if value is None or isinstance(value, str | numbers.Number | np.generic):
+        if value is None or isinstance(value, str | numbers.Number):
             return lambda *_: value
         if isinstance(value, TracedRows):
             value.refuse()
@@ -154,7 +159,9 @@ class _Results:
         if not is_whole or value.buffer in self.written:
             if value.dtype != FLOAT32:
                 raise TypeError("compile: a Q8's values can be returned only once, and unsliced")
-            value = copy_into(call, value, call.new(value.shape))
+            whole = call.new(value.shape)
+            copy_into(call, value, whole)
+            value = whole
         index = len(self.written)
         self.written[value.buffer] = value
         return lambda arrays, _: arrays[index]

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .._core.arrays import FLOAT32, INT64, Array, Shape, as_array, clean
-from .._core.dlpack import can_move
+from .._core.arrays import FLOAT32, INT64, Array, Shape, as_array, check_real, clean
 from .._core.primitives import Operand, Step
 from .._ops.call import Call
 from .._ops.elementwise import copy_into
@@ -27,7 +26,9 @@ class Trace:
         self.backend: str | None = None  # set if an operation names one
         self.stand_ins: dict[int, KVCache] = {}  # by the slot of the real cache
         self.captured_caches: dict[KVCache, int] = {}  # to their slots
-        self.checks: list[tuple[Callable[[Any], None], Operand]] = []  # see Call.check
+        self.checks: dict[object, tuple[Callable[[Any], None], Operand]] = {}  # see Call.check
+        self.captured_arrays: list[Any] = []  # the arrays and tensors that are not arguments
+        self.has_array_settings = False
 
     def begin(self, function: str, backend: str | None) -> Call:
         call = TracedCall(function, backend, self)
@@ -38,6 +39,12 @@ class Trace:
                 )
             self.backend = backend
         return call
+
+    def note_setting(self, value: Any) -> None:
+        if isinstance(value, np.generic):
+            self.captured_arrays.append(value)
+        elif hasattr(value, "shape"):
+            self.has_array_settings = True
 
     def add_cache(self, slot: int, shape: Shape, dtype: np.dtype[Any]) -> KVCache:
         """Makes the stand-in for a cache. Each call puts the real cache's state in `slot`."""
@@ -67,10 +74,13 @@ class TracedCall(Call):
                 raise TypeError(f"{self.function}: {name} was traced in another compiled function")
             _check_not_stale(value)
             return value
-        if type(value) in (list, tuple) and _holds_traced(value):
+        if type(value) in (list, tuple) and _holds_arrays(value):
             return self._stack(name, value)
         array = super().array(name, value)
-        return self._movable(name, value, array) if can_move(value) and array.size else array
+        is_tensor = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        if is_tensor or isinstance(value, np.ndarray | np.generic):
+            self.trace.captured_arrays.append(value)
+        return self._movable(name, value, array) if is_tensor and array.size else array
 
     def cache(self, cache: Any) -> Any:
         state, trace = cache._state, self.trace
@@ -107,7 +117,7 @@ class TracedCall(Call):
 
     def check(self, check: Callable[[Any], None], array: Operand) -> None:
         if not isinstance(array, Traced) or array.buffer.fetch is not None:
-            self.trace.checks.append((check, array))
+            self.trace.checks[check, id(array)] = check, array  # once, however many layers ask
 
     def new(self, shape: Shape, dtype: np.dtype[Any] = FLOAT32) -> Operand:
         return self.buffers.new(shape, dtype)
@@ -121,7 +131,7 @@ class TracedCall(Call):
         self.trace.steps.append(step)
 
     def _movable(self, name: str, tensor: Any, first_view: Array) -> Traced:
-        """A captured PyTorch tensor. Its memory may move, so each call views it again."""
+        """A captured PyTorch or MLX tensor. Its memory may move, so each call views it again."""
         function, layout = self.function, _layout_of(first_view)
         shape, dtype, strides, is_aligned = layout
         elements = byte_span(shape, strides, dtype) // dtype.itemsize
@@ -138,12 +148,14 @@ class TracedCall(Call):
         return self.buffers.fetched(fetch, shape, dtype, strides=strides, is_aligned=is_aligned)
 
     def _stack(self, name: str, items: Any) -> Traced:
-        """Makes one array from a list of run-time inputs, such as token ids."""
+        """Makes one array, on each call, from a list of inputs or captured arrays."""
         parts = [self.array(name, item) for item in items]
         if any(isinstance(part, Traced) and part.buffer.fetch is None for part in parts):
             raise untraceable(f"{self.function}: making {name} from a list of results")
         if len({part.shape for part in parts}) > 1:
             raise self.error(f"{name} cannot be read as an array: its items differ in shape")
+        for item, part in zip(items, parts, strict=True):
+            check_real(self.function, name, item, part.dtype)
         dtype = INT64 if all(part.dtype.kind in "iu" for part in parts) else FLOAT32
 
         def fetch(inputs: Inputs) -> Array:
@@ -152,10 +164,10 @@ class TracedCall(Call):
         return self.buffers.fetched(fetch, (len(parts), *parts[0].shape), dtype, parts)
 
 
-def _holds_traced(value: object) -> bool:
+def _holds_arrays(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(_holds_traced, value))
-    return isinstance(value, Traced)
+        return any(map(_holds_arrays, value))
+    return isinstance(value, Traced | np.generic) or hasattr(value, "__dlpack__")
 
 
 def _layout_of(array: Array) -> tuple[Shape, np.dtype[Any], Shape, bool]:

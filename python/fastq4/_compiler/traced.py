@@ -244,7 +244,7 @@ class Traced(_RefusesContents):
         if self._are_integers(other):
             return self._in_python(operator.mul, other)
         if isinstance(other, numbers.Real) and math.isfinite(other):
-            return scale(self, float(other))
+            return scale(self, other if isinstance(other, np.generic) else float(other))
         return multiply(self, other)
 
     __radd__ = __add__
@@ -308,6 +308,8 @@ class Traced(_RefusesContents):
         """Integer arithmetic, such as on positions, runs in Python before each native call."""
         if not self._are_integers(other):
             raise untraceable("this arithmetic")
+        if type(other) is not int:
+            other = begin("compile", None).array("an integer operand", other)
 
         def fetch(inputs: Inputs) -> Array:
             right = read_view(other, inputs)

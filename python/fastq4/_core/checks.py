@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .tracing import tracing
+
 T = TypeVar("T")
 
 INT64_MAX = 2**63 - 1
@@ -20,6 +22,8 @@ def _check_constant(function: str, name: str, value: object) -> None:
             f"{function}: {name} cannot be traced as a run-time input; "
             "let the compiled function capture it instead of taking it as an argument"
         )
+    if tracing.tracer is not None:
+        tracing.tracer.note_setting(value)
 
 
 def is_integer(value: Any) -> bool:
@@ -41,9 +45,11 @@ def integer(function: str, name: str, value: Any, least: int, most: int = INT64_
 
 def number(function: str, name: str, value: Any, least: float = -math.inf) -> float:
     """Returns `value` as a float. It must be real, at least `least`, and finite in float32."""
-    if type(value) is not float and not isinstance(value, numbers.Real):
+    if type(value) is not float:
         _check_constant(function, name, value)
-        if getattr(value, "shape", None) != () or "complex" in str(value.dtype):
+        if not isinstance(value, numbers.Real) and (
+            getattr(value, "shape", None) != () or "complex" in str(value.dtype)
+        ):
             raise TypeError(f"{function}: {name} must be a number, not {type(value).__name__}")
     try:
         real = float(value)

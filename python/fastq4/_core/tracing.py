@@ -10,6 +10,9 @@ class Tracer(Protocol):
     def begin(self, function: str, backend: str | None) -> Any:
         """Returns a `Call` that records its steps instead of running them."""
 
+    def note_setting(self, value: Any) -> None:
+        """Says that `value`, such as an `eps`, is about to be stored in a step as a number."""
+
 
 class _ThreadState(threading.local):
     tracer: Tracer | None = None

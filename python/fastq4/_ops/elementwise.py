@@ -119,14 +119,19 @@ def rope(
     if positions.shape not in ((), (seq,)):
         raise call.error(f"position has shape {positions.shape}, but x has {seq} rows")
     factors = read_vector(call, "freq_factors", freq_factors, dim // 2, f"x has {dim // 2} pairs")
-    if isinstance(factors, np.ndarray) and not (factors > 0).all():
-        raise call.error(f"freq_factors must be positive, but holds {factors.min()}")
+    if factors is not None:
+        call.check(_check_freq_factors, factors)
     base = number(call.function, "base", base, least=1)
     interleaved = choice(call.function, "style", style, ROPE_STYLES)
     y: Floats = call.result(floats.shape, out, ("x",))
     per_row = positions.ndim == 1
     call.run(Rope(floats, positions, per_row, factors, y, seq, heads, dim, base, interleaved))
     return y
+
+
+def _check_freq_factors(factors: Floats) -> None:
+    if not (least := factors.min(initial=1)) > 0:
+        raise ValueError(f"rope: freq_factors must be positive, but holds {least}")
 
 
 def _combine(call: Call, a: Any, b: Any, multiplies: bool, out: Floats | None) -> Floats:
