@@ -60,7 +60,7 @@ def _many_products(w: fastq4.QTensor, x: Any, backend: str, size: int) -> Contes
 def _device_copy(backend: str, size: int) -> tuple[Contestant, int]:
     """The driver's own copy within the device's memory, and the bytes that it reads and writes."""
     device = _gpu.open_device(backend)
-    size = min(size // 2, device.facts.max_buffer_bytes) // 64 * 64
+    size = min(size // 2, device.properties.max_buffer_bytes) // 64 * 64
     source, to = (device.memory.allocate(0, size) for _ in range(2))
     noise = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)  # zeros may compress
     device.memory.upload(source, noise, 0, size)
@@ -103,9 +103,9 @@ def gpu_suite(plan: Plan) -> None:
     w = fastq4.quantize(rng.standard_normal((ROWS, COLS), dtype=np.float32) / COLS**0.5)
     x, floats = rng.standard_normal(COLS, dtype=np.float32), fastq4.dequantize(w, backend="cpu")
     for backend in backends:
-        facts = _gpu.open_device(backend).facts
-        plan.report.note(f"{backend} runs on {facts.name}.")
-        size = min(STREAM_BYTES, facts.working_set_bytes // 8)
+        properties = _gpu.open_device(backend).properties
+        plan.report.note(f"{backend} runs on {properties.name}.")
+        size = min(STREAM_BYTES, properties.working_set_bytes // 8)
         entries = {
             f"{each.format} matvec": (_many_products(each, x, backend, size), each.nbytes)
             for each in (w, fastq4.quantize(floats, "f32"))

@@ -1,8 +1,8 @@
-# The extension module _metal: the host, with the shaders' source inside it.
+# Builds the extension module _metal: the Metal host, with the shaders' source embedded.
 
 get_filename_component(fastq4_csrc ${CMAKE_CURRENT_LIST_DIR}/../csrc ABSOLUTE)
 
-# Metal compiles a string, and cannot open the files that it includes, so they are pasted in.
+# Reads a shader with its #include lines expanded. Metal compiles a string, and cannot open files.
 function(fastq4_read_shader name result)
   set(path ${fastq4_csrc}/metal/shaders/${name})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
@@ -16,7 +16,7 @@ function(fastq4_read_shader name result)
   set(${result} "${text}" PARENT_SCOPE)
 endfunction()
 
-# The caller links it to Metal and Foundation.
+# The caller links the module to Metal and Foundation, or to the tests' imitation of them.
 function(fastq4_add_metal_module)
   set(table "")
   foreach(module products attention elementwise)

@@ -15,6 +15,7 @@ target_compile_definitions(_fastq4 PRIVATE FQ_VERSION="${fastq4_release}")
 target_link_libraries(_fastq4 PRIVATE fastq4)
 fastq4_install_module(_fastq4)
 
+include(cmake/gpu_formats.cmake)
 if(APPLE)
   set_target_properties(_fastq4 PROPERTIES INSTALL_RPATH "@loader_path/lib")
   enable_language(OBJCXX)

@@ -1,5 +1,5 @@
-# The extension module _vulkan: the host, with the compiled shaders inside it. It links to no Vulkan
-# library, and Khronos's header is generated from the Python package vulkan-object.
+# Builds the extension module _vulkan: the Vulkan host, with the SPIR-V embedded. It links to no
+# Vulkan library, and Khronos's header is generated from the Python package vulkan-object.
 
 get_filename_component(fastq4_csrc ${CMAKE_CURRENT_LIST_DIR}/../csrc ABSOLUTE)
 
@@ -34,7 +34,8 @@ function(fastq4_add_vulkan_module)
                       ${generated}/vulkan_core.h)
   target_compile_features(_vulkan PRIVATE cxx_std_17)
   target_compile_definitions(_vulkan PRIVATE FQ_GPU_MODULE=_vulkan)
-  # Vulkan's structs are meant to be zero where nothing is said. No time is spent in this code.
+  # Fields left out of Vulkan's structs are meant to be zero. -O1 builds faster, and none of this
+  # code is hot.
   target_compile_options(_vulkan PRIVATE -Wno-missing-field-initializers -O1)
   target_include_directories(_vulkan PRIVATE ${fastq4_csrc})
   target_include_directories(_vulkan SYSTEM PRIVATE ${generated})

@@ -1,5 +1,5 @@
-// runtime/gpu.h as the extension module FQ_GPU_MODULE, such as fastq4._metal. It is apart from
-// fastq4._fastq4 so that a process which never asks for a GPU never loads its framework.
+// Python bindings of runtime/gpu.h, built as fastq4._metal or fastq4._vulkan (FQ_GPU_MODULE). They
+// are separate from fastq4._fastq4 so that a process which never uses a GPU never loads its driver.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -17,7 +17,8 @@ namespace py = pybind11;
 
 namespace {
 
-// A device, library, pipeline, buffer or recording. A forked child must not touch its parent's.
+// Owns a device, library, pipeline, buffer or recording. In a forked child the driver's state is
+// invalid, so a handle inherited from the parent is leaked and not released.
 class Handle {
 public:
   explicit Handle(void *object) : object_(object), process_(getpid()) {}
@@ -35,7 +36,7 @@ private:
 
 using Owned = std::shared_ptr<Handle>;
 
-// A driver's text may be cut off in the middle of a character.
+// A driver's message may have been truncated in the middle of a UTF-8 character.
 py::str decode(const char *text) {
   PyObject *decoded = PyUnicode_DecodeUTF8(text, Py_ssize_t(strlen(text)), "replace");
   if (!decoded)
@@ -43,8 +44,8 @@ py::str decode(const char *text) {
   return py::reinterpret_steal<py::str>(decoded);
 }
 
-// Returns `work(&error)`, and raises RuntimeError or MemoryError if that is null or false.
-template <typename Work> auto attempt(Work work) {
+// Returns `work(&error)`, run without the GIL. If that is null or false, raises the error.
+template <typename Work> auto call_or_raise(Work work) {
   fq_gpu_error error{};
   auto result = without_gil([&] { return work(&error); });
   if (!result) {
@@ -59,27 +60,27 @@ Owned own(void *object) { return object ? std::make_shared<Handle>(object) : nul
 
 py::list devices() {
   using py::literals::operator""_a;
-  std::vector<fq_gpu_facts> all(FQ_GPU_MAX_DEVICES);
-  all.resize(attempt([&](fq_gpu_error *error) { return fq_gpu_list(all.data(), error); }));
+  std::vector<fq_gpu_properties> all(FQ_GPU_MAX_DEVICES);
+  all.resize(call_or_raise([&](fq_gpu_error *error) { return fq_gpu_list(all.data(), error); }));
   py::list described;
-  for (const fq_gpu_facts &f : all)
+  for (const fq_gpu_properties &p : all)
     described.append(py::dict(
-        "name"_a = decode(f.name), "architecture"_a = decode(f.architecture),
-        "lacks"_a = decode(f.lacks), "is_apple"_a = f.is_apple, "is_hardware"_a = f.is_hardware,
-        "is_discrete"_a = f.is_discrete, "shares_memory"_a = f.shares_memory,
-        "has_simd_groups"_a = f.has_simd_groups, "simd_width"_a = f.simd_width,
-        "working_set_bytes"_a = f.working_set_bytes, "max_buffer_bytes"_a = f.max_buffer_bytes,
-        "max_operand_bytes"_a = f.max_operand_bytes, "page_bytes"_a = f.page_bytes,
-        "wraps_files"_a = f.wraps_files));
+        "name"_a = decode(p.name), "architecture"_a = decode(p.architecture),
+        "lacks"_a = decode(p.lacks), "is_apple"_a = p.is_apple, "is_hardware"_a = p.is_hardware,
+        "is_discrete"_a = p.is_discrete, "shares_memory"_a = p.shares_memory,
+        "has_simd_groups"_a = p.has_simd_groups, "simd_width"_a = p.simd_width,
+        "working_set_bytes"_a = p.working_set_bytes, "max_buffer_bytes"_a = p.max_buffer_bytes,
+        "max_operand_bytes"_a = p.max_operand_bytes, "page_bytes"_a = p.page_bytes,
+        "wraps_files"_a = p.wraps_files));
   return described;
 }
 
 Owned open_device(int index) {
-  return own(attempt([&](fq_gpu_error *error) { return fq_gpu_open(index, error); }));
+  return own(call_or_raise([&](fq_gpu_error *error) { return fq_gpu_open(index, error); }));
 }
 
 Owned compile(const Handle &device, const std::string &module, const std::string &defines) {
-  return own(attempt([&](fq_gpu_error *error) {
+  return own(call_or_raise([&](fq_gpu_error *error) {
     return fq_gpu_compile(device.get(), module.c_str(), defines.c_str(), error);
   }));
 }
@@ -87,7 +88,7 @@ Owned compile(const Handle &device, const std::string &module, const std::string
 py::tuple pipeline(const Handle &device, const Handle &library, const std::string &kernel,
                    const std::vector<uint32_t> &constants) {
   int64_t max_threads = 0, simd_width = 0;
-  Owned made = own(attempt([&](fq_gpu_error *error) {
+  Owned made = own(call_or_raise([&](fq_gpu_error *error) {
     return fq_gpu_pipeline(device.get(), library.get(), kernel.c_str(), constants.data(),
                            int(constants.size()), &max_threads, &simd_width, error);
   }));
@@ -106,25 +107,25 @@ Owned wrap(const Handle &device, uintptr_t pages, int64_t bytes) {
       [&] { return fq_gpu_wrap(device.get(), reinterpret_cast<void *>(pages), bytes); }));
 }
 
-using Place = std::pair<Owned, int64_t>;                            // a buffer and an offset
-using Transfer = std::optional<std::tuple<Place, Place, int64_t>>;  // from, to and bytes
-using Operands = std::vector<std::tuple<size_t, int64_t, int64_t>>; // a place, an offset and bytes
+using BufferView = std::pair<Owned, int64_t>;                                // buffer, offset
+using Transfer = std::optional<std::tuple<BufferView, BufferView, int64_t>>; // from, to, bytes
+using Operands = std::vector<std::tuple<size_t, int64_t, int64_t>>; // resource, offset, bytes
 
-// Launches over numbered places.
+// The launches of a plan. Operands name resources by index, and a Recording supplies the buffers.
 struct Commands {
-  void add(const Owned &pipeline, int64_t groups, int64_t group_threads, bool waits,
-           const std::string &arguments, const Operands &uses) {
-    if (arguments.size() > FQ_GPU_MAX_ARGUMENT_BYTES || uses.size() > FQ_GPU_MAX_OPERANDS)
+  void add(const Owned &pipeline, int64_t workgroups, int64_t workgroup_size, bool needs_barrier,
+           const std::string &arguments, const Operands &bindings) {
+    if (arguments.size() > FQ_GPU_MAX_ARGUMENT_BYTES || bindings.size() > FQ_GPU_MAX_OPERANDS)
       throw py::value_error("a launch has too many arguments or operands");
     fq_gpu_launch launch{};
     launch.pipeline = pipeline->get();
-    launch.groups = groups;
-    launch.group_threads = group_threads;
-    launch.waits = waits;
-    launch.operand_count = int(uses.size());
+    launch.workgroups = workgroups;
+    launch.workgroup_size = workgroup_size;
+    launch.needs_barrier = needs_barrier;
+    launch.operand_count = int(bindings.size());
     launch.argument_bytes = int(arguments.copy(launch.arguments, arguments.size()));
     launches.push_back(launch);
-    operands.push_back(uses);
+    operands.push_back(bindings);
     pipelines.push_back(pipeline);
   }
 
@@ -133,19 +134,21 @@ struct Commands {
   std::vector<Owned> pipelines;
 };
 
-// Commands with a buffer for each place, to be run any number of times. It keeps what they use.
+// Commands bound to a buffer for each resource, which can be run any number of times. It keeps
+// their pipelines and buffers alive.
 class Recording {
 public:
-  Recording(const Commands &commands, const std::vector<Place> &places, const Transfer &in,
+  Recording(const Commands &commands, const std::vector<BufferView> &views, const Transfer &in,
             const Transfer &out, bool is_timed)
-      : launches_(commands.launches), kept_(commands.pipelines) {
+      : launches_(commands.launches), dependencies_(commands.pipelines) {
     std::vector<void *> buffers;
-    for (const Place &place : places)
-      buffers.push_back(keep(place.first));
+    for (const BufferView &view : views)
+      buffers.push_back(keep(view.first));
     for (size_t i = 0; i < launches_.size(); i++)
       for (size_t k = 0; k < commands.operands[i].size(); k++) {
-        const auto [place, offset, bytes] = commands.operands[i][k];
-        launches_[i].operands[k] = {buffers.at(place), places.at(place).second + offset, bytes};
+        const auto [resource, offset, bytes] = commands.operands[i][k];
+        launches_[i].operands[k] = {buffers.at(resource), views.at(resource).second + offset,
+                                    bytes};
       }
     program_ = {keep(in), keep(out), launches_.data(), int64_t(launches_.size()), is_timed};
   }
@@ -154,7 +157,7 @@ public:
   // If it is timed, returns the nanoseconds of the transfer in, each launch and the transfer out.
   std::vector<int64_t> run(const Handle &device) {
     std::vector<int64_t> ns(program_.is_timed ? launches_.size() + 2 : 0);
-    attempt([&](fq_gpu_error *error) {
+    call_or_raise([&](fq_gpu_error *error) {
       void *recorded = recorded_ ? recorded_->get() : nullptr;
       const bool ran = fq_gpu_run(device.get(), &program_, &recorded, ns.data(), error);
       if (recorded && !recorded_)
@@ -167,8 +170,8 @@ public:
 private:
   void *keep(const Owned &buffer) {
     if (!buffer)
-      throw py::value_error("a place has no buffer");
-    kept_.push_back(buffer);
+      throw py::value_error("a resource has no buffer");
+    dependencies_.push_back(buffer);
     return buffer->get();
   }
 
@@ -180,9 +183,9 @@ private:
   }
 
   std::vector<fq_gpu_launch> launches_;
-  std::vector<Owned> kept_;
+  std::vector<Owned> dependencies_;
   fq_gpu_program program_;
-  std::optional<Handle> recorded_; // last, so that it goes before what it refers to
+  std::optional<Handle> recorded_; // last, so that it is destroyed before its buffers
 };
 
 } // namespace
@@ -193,7 +196,7 @@ PYBIND11_MODULE(FQ_GPU_MODULE, module, py::mod_gil_not_used()) {
       .def(py::init<>())
       .def("add", &Commands::add);
   py::class_<Recording>(module, "Recording", py::module_local(), no_memory::checked_allocation())
-      .def(py::init<const Commands &, const std::vector<Place> &, const Transfer &,
+      .def(py::init<const Commands &, const std::vector<BufferView> &, const Transfer &,
                     const Transfer &, bool>())
       .def("run", &Recording::run);
   module.def("devices", devices);

@@ -1,4 +1,6 @@
-// runtime/gpu.h on Metal. Python's threads have no autorelease pool, so every function opens one.
+// The Metal host: implements runtime/gpu.h.
+//
+// Python's threads have no autorelease pool, so every function opens its own.
 #import <Foundation/Foundation.h>
 #import <Metal/Metal.h>
 
@@ -33,36 +35,37 @@ void *fail(fq_gpu_error *error, const char *what, NSError *cause = nil) {
 // A device's handle is its command queue.
 id<MTLCommandQueue> queue_of(void *handle) { return (__bridge id<MTLCommandQueue>)handle; }
 
-// There is no default device without a window server, as over SSH, but the list still has it.
+// Without a window server (over SSH, say) there is no default device, but the GPU is still listed.
 id<MTLDevice> find_device() {
   id<MTLDevice> device = MTLCreateSystemDefaultDevice();
   return device ? device : MTLCopyAllDevices().firstObject;
 }
 
-void describe(id<MTLDevice> device, fq_gpu_facts *facts) {
-  *facts = {};
-  copy_text(facts->name, device.name.UTF8String);
+void describe(id<MTLDevice> device, fq_gpu_properties *properties) {
+  *properties = {};
+  copy_text(properties->name, device.name.UTF8String);
 #if __MAC_OS_X_VERSION_MAX_ALLOWED >= 140000
   if (@available(macOS 14, *))
-    copy_text(facts->architecture, device.architecture.name.UTF8String);
+    copy_text(properties->architecture, device.architecture.name.UTF8String);
 #endif
-  facts->is_apple = [device supportsFamily:MTLGPUFamilyApple1];
-  // Metal has no property for this. A virtual machine's paravirtual device is a real GPU's.
-  facts->is_hardware = !strcasestr(facts->name, "software") && !strcasestr(facts->name, "emulat");
-  facts->shares_memory = device.hasUnifiedMemory;
-  facts->is_discrete = !facts->shares_memory;
-  facts->has_simd_groups = [device supportsFamily:MTLGPUFamilyApple7];
-  facts->simd_width = facts->has_simd_groups ? 32 : 0;
-  facts->max_buffer_bytes = facts->max_operand_bytes = int64_t(device.maxBufferLength);
-  facts->working_set_bytes = int64_t(device.recommendedMaxWorkingSetSize);
-  facts->page_bytes = int64_t(NSPageSize());
-  facts->wraps_files = true;
+  properties->is_apple = [device supportsFamily:MTLGPUFamilyApple1];
+  // Metal has no property for this. A virtual machine's paravirtual device counts as hardware.
+  properties->is_hardware =
+      !strcasestr(properties->name, "software") && !strcasestr(properties->name, "emulat");
+  properties->shares_memory = device.hasUnifiedMemory;
+  properties->is_discrete = !properties->shares_memory;
+  properties->has_simd_groups = [device supportsFamily:MTLGPUFamilyApple7];
+  properties->simd_width = properties->has_simd_groups ? 32 : 0;
+  properties->max_buffer_bytes = properties->max_operand_bytes = int64_t(device.maxBufferLength);
+  properties->working_set_bytes = int64_t(device.recommendedMaxWorkingSetSize);
+  properties->page_bytes = int64_t(NSPageSize());
+  properties->wraps_files = true;
 }
 
 MTLCompileOptions *compile_options() {
   MTLCompileOptions *options = [MTLCompileOptions new];
-  options.languageVersion = MTLLanguageVersion2_3; // the default follows Python's own SDK
-  // Fast math would lose NaN and infinity. Its replacement, mathMode, needs macOS 15.
+  options.languageVersion = MTLLanguageVersion2_3; // the default depends on Python's SDK
+  // Fast math assumes no NaN or infinity. The newer setting, mathMode, needs macOS 15.
 #pragma clang diagnostic push
 #pragma clang diagnostic ignored "-Wdeprecated-declarations"
   options.fastMathEnabled = NO;
@@ -77,18 +80,18 @@ void encode(id<MTLComputeCommandEncoder> encoder, const fq_gpu_launch &launch) {
     [encoder setBuffer:(__bridge id<MTLBuffer>)launch.operands[i].buffer
                 offset:NSUInteger(launch.operands[i].offset)
                atIndex:NSUInteger(i + 1)];
-  [encoder dispatchThreadgroups:MTLSizeMake(NSUInteger(launch.groups), 1, 1)
-          threadsPerThreadgroup:MTLSizeMake(NSUInteger(launch.group_threads), 1, 1)];
+  [encoder dispatchThreadgroups:MTLSizeMake(NSUInteger(launch.workgroups), 1, 1)
+          threadsPerThreadgroup:MTLSizeMake(NSUInteger(launch.workgroup_size), 1, 1)];
 }
 
-// One command buffer. Its encoder is serial, so each launch sees what the earlier ones wrote.
+// Runs the launches as one command buffer. The encoder is serial, so no barriers are needed.
 bool submit(void *device, const fq_gpu_launch *launches, int64_t count, int64_t *ns,
             fq_gpu_error *error) {
   @autoreleasepool {
     id<MTLCommandBuffer> commands = [queue_of(device) commandBuffer];
     id<MTLComputeCommandEncoder> encoder = [commands computeCommandEncoder];
     if (!encoder)
-      return fail(error, "Metal made no command buffer");
+      return fail(error, "Metal could not create a command buffer");
     for (int64_t i = 0; i < count; i++)
       encode(encoder, launches[i]);
     [encoder endEncoding];
@@ -105,11 +108,11 @@ bool submit(void *device, const fq_gpu_launch *launches, int64_t count, int64_t 
 } // namespace
 
 // Only the default device is offered.
-int fq_gpu_list(fq_gpu_facts *facts, fq_gpu_error *error) {
+int fq_gpu_list(fq_gpu_properties *properties, fq_gpu_error *error) {
   @autoreleasepool {
     id<MTLDevice> device = find_device();
     if (device)
-      describe(device, facts);
+      describe(device, properties);
     else
       fail(error, "Metal found no device");
     return device ? 1 : 0;
@@ -122,7 +125,8 @@ void *fq_gpu_open(int, fq_gpu_error *error) {
     if (!device)
       return fail(error, "Metal found no device");
     id<MTLCommandQueue> queue = [device newCommandQueue];
-    return queue ? (__bridge_retained void *)queue : fail(error, "Metal made no command queue");
+    return queue ? (__bridge_retained void *)queue
+                 : fail(error, "Metal could not create a command queue");
   }
 }
 
@@ -162,7 +166,7 @@ void *fq_gpu_pipeline(void *device, void *library, const char *kernel, const uin
   }
 }
 
-// The CPU sees every buffer, so a program has no transfers.
+// Every buffer is shared with the CPU, so Metal programs need no staging and no transfers.
 void *fq_gpu_allocate(void *device, int64_t bytes, bool, void **contents) {
   @autoreleasepool {
     id<MTLBuffer> buffer =
@@ -196,7 +200,8 @@ int64_t fq_gpu_allocated_bytes(void *device) {
 }
 
 // A Metal command buffer runs only once, so there is no recording to keep.
-// Apple's GPUs cannot take a timestamp between two dispatches, so each timed one goes alone.
+// Apple's GPUs cannot take a timestamp between two dispatches, so when timing, each launch gets its
+// own command buffer.
 bool fq_gpu_run(void *device, const fq_gpu_program *program, void **, int64_t *ns,
                 fq_gpu_error *error) {
   if (!program->is_timed)

@@ -1,6 +1,8 @@
-/* What a GPU API supplies: buffers, kernels and lists of launches. It knows no operation or format;
- * python/fastq4/_gpu chooses those. No function throws. Any thread may call them, but only one at a
- * time for each device, apart from fq_gpu_release. */
+/* The interface that each GPU host (Metal, Vulkan) implements: buffers, pipelines and lists of
+ * launches. It knows no operation or format; python/fastq4/_backends/gpu chooses the kernels.
+ *
+ * No function throws. Any thread may call them, but only one thread at a time for each device.
+ * fq_gpu_release is the exception: it may be called at any time. */
 #pragma once
 
 #include <stdbool.h>
@@ -17,18 +19,19 @@ typedef struct {
   bool is_out_of_memory;
 } fq_gpu_error;
 
+/* `fastq4 gpu-check --json` prints these under the same names. */
 typedef struct {
   char name[256], architecture[256];
-  char lacks[128]; /* what the kernels need and it does not have, or empty */
+  char lacks[128]; /* a required feature that the device does not have, or "" */
   bool is_apple, is_hardware, is_discrete, shares_memory;
-  bool has_simd_groups; /* with every operation that the shaders use */
+  bool has_simd_groups; /* simdgroups or subgroups, with every operation that the shaders use */
   int64_t simd_width, working_set_bytes;
-  int64_t max_buffer_bytes, max_operand_bytes;
-  int64_t page_bytes; /* for fq_gpu_wrap; 0 if it never works */
-  bool wraps_files;   /* whether it may be given pages that are read-only or a file's */
-} fq_gpu_facts;
+  int64_t max_buffer_bytes, max_operand_bytes; /* the largest allocation, and the largest binding */
+  int64_t page_bytes; /* the alignment that fq_gpu_wrap needs; 0 if the device cannot wrap */
+  bool wraps_files;   /* whether fq_gpu_wrap accepts read-only or file-backed pages */
+} fq_gpu_properties;
 
-/* `offset` is a multiple of 4. An operand that the launch does not use has no bytes. */
+/* A range of a buffer. `offset` is a multiple of 4, and `bytes` is 0 for an unused operand. */
 typedef struct {
   void *buffer;
   int64_t offset, bytes;
@@ -36,14 +39,14 @@ typedef struct {
 
 typedef struct {
   void *pipeline;
-  int64_t groups, group_threads;
-  bool waits; /* for all the launches before it; otherwise it may overlap them */
+  int64_t workgroups, workgroup_size;
+  bool needs_barrier; /* whether all earlier launches must finish before this one starts */
   int operand_count, argument_bytes;
   fq_gpu_operand operands[FQ_GPU_MAX_OPERANDS];
   char arguments[FQ_GPU_MAX_ARGUMENT_BYTES];
 } fq_gpu_launch;
 
-/* A copy between buffers. It has no bytes unless the CPU cannot see one of them. */
+/* A copy to or from a staging buffer. `bytes` is 0 if the CPU can map the device's memory. */
 typedef struct {
   void *from, *to;
   int64_t from_offset, to_offset, bytes;
@@ -56,31 +59,32 @@ typedef struct {
   bool is_timed;
 } fq_gpu_program;
 
-/* Describes up to FQ_GPU_MAX_DEVICES devices, and returns how many. With none, it sets the error.
- */
-int fq_gpu_list(fq_gpu_facts *facts, fq_gpu_error *error);
+/* Describes up to FQ_GPU_MAX_DEVICES devices and returns their number. If it is 0, sets `error`. */
+int fq_gpu_list(fq_gpu_properties *properties, fq_gpu_error *error);
 
 /* These return a handle for fq_gpu_release, or null if they fail. */
 void *fq_gpu_open(int index, fq_gpu_error *error);
-/* One of the embedded shader modules. If it is source, the lines in `defines` go before it. */
+/* Loads an embedded shader module. Metal compiles its source, with `defines` put in front. */
 void *fq_gpu_compile(void *device, const char *module, const char *defines, fq_gpu_error *error);
-/* If the module is compiled already, it is specialized by `constants`, whose ids are 0, 1, ... */
+/* Vulkan passes `constants` as the specialization constants 0, 1, ...; Metal ignores them. */
 void *fq_gpu_pipeline(void *device, void *library, const char *kernel, const uint32_t *constants,
                       int constant_count, int64_t *max_threads, int64_t *simd_width,
                       fq_gpu_error *error);
-/* The memory that kernels read fastest. The CPU sees it at *contents, unless that is null.
- * With `is_staging` it is memory that the CPU always sees, for transfers. */
+/* Allocates the memory that kernels read fastest, or with `is_staging`, memory that the CPU can
+ * always map. *contents receives the mapped address, or null if there is none. */
 void *fq_gpu_allocate(void *device, int64_t bytes, bool is_staging, void **contents);
-/* Whole pages of the caller's memory, without a copy. They must outlive the buffer. */
+/* Makes a buffer of whole pages of the caller's memory, with no copy. They must outlive it. */
 void *fq_gpu_wrap(void *device, void *pages, int64_t bytes);
 
 void fq_gpu_release(void *handle);
 
 int64_t fq_gpu_allocated_bytes(void *device);
 
-/* Runs the program as one submission, and waits. *recording starts null; a back end may leave a
- * handle there that serves later runs of the same program. If it is timed, `ns` gets the device's
- * time for the transfer in, each launch and the transfer out, which may take more submissions. */
+/* Submits the program as one command buffer, and waits for it. *recording is null on the first run.
+ * The host may store a handle there, which the caller passes to later runs and finally releases.
+ *
+ * For a timed program, `ns` receives the device's time for the transfer in, each launch and the
+ * transfer out. Timing may need more than one command buffer. */
 bool fq_gpu_run(void *device, const fq_gpu_program *program, void **recording, int64_t *ns,
                 fq_gpu_error *error);
 

@@ -1,4 +1,4 @@
-// Opens the loader, and puts Vulkan's results into words.
+// Loads libvulkan, creates the instance, and turns VkResults into error messages.
 #include "vulkan/api.h"
 
 #include <dlfcn.h>
@@ -24,12 +24,12 @@ std::string describe(VkResult result) {
   }
 }
 
-// The library is never closed, since drivers' threads may still be on their way out of it.
+// The library is never closed, since a driver's threads may still be running its code.
 PFN_vkGetInstanceProcAddr open_loader() {
   void *library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
   void *entry = library ? dlsym(library, "vkGetInstanceProcAddr") : nullptr;
   if (!entry)
-    throw Failure("the Vulkan loader, libvulkan.so.1, is missing or does not load");
+    throw VulkanError("the Vulkan loader, libvulkan.so.1, is missing or does not load");
   return reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
 }
 
@@ -37,11 +37,11 @@ PFN_vkGetInstanceProcAddr open_loader() {
 
 void check(VkResult result, const char *action) {
   if (result < 0)
-    throw Failure(std::string("Vulkan could not ") + action + ": " + describe(result), result);
+    throw VulkanError(std::string("Vulkan could not ") + action + ": " + describe(result), result);
 }
 
-void report(const std::exception &cause, fq_gpu_error *error) {
-  const auto *failure = dynamic_cast<const Failure *>(&cause);
+void store_error(const std::exception &cause, fq_gpu_error *error) {
+  const auto *failure = dynamic_cast<const VulkanError *>(&cause);
   error->is_out_of_memory = failure ? is_out_of_memory(failure->result)
                                     : dynamic_cast<const std::bad_alloc *>(&cause) != nullptr;
   snprintf(error->text, sizeof error->text, "%s", cause.what());
@@ -51,10 +51,10 @@ Instance::Instance() {
   const PFN_vkGetInstanceProcAddr find = open_loader();
   const auto create = reinterpret_cast<PFN_vkCreateInstance>(find(nullptr, "vkCreateInstance"));
   if (!create || !find(nullptr, "vkEnumerateInstanceVersion"))
-    throw Failure("the Vulkan loader is older than version 1.1");
+    throw VulkanError("the Vulkan loader is older than version 1.1");
   VkApplicationInfo application{VK_STRUCTURE_TYPE_APPLICATION_INFO};
   application.pEngineName = "fastq4";
-  application.apiVersion = VK_API_VERSION_1_3; // the most that is used; a device may have less
+  application.apiVersion = VK_API_VERSION_1_3; // the highest version used; 1.2 is enough
   VkInstanceCreateInfo info{VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO};
   info.pApplicationInfo = &application;
   check(create(&info, nullptr, &handle_), "start");
@@ -68,7 +68,7 @@ std::vector<VkPhysicalDevice> Instance::devices() const {
   std::vector<VkPhysicalDevice> found(count);
   check(vkEnumeratePhysicalDevices(handle_, &count, found.data()), "list its devices");
   if (count == 0)
-    throw Failure("Vulkan found no device");
+    throw VulkanError("Vulkan found no device");
   found.resize(count);
   return found;
 }

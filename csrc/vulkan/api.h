@@ -1,4 +1,4 @@
-// The Vulkan functions that the host calls, from a loader that is opened at run time.
+// The Vulkan functions that the host calls, loaded at run time, and the host's error handling.
 #pragma once
 
 #define VK_NO_PROTOTYPES
@@ -32,29 +32,29 @@
 
 namespace fq {
 
-struct Failure : std::runtime_error {
-  explicit Failure(const std::string &text, VkResult result = VK_ERROR_UNKNOWN)
+struct VulkanError : std::runtime_error {
+  explicit VulkanError(const std::string &text, VkResult result = VK_ERROR_UNKNOWN)
       : std::runtime_error(text), result(result) {}
   VkResult result;
 };
 
-// Throws a Failure that says what could not be done, unless the result is a success.
+// If the result is an error, throws "Vulkan could not <action>: <cause>".
 void check(VkResult result, const char *action);
 
-void report(const std::exception &cause, fq_gpu_error *error);
+void store_error(const std::exception &cause, fq_gpu_error *error);
 
-// Returns `work()`. If that throws, it returns null or false, and sets any `error`.
-template <typename Work> auto guarded(fq_gpu_error *error, Work work) -> decltype(work()) {
+// Returns `work()`. If that throws, returns null or false, and fills `error` unless it is null.
+template <typename Work> auto catch_errors(fq_gpu_error *error, Work work) -> decltype(work()) {
   try {
     return work();
   } catch (const std::exception &cause) {
     if (error)
-      report(cause, error);
+      store_error(cause, error);
     return {};
   }
 }
 
-// Drivers are loaded for as long as there is one of these.
+// A VkInstance and its function pointers. The drivers stay loaded while an instance exists.
 class Instance {
 public:
   Instance();

@@ -1,4 +1,4 @@
-// Records a program into a command buffer, once, and submits that.
+// Records a program into a Vulkan command buffer on its first run, and submits that on every run.
 #include <string.h>
 
 #include <algorithm>
@@ -16,7 +16,7 @@ struct PushConstants {
   char arguments[PUSH_CONSTANT_BYTES - sizeof bases];
 };
 
-// It has pools of its own, so any thread may free it while another records.
+// Each recording has its own pools, so one thread can free a recording while another records.
 class Recording : public Object {
 public:
   using Object::Object;
@@ -27,7 +27,7 @@ public:
     vk.vkDestroyQueryPool(device->handle, query_pool_, nullptr);
   }
 
-  void record(const fq_gpu_program &program, const Buffer &unused) {
+  void record(const fq_gpu_program &program, const Buffer &dummy_buffer) {
     make_pools(program);
     const VkFenceCreateInfo unsignalled{VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
     fence_ = device->create(vk.vkCreateFence, unsignalled, "record");
@@ -36,20 +36,20 @@ public:
     if (query_pool_)
       vk.vkCmdResetQueryPool(commands_, query_pool_, 0, uint32_t(program.count + 3));
     barrier(COMPUTE | TRANSFER, COMPUTE | TRANSFER); // after earlier submissions
-    stamp();
+    write_timestamp();
     if (transfer(program.in))
       barrier(TRANSFER, COMPUTE | TRANSFER);
-    stamp();
+    write_timestamp();
     for (int64_t i = 0; i < program.count; i++) {
-      if (program.launches[i].waits || program.is_timed)
+      if (program.launches[i].needs_barrier || program.is_timed)
         barrier(COMPUTE, COMPUTE);
-      dispatch(program.launches[i], unused);
-      stamp();
+      dispatch(program.launches[i], dummy_buffer);
+      write_timestamp();
     }
     if (program.out.bytes)
       barrier(COMPUTE, TRANSFER);
     transfer(program.out);
-    stamp();
+    write_timestamp();
     barrier(COMPUTE | TRANSFER, VK_PIPELINE_STAGE_HOST_BIT);
     check(vk.vkEndCommandBuffer(commands_), "record");
   }
@@ -65,26 +65,26 @@ public:
         result = vk.vkWaitForFences(device->handle, 1, &fence_, VK_TRUE, UINT64_MAX);
       while (result == VK_TIMEOUT);
     if (result != VK_SUCCESS)
-      vk.vkQueueWaitIdle(device->queue); // the caller is about to free what it may be using
+      vk.vkQueueWaitIdle(device->queue); // the caller may free buffers that are still in use
     check(result, "run the program");
   }
 
   void read_times(int64_t *ns) const {
-    std::vector<uint64_t> ticks(stamps_);
-    check(vk.vkGetQueryPoolResults(device->handle, query_pool_, 0, stamps_, 8 * ticks.size(),
-                                   ticks.data(), 8,
+    std::vector<uint64_t> ticks(timestamp_count_);
+    check(vk.vkGetQueryPoolResults(device->handle, query_pool_, 0, timestamp_count_,
+                                   8 * ticks.size(), ticks.data(), 8,
                                    VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
           "read its timestamps");
-    const uint64_t valid = ~uint64_t(0) >> (64 - device->survey.timestamp_bits);
-    const double tick_ns = device->survey.limits.timestampPeriod;
-    for (uint32_t i = 1; i < stamps_; i++)
+    const uint64_t valid = ~uint64_t(0) >> (64 - device->gpu.timestamp_bits);
+    const double tick_ns = device->gpu.limits.timestampPeriod;
+    for (uint32_t i = 1; i < timestamp_count_; i++)
       ns[i - 1] = int64_t(double((ticks[i] - ticks[i - 1]) & valid) * tick_ns);
   }
 
 private:
   void make_pools(const fq_gpu_program &program) {
     VkCommandPoolCreateInfo commands{VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO};
-    commands.queueFamilyIndex = device->survey.queue_family;
+    commands.queueFamilyIndex = device->gpu.queue_family;
     command_pool_ = device->create(vk.vkCreateCommandPool, commands, "record");
     const VkCommandBufferAllocateInfo one{VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, nullptr,
                                           command_pool_, VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
@@ -98,15 +98,15 @@ private:
       descriptor_pool_ = device->create(vk.vkCreateDescriptorPool, descriptors, "record");
     }
     if (program.is_timed) {
-      if (device->survey.timestamp_bits == 0)
-        throw Failure("the device has no timestamps, so it cannot be profiled");
+      if (device->gpu.timestamp_bits == 0)
+        throw VulkanError("the device has no timestamps, so it cannot be profiled");
       const VkQueryPoolCreateInfo queries{VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO, nullptr, 0,
                                           VK_QUERY_TYPE_TIMESTAMP, uint32_t(program.count + 3)};
       query_pool_ = device->create(vk.vkCreateQueryPool, queries, "record");
     }
   }
 
-  // What follows in the stages `to` waits for what came before in `from`, and sees its writes.
+  // Later commands in the stages `to` wait for earlier ones in `from`, and see their writes.
   void barrier(VkPipelineStageFlags from, VkPipelineStageFlags to) {
     const auto writes = [](VkPipelineStageFlags stages) -> VkAccessFlags {
       return (stages & COMPUTE ? VK_ACCESS_SHADER_WRITE_BIT : 0) |
@@ -120,11 +120,11 @@ private:
     vk.vkCmdPipelineBarrier(commands_, from, to, 0, 1, &memory, 0, nullptr, 0, nullptr);
   }
 
-  // The time when everything so far has finished.
-  void stamp() {
+  // When timing, records the time at which all earlier commands have finished.
+  void write_timestamp() {
     if (query_pool_)
       vk.vkCmdWriteTimestamp(commands_, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, query_pool_,
-                             stamps_++);
+                             timestamp_count_++);
   }
 
   bool transfer(const fq_gpu_transfer &copy) {
@@ -137,14 +137,14 @@ private:
     return true;
   }
 
-  // Each binding starts at the device's alignment, and the kernel is told how far on to go.
-  void bind(const fq_gpu_launch &launch, const Buffer &unused, uint32_t *bases) {
+  // Rounds each operand's offset down to the device's alignment, and puts the remainder in `bases`.
+  void bind(const fq_gpu_launch &launch, const Buffer &dummy_buffer, uint32_t *bases) {
     const auto alignment =
-        std::max<VkDeviceSize>(device->survey.limits.minStorageBufferOffsetAlignment, 16);
+        std::max<VkDeviceSize>(device->gpu.limits.minStorageBufferOffsetAlignment, 16);
     VkDescriptorBufferInfo ranges[FQ_GPU_MAX_OPERANDS];
     for (int i = 0; i < FQ_GPU_MAX_OPERANDS; i++) {
       const fq_gpu_operand &operand = launch.operands[i];
-      ranges[i] = {unused.handle, 0, VK_WHOLE_SIZE};
+      ranges[i] = {dummy_buffer.handle, 0, VK_WHOLE_SIZE};
       if (i >= launch.operand_count || operand.bytes == 0)
         continue;
       bases[i] = uint32_t(VkDeviceSize(operand.offset) % alignment);
@@ -167,20 +167,21 @@ private:
                                0, 1, &set, 0, nullptr);
   }
 
-  void dispatch(const fq_gpu_launch &launch, const Buffer &unused) {
+  void dispatch(const fq_gpu_launch &launch, const Buffer &dummy_buffer) {
     PushConstants constants{};
     if (size_t(launch.argument_bytes) > sizeof constants.arguments)
-      throw Failure("a launch has too many arguments");
+      throw VulkanError("a launch has too many arguments");
     memcpy(constants.arguments, launch.arguments, size_t(launch.argument_bytes));
     vk.vkCmdBindPipeline(commands_, VK_PIPELINE_BIND_POINT_COMPUTE,
                          from_handle<Pipeline>(launch.pipeline).handle);
-    bind(launch, unused, constants.bases);
+    bind(launch, dummy_buffer, constants.bases);
     vk.vkCmdPushConstants(commands_, device->pipeline_layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
                           sizeof constants, &constants);
-    // Each axis has at least 65535, and there are fewer than 2^31 groups.
-    const int64_t most = device->survey.limits.maxComputeWorkGroupCount[0];
-    const int64_t rows = (launch.groups + most - 1) / most;
-    vk.vkCmdDispatch(commands_, uint32_t((launch.groups + rows - 1) / rows), uint32_t(rows), 1);
+    // A grid too long for x is folded into y. Each axis allows at least 65535, and there are fewer
+    // than 2^31 workgroups, so two axes are enough.
+    const int64_t max_width = device->gpu.limits.maxComputeWorkGroupCount[0];
+    const int64_t rows = (launch.workgroups + max_width - 1) / max_width;
+    vk.vkCmdDispatch(commands_, uint32_t((launch.workgroups + rows - 1) / rows), uint32_t(rows), 1);
   }
 
   const Instance &vk = device->vk;
@@ -189,7 +190,7 @@ private:
   VkQueryPool query_pool_ = VK_NULL_HANDLE;
   VkFence fence_ = VK_NULL_HANDLE;
   VkCommandBuffer commands_ = VK_NULL_HANDLE;
-  uint32_t stamps_ = 0;
+  uint32_t timestamp_count_ = 0;
 };
 
 } // namespace
@@ -199,22 +200,22 @@ using namespace fq;
 
 bool fq_gpu_run(void *handle, const fq_gpu_program *program, void **recording, int64_t *ns,
                 fq_gpu_error *error) {
-  Opened &opened = from_handle<Opened>(handle);
-  return guarded(error, [&] {
+  DeviceHandle &opened = from_handle<DeviceHandle>(handle);
+  return catch_errors(error, [&] {
     if (opened.device->is_lost)
       check(VK_ERROR_DEVICE_LOST, "run the program");
     if (!*recording) {
-      if (!opened.unused)
-        opened.unused = allocate(opened.device, 256, false);
+      if (!opened.dummy_buffer)
+        opened.dummy_buffer = allocate(opened.device, 256, false);
       auto made = std::make_unique<Recording>(opened.device);
-      made->record(*program, *opened.unused);
+      made->record(*program, *opened.dummy_buffer);
       *recording = to_handle(std::move(made));
     }
     try {
       from_handle<Recording>(*recording).submit();
       if (program->is_timed)
         from_handle<Recording>(*recording).read_times(ns);
-    } catch (const Failure &failure) {
+    } catch (const VulkanError &failure) {
       opened.device->is_lost = failure.result == VK_ERROR_DEVICE_LOST;
       throw;
     }

@@ -1,4 +1,4 @@
-// An open device, and the objects behind the handles of runtime/gpu.h.
+// The Vulkan host's device, and the objects that the handles of runtime/gpu.h point to.
 #pragma once
 
 #include <atomic>
@@ -8,27 +8,27 @@
 
 namespace fq {
 
-// Every device has so many. The offsets of a launch's operands come first, and then its arguments.
+// The size that every device supports. It holds the operands' offsets, then the kernel's arguments.
 constexpr uint32_t PUSH_CONSTANT_BYTES = 128;
 
-// What a physical device has and can do.
-struct Survey {
-  Survey(const Instance &vk, VkPhysicalDevice device);
+// The properties and limits of a physical device, which can be queried without opening it.
+struct PhysicalDeviceInfo {
+  PhysicalDeviceInfo(const Instance &vk, VkPhysicalDevice device);
 
-  fq_gpu_facts facts{};
+  fq_gpu_properties properties{};
   VkPhysicalDeviceLimits limits{};
   VkPhysicalDeviceMemoryProperties memory{};
   uint32_t queue_family = 0, timestamp_bits = 0;
 };
 
-// It lasts until every object made from it is gone, in whatever order Python lets go of them.
+// Every object shares ownership of its device, so Python may release the handles in any order.
 struct Device {
   Device(const Device &) = delete;
   explicit Device(size_t index);
   ~Device();
-  void start(); // apart from the constructor, so that a failure is cleaned up
+  void start(); // not in the constructor, so that the destructor cleans up after a failure
 
-  // Calls one of the vkCreate functions, whose result is garbage if it fails.
+  // Calls a vkCreate function, and returns the handle only on success: on failure it is undefined.
   template <typename Info, typename Made>
   Made create(VkResult (*function)(VkDevice, const Info *, const VkAllocationCallbacks *, Made *),
               const Info &info, const char *action) const {
@@ -39,7 +39,7 @@ struct Device {
 
   const Instance vk;
   const VkPhysicalDevice physical;
-  const Survey survey;
+  const PhysicalDeviceInfo gpu;
   VkDevice handle = VK_NULL_HANDLE;
   VkQueue queue = VK_NULL_HANDLE;
   VkDescriptorSetLayout set_layout = VK_NULL_HANDLE; // all kernels share these two
@@ -49,7 +49,7 @@ struct Device {
   bool is_lost = false;
 };
 
-// A handle is a pointer to one of these.
+// The base class of everything that a handle points to.
 struct Object {
   explicit Object(std::shared_ptr<Device> device) : device(std::move(device)) {}
   Object(const Object &) = delete;
@@ -77,11 +77,11 @@ struct Buffer : Object {
 std::unique_ptr<Buffer> allocate(const std::shared_ptr<Device> &device, int64_t bytes,
                                  bool is_staging);
 
-// The device's own handle.
-struct Opened : Object {
+// What fq_gpu_open returns.
+struct DeviceHandle : Object {
   using Object::Object;
 
-  std::unique_ptr<Buffer> unused; // for the bindings that a launch has no use for
+  std::unique_ptr<Buffer> dummy_buffer; // fills the bindings that a launch does not use
 };
 
 struct Pipeline : Object {

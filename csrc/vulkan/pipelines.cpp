@@ -1,4 +1,4 @@
-// Makes kernels from the embedded SPIR-V.
+// Creates Vulkan compute pipelines from the embedded SPIR-V.
 #include <string.h>
 
 #include <algorithm>
@@ -29,12 +29,12 @@ struct Library : Object {
 using namespace fq;
 
 void *fq_gpu_compile(void *opened, const char *module, const char *, fq_gpu_error *error) {
-  return guarded(error, [&] {
+  return catch_errors(error, [&] {
     const auto found = std::find_if(std::begin(EMBEDDED), std::end(EMBEDDED),
                                     [&](const auto &each) { return !strcmp(each.name, module); });
     if (found == std::end(EMBEDDED))
-      throw Failure("there is no such shader module");
-    auto library = std::make_unique<Library>(from_handle<Opened>(opened).device);
+      throw VulkanError("there is no such shader module");
+    auto library = std::make_unique<Library>(from_handle<DeviceHandle>(opened).device);
     const Device &device = *library->device;
     const VkShaderModuleCreateInfo info{VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, nullptr, 0,
                                         found->bytes, found->words};
@@ -43,14 +43,14 @@ void *fq_gpu_compile(void *opened, const char *module, const char *, fq_gpu_erro
   });
 }
 
-// The first constant is the size of a workgroup, which is cut to what the device allows.
+// The first constant is the workgroup size, which is clamped to the device's limit.
 void *fq_gpu_pipeline(void *opened, void *library, const char *kernel, const uint32_t *constants,
                       int constant_count, int64_t *max_threads, int64_t *simd_width,
                       fq_gpu_error *error) {
-  return guarded(error, [&] {
-    auto pipeline = std::make_unique<Pipeline>(from_handle<Opened>(opened).device);
+  return catch_errors(error, [&] {
+    auto pipeline = std::make_unique<Pipeline>(from_handle<DeviceHandle>(opened).device);
     const Device &device = *pipeline->device;
-    const VkPhysicalDeviceLimits &limits = device.survey.limits;
+    const VkPhysicalDeviceLimits &limits = device.gpu.limits;
     std::vector<uint32_t> values(constants, constants + constant_count);
     values.at(0) = std::min(
         {values.at(0), limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]});
@@ -71,7 +71,7 @@ void *fq_gpu_pipeline(void *opened, void *library, const char *kernel, const uin
                                              &pipeline->handle),
           "compile a kernel for this device");
     *max_threads = values[0];
-    *simd_width = device.survey.facts.simd_width;
+    *simd_width = device.gpu.properties.simd_width;
     return to_handle(std::move(pipeline));
   });
 }

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import fastq4
 from fastq4._cli import main
 
 HARDWARE = "Stand-in GPU"  # a name that the self-check does not take for a software device
@@ -19,6 +20,23 @@ class TestGpuCheck:
             "FAIL: fastq4 emulated device is emulated or software" in printed
             and "Remedy" in printed
         )
+
+    @pytest.mark.parametrize(
+        ("name", "options", "size", "kernels"),
+        [("software", [], 64, 3), ("software", ["--probe", "40"], 40, 8), (HARDWARE, [], 48, 8)],
+    )
+    def test_only_a_software_device_gets_quick_probes_and_only_by_default(
+        self, name, options, size, kernels, double, capsys, monkeypatch
+    ):
+        monkeypatch.setattr("fastq4._info.gpu_check.HARDWARE_SIZE", 48)
+        double.configure(name=name)
+        with fastq4.profile() as measured:
+            main(["gpu-check", "--json", *options])
+        report = json.loads(capsys.readouterr().out)
+        assert [probe["matches_cpu"] for probe in report["probes"].values()] == [True] * 3
+        names = [k.name for k in measured.kernels if k.backend == "metal"]
+        launched = [name for name in names if not name.startswith(("transfer/", "attention/merge"))]
+        assert (report["probe_size"], len(launched)) == (size, kernels)
 
     def test_hardware_passes(self, double, capsys):
         double.configure(name=HARDWARE)

@@ -1,7 +1,8 @@
-// Causal attention with an online softmax. This module is compiled for a head size of up to DIM.
+// Causal attention with an online softmax. The host compiles this module for each DIM, which is the
+// head size rounded up to a multiple of 32.
 //
-// The queries of the heads that share a KV head are the rows of one matrix, in order of position,
-// so that a key is read once for several of them.
+// The query heads that share a KV head are treated as the rows of one matrix, ordered by position
+// and then by head, so that a key is loaded once for several rows.
 #include "common.metal"
 
 struct AttentionArguments {
@@ -15,31 +16,32 @@ struct AttentionArguments {
       device const uchar *k [[buffer(2)]], device const uchar *v [[buffer(3)]],                    \
       device const uint *position [[buffer(4)]], device float *y [[buffer(5)]]
 
-// The rows of one KV head. Those beyond the end stand for the last.
-struct Rows {
-  uint kv_head, sharing, count, past; // `past` keys come before the first query
+// The query rows of one KV head. The functions below clamp a row past the end to the last one.
+struct QueryRows {
+  uint kv_head, heads_per_kv, count, past; // `past` keys come before the first query
 };
 
-inline void open_rows(thread Rows &rows, constant AttentionArguments &a,
-                      device const uint *position, uint kv_head) {
+inline void locate_query_rows(thread QueryRows &rows, constant AttentionArguments &a,
+                              device const uint *position, uint kv_head) {
   rows.kv_head = kv_head;
-  rows.sharing = a.heads / a.kv_heads;
-  rows.count = a.queries * rows.sharing;
-  rows.past = a.keys + (a.has_position ? small_integer(position, 0) : 0) - a.queries;
+  rows.heads_per_kv = a.heads / a.kv_heads;
+  rows.count = a.queries * rows.heads_per_kv;
+  rows.past = a.keys + (a.has_position ? load_index(position, 0) : 0) - a.queries;
 }
 
-// A row's place among the (queries, heads) of q and y.
-inline ulong place_of(thread const Rows &rows, constant AttentionArguments &a, uint row) {
+// A row's index along the flattened (queries, heads) axes of q and y.
+inline ulong head_index(thread const QueryRows &rows, constant AttentionArguments &a, uint row) {
   row = min(row, rows.count - 1);
-  return ulong(row / rows.sharing) * a.heads + rows.kv_head * rows.sharing + row % rows.sharing;
+  return ulong(row / rows.heads_per_kv) * a.heads + rows.kv_head * rows.heads_per_kv +
+         row % rows.heads_per_kv;
 }
 
-// A row sees the keys from first_key up to end_key.
-inline uint end_key(thread const Rows &rows, uint row) {
-  return rows.past + min(row, rows.count - 1) / rows.sharing + 1;
+// A row attends to the keys in [first_key, end_key).
+inline uint end_key(thread const QueryRows &rows, uint row) {
+  return rows.past + min(row, rows.count - 1) / rows.heads_per_kv + 1;
 }
 
-inline uint first_key(thread const Rows &rows, constant AttentionArguments &a, uint row) {
+inline uint first_key(thread const QueryRows &rows, constant AttentionArguments &a, uint row) {
   return end_key(rows, row) - min(end_key(rows, row), a.window);
 }
 
@@ -50,70 +52,82 @@ inline float load_cached(device const uchar *array, constant AttentionArguments 
              : 0;
 }
 
-// e^(value - peak), also before any key has been seen.
-inline float weight_of(float value, float peak) {
-  return value == -INFINITY ? 0 : exp(value - peak);
+// exp(value - max_score), but 0 and not NaN when both are -infinity, as they are before any key.
+inline float softmax_weight(float value, float max_score) {
+  return value == -INFINITY ? 0 : exp(value - max_score);
 }
 
-enum { LANE_DIMS = DIM / LANES, TEAM_ROWS = LANES == 1 ? 1 : DIM > 256 ? 2 : 4 };
+enum { LANE_DIMS = DIM / LANES, SIMDGROUP_ROWS = LANES == 1 ? 1 : DIM > 256 ? 2 : 4 };
 
-// A team for each TEAM_ROWS rows and each part of their keys; a lane has every LANES-th dimension.
-// With one part, y is the result. With more it is (queries, heads, parts, dim + 2) for the merge.
+// Attention for a few queries, with the keys split into parts so that enough threads have work.
+//
+//   for each KV head, each SIMDGROUP_ROWS rows and each part:    one simdgroup
+//     for each key of the part, and each row that attends to it:
+//       score = dot(query, key)                 a lane has every LANES-th dimension
+//       update the row's maximum score, denominator and weighted sum of values
+//
+// With one part, y is the result. Otherwise y is (queries, heads, parts, dim + 2): each part's sum,
+// maximum score and denominator, for `merge_attention`.
 kernel void attention(ATTENTION_OPERANDS, uint id [[thread_position_in_grid]]) {
-  const uint team = id / LANES, lane = id % LANES;
-  if (team >= a.items)
+  const uint simdgroup = id / LANES, lane = id % LANES;
+  if (simdgroup >= a.items)
     return;
-  const uint part = team % a.parts, first_row = team / a.parts / a.kv_heads * TEAM_ROWS;
-  Rows rows;
-  open_rows(rows, a, position, team / a.parts % a.kv_heads);
-  const uint begin = first_key(rows, a, first_row), end = end_key(rows, first_row + TEAM_ROWS - 1);
-  const uint share = ceil_div(end - begin, a.parts);
+  const uint part = simdgroup % a.parts,
+             first_row = simdgroup / a.parts / a.kv_heads * SIMDGROUP_ROWS;
+  QueryRows rows;
+  locate_query_rows(rows, a, position, simdgroup / a.parts % a.kv_heads);
+  const uint begin = first_key(rows, a, first_row),
+             end = end_key(rows, first_row + SIMDGROUP_ROWS - 1);
+  const uint keys_per_part = ceil_div(end - begin, a.parts);
 
-  float query[TEAM_ROWS][LANE_DIMS], sums[TEAM_ROWS][LANE_DIMS], peak[TEAM_ROWS], total[TEAM_ROWS];
-  uint firsts[TEAM_ROWS], ends[TEAM_ROWS];
-  EACH(r, TEAM_ROWS) {
+  float query[SIMDGROUP_ROWS][LANE_DIMS], sums[SIMDGROUP_ROWS][LANE_DIMS],
+      max_score[SIMDGROUP_ROWS], denominator[SIMDGROUP_ROWS];
+  uint firsts[SIMDGROUP_ROWS], ends[SIMDGROUP_ROWS];
+  EACH(r, SIMDGROUP_ROWS) {
     for (uint i = 0, d = lane; i < LANE_DIMS; i++, d += LANES) {
-      query[r][i] = d < a.dim ? q[place_of(rows, a, first_row + r) * a.dim + d] * a.scale : 0;
+      query[r][i] = d < a.dim ? q[head_index(rows, a, first_row + r) * a.dim + d] * a.scale : 0;
       sums[r][i] = 0;
     }
-    peak[r] = -INFINITY;
-    total[r] = 0;
+    max_score[r] = -INFINITY;
+    denominator[r] = 0;
     firsts[r] = first_key(rows, a, first_row + r);
     ends[r] = first_row + r < rows.count ? end_key(rows, first_row + r) : 0;
   }
-  for (uint key = begin + part * share; key < min(begin + (part + 1) * share, end); key++) {
+  for (uint key = begin + part * keys_per_part; key < min(begin + (part + 1) * keys_per_part, end);
+       key++) {
     float keys[LANE_DIMS], values[LANE_DIMS];
     for (uint i = 0; i < LANE_DIMS; i++) {
       keys[i] = load_cached(k + a.k_start, a, key, rows.kv_head, i * LANES + lane);
       values[i] = load_cached(v + a.v_start, a, key, rows.kv_head, i * LANES + lane);
     }
-    EACH(r, TEAM_ROWS) {
+    EACH(r, SIMDGROUP_ROWS) {
       if (key < firsts[r] || key >= ends[r])
         continue;
       float score = 0;
       for (uint i = 0; i < LANE_DIMS; i++)
         score += query[r][i] * keys[i];
-      score = team_sum(score);
-      const float higher = fmax(peak[r], score);
-      const float shrink = weight_of(peak[r], higher), weight = weight_of(score, higher);
-      peak[r] = higher;
-      total[r] = total[r] * shrink + weight;
+      score = simdgroup_sum(score);
+      const float new_max = fmax(max_score[r], score);
+      const float rescale = softmax_weight(max_score[r], new_max),
+                  weight = softmax_weight(score, new_max);
+      max_score[r] = new_max;
+      denominator[r] = denominator[r] * rescale + weight;
       for (uint i = 0; i < LANE_DIMS; i++)
-        sums[r][i] = sums[r][i] * shrink + weight * values[i];
+        sums[r][i] = sums[r][i] * rescale + weight * values[i];
     }
   }
-  EACH(r, TEAM_ROWS) {
+  EACH(r, SIMDGROUP_ROWS) {
     if (first_row + r >= rows.count)
       continue;
-    const bool is_whole = a.parts == 1;
+    const bool is_unsplit = a.parts == 1;
     device float *to =
-        y + (place_of(rows, a, first_row + r) * a.parts + part) * (a.dim + (is_whole ? 0 : 2));
+        y + (head_index(rows, a, first_row + r) * a.parts + part) * (a.dim + (is_unsplit ? 0 : 2));
     for (uint i = 0, d = lane; i < LANE_DIMS; i++, d += LANES)
       if (d < a.dim)
-        to[d] = is_whole ? sums[r][i] / total[r] : sums[r][i];
-    if (!is_whole && lane == 0) {
-      to[a.dim] = peak[r];
-      to[a.dim + 1] = total[r];
+        to[d] = is_unsplit ? sums[r][i] / denominator[r] : sums[r][i];
+    if (!is_unsplit && lane == 0) {
+      to[a.dim] = max_score[r];
+      to[a.dim + 1] = denominator[r];
     }
   }
 }
@@ -122,7 +136,7 @@ struct MergeArguments {
   uint items, dim, parts;
 };
 
-// A thread for each element of y.
+// Combines the parts of a split attention. One thread computes one element of y.
 kernel void merge_attention(constant MergeArguments &a [[buffer(0)]],
                             device const float *parts [[buffer(1)]], device float *y [[buffer(2)]],
                             uint i [[thread_position_in_grid]]) {
@@ -130,15 +144,15 @@ kernel void merge_attention(constant MergeArguments &a [[buffer(0)]],
     return;
   const uint stride = a.dim + 2;
   parts += ulong(i / a.dim) * a.parts * stride;
-  float peak = -INFINITY, sum = 0, total = 0;
+  float max_score = -INFINITY, sum = 0, denominator = 0;
   for (uint part = 0; part < a.parts; part++)
-    peak = fmax(peak, parts[part * stride + a.dim]);
+    max_score = fmax(max_score, parts[part * stride + a.dim]);
   for (uint part = 0; part < a.parts; part++, parts += stride) {
-    const float weight = weight_of(parts[a.dim], peak);
+    const float weight = softmax_weight(parts[a.dim], max_score);
     sum += weight * parts[i % a.dim];
-    total += weight * parts[a.dim + 1];
+    denominator += weight * parts[a.dim + 1];
   }
-  y[i] = sum / total;
+  y[i] = sum / denominator;
 }
 
 #if LANES == 32 && DIM <= 128

@@ -1,31 +1,40 @@
-// Attention for a prompt. A threadgroup of four SIMD groups takes 32 rows over 32 keys at a time.
-// Each SIMD group keeps 8 rows' queries and results in 8 x 8 matrices, and four lanes share a row.
+// Attention for a prompt, with simdgroup matrix instructions.
+//
+//   for each KV head and each 32 query rows:      one threadgroup of four simdgroups
+//     for each 32 keys:
+//       scores = queries @ keys.T
+//       mask them, and update each row's maximum and denominator; four lanes share a row
+//       sums = diag(rescale) @ sums + weights @ values
+//
+// Each simdgroup keeps the queries and sums of 8 rows in 8 x 8 matrices.
 
 enum { TILE = 32, TILE_THREADS = 128, DIM_MATRICES = DIM / 8 };
 
-// Fills tile[key][d] once everyone is done with it. A value that is not finite would spoil even the
-// rows that give it no weight, so it becomes zero, and poison[4 * key + worker % 4] becomes NaN.
-inline void stage(threadgroup float *tile, threadgroup float *poison, device const uchar *array,
-                  constant AttentionArguments &a, uint first, uint end, uint kv_head, uint worker) {
+// Copies 32 keys or values to tile[key][d], between barriers. In a matrix product, a NaN or an
+// infinity would spread even to rows whose weight for it is zero. So it is replaced by zero, and
+// nan_flags[4 * key + tid % 4] is set to NaN for the rows that do attend to it.
+inline void load_tile(threadgroup float *tile, threadgroup float *nan_flags,
+                      device const uchar *array, constant AttentionArguments &a, uint first,
+                      uint end, uint kv_head, uint tid) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  const uint key = worker / 4;
+  const uint key = tid / 4;
   bool is_finite = true;
-  for (uint d = worker % 4; d < DIM; d += 4) {
+  for (uint d = tid % 4; d < DIM; d += 4) {
     const float value = first + key < end ? load_cached(array, a, first + key, kv_head, d) : 0;
     tile[key * DIM + d] = isfinite(value) ? value : 0;
     is_finite = is_finite && isfinite(value);
   }
-  poison[worker] = is_finite ? 0 : NAN;
+  nan_flags[tid] = is_finite ? 0 : NAN;
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-// NaN if a key or value that a row sees was not finite, else 0.
-inline float poison_seen(threadgroup const float *poison, uint worker, uint first, uint row_first,
-                         uint row_end) {
+// NaN if the row attends to a key or value of this tile that was not finite, and otherwise 0.
+inline float nan_if_attended(threadgroup const float *nan_flags, uint tid, uint first,
+                             uint row_first, uint row_end) {
   float sum = 0;
   for (uint key = 0; key < TILE; key++)
     if (first + key >= row_first && first + key < row_end)
-      sum += poison[4 * key + worker % 4];
+      sum += nan_flags[4 * key + tid % 4];
   return sum;
 }
 
@@ -42,72 +51,74 @@ inline float row_sum(float value) {
 kernel void attention_tiled(ATTENTION_OPERANDS, uint id [[thread_position_in_grid]]) {
   threadgroup float tile[TILE * DIM];
   threadgroup float scores[TILE * TILE];
-  threadgroup float shrinks[TILE * 8]; // a diagonal matrix for each SIMD group
-  threadgroup float poison[TILE_THREADS];
-  const uint group = id / TILE_THREADS, worker = id % TILE_THREADS,
-             first_row = group / a.kv_heads * TILE;
-  const uint row = worker / 4, quarter = worker % 4, team_row = row / 8 * 8;
-  Rows rows;
-  open_rows(rows, a, position, group % a.kv_heads);
+  threadgroup float rescales[TILE * 8]; // a diagonal matrix for each simdgroup
+  threadgroup float nan_flags[TILE_THREADS];
+  const uint tile_index = id / TILE_THREADS, tid = id % TILE_THREADS,
+             first_row = tile_index / a.kv_heads * TILE;
+  const uint row = tid / 4, quarter = tid % 4, simdgroup_row = row / 8 * 8;
+  QueryRows rows;
+  locate_query_rows(rows, a, position, tile_index % a.kv_heads);
   const uint row_first = first_key(rows, a, first_row + row),
              row_end = end_key(rows, first_row + row);
   const uint end = end_key(rows, first_row + TILE - 1);
-  const ulong place = place_of(rows, a, first_row + row) * a.dim;
+  const ulong head_start = head_index(rows, a, first_row + row) * a.dim;
 
   for (uint d = quarter; d < DIM; d += 4)
-    tile[row * DIM + d] = d < a.dim ? q[place + d] * a.scale : 0;
+    tile[row * DIM + d] = d < a.dim ? q[head_start + d] * a.scale : 0;
   threadgroup_barrier(mem_flags::mem_threadgroup);
   simdgroup_float8x8 queries[DIM_MATRICES], sums[DIM_MATRICES], left, right;
   EACH(i, DIM_MATRICES) {
-    simdgroup_load(queries[i], tile + team_row * DIM + 8 * i, DIM);
+    simdgroup_load(queries[i], tile + simdgroup_row * DIM + 8 * i, DIM);
     sums[i] = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
   }
 
-  float peak = -INFINITY, total = 0; // `total` is this lane's quarter
+  float max_score = -INFINITY, denominator = 0; // this lane's quarter of the denominator
   for (uint first = first_key(rows, a, first_row); first < end; first += TILE) {
-    stage(tile, poison, k + a.k_start, a, first, end, rows.kv_head, worker);
-    total += poison_seen(poison, worker, first, row_first, row_end);
+    load_tile(tile, nan_flags, k + a.k_start, a, first, end, rows.kv_head, tid);
+    denominator += nan_if_attended(nan_flags, tid, first, row_first, row_end);
     for (uint key = 0; key < TILE; key += 8) {
       left = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
       EACH(i, DIM_MATRICES) {
         simdgroup_load(right, tile + key * DIM + 8 * i, DIM, ulong2(0, 0), true);
         simdgroup_multiply_accumulate(left, queries[i], right, left);
       }
-      simdgroup_store(left, scores + team_row * TILE + key, TILE);
+      simdgroup_store(left, scores + simdgroup_row * TILE + key, TILE);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
-    threadgroup float *own = scores + row * TILE + quarter * 8;
-    float higher = peak;
+    threadgroup float *lane_scores = scores + row * TILE + quarter * 8;
+    float new_max = max_score;
     EACH(i, 8) {
       const uint key = first + quarter * 8 + i;
-      own[i] = key >= row_first && key < row_end ? own[i] : -INFINITY;
-      higher = fmax(higher, own[i]);
+      lane_scores[i] = key >= row_first && key < row_end ? lane_scores[i] : -INFINITY;
+      new_max = fmax(new_max, lane_scores[i]);
     }
-    higher = row_max(higher);
-    const float shrink = weight_of(peak, higher);
-    peak = higher;
-    total *= shrink;
+    new_max = row_max(new_max);
+    const float rescale = softmax_weight(max_score, new_max);
+    max_score = new_max;
+    denominator *= rescale;
     EACH(i, 8) {
-      own[i] = weight_of(own[i], peak);
-      total += own[i];
+      lane_scores[i] = softmax_weight(lane_scores[i], max_score);
+      denominator += lane_scores[i];
     }
     EACH(i, 2) {
-      shrinks[row * 8 + 2 * quarter + i] =
-          2 * quarter + i == row % 8 && isfinite(shrink) ? shrink : 0;
+      rescales[row * 8 + 2 * quarter + i] =
+          2 * quarter + i == row % 8 && isfinite(rescale) ? rescale : 0;
     }
-    EACH(i, 8) { // its own total has the NaN, and the diagonal would spread it to other rows
-      own[i] = isfinite(own[i]) ? own[i] : 0;
+    // A NaN is already in this row's denominator. Left in the sums, the product with the diagonal
+    // matrix would spread it to other rows.
+    EACH(i, 8) {
+      lane_scores[i] = isfinite(lane_scores[i]) ? lane_scores[i] : 0;
     }
 
-    stage(tile, poison, v + a.v_start, a, first, end, rows.kv_head, worker);
-    total += poison_seen(poison, worker, first, row_first, row_end);
-    simdgroup_load(left, shrinks + team_row * 8, 8);
+    load_tile(tile, nan_flags, v + a.v_start, a, first, end, rows.kv_head, tid);
+    denominator += nan_if_attended(nan_flags, tid, first, row_first, row_end);
+    simdgroup_load(left, rescales + simdgroup_row * 8, 8);
     EACH(i, DIM_MATRICES) {
       simdgroup_multiply(sums[i], left, sums[i]);
     }
     for (uint key = 0; key < TILE; key += 8) {
-      simdgroup_load(left, scores + team_row * TILE + key, TILE);
+      simdgroup_load(left, scores + simdgroup_row * TILE + key, TILE);
       EACH(i, DIM_MATRICES) {
         simdgroup_load(right, tile + key * DIM + 8 * i, DIM);
         simdgroup_multiply_accumulate(sums[i], left, right, sums[i]);
@@ -117,10 +128,10 @@ kernel void attention_tiled(ATTENTION_OPERANDS, uint id [[thread_position_in_gri
 
   threadgroup_barrier(mem_flags::mem_threadgroup);
   EACH(i, DIM_MATRICES) {
-    simdgroup_store(sums[i], tile + team_row * DIM + 8 * i, DIM);
+    simdgroup_store(sums[i], tile + simdgroup_row * DIM + 8 * i, DIM);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  total = row_sum(total);
+  denominator = row_sum(denominator);
   for (uint d = quarter; d < a.dim && first_row + row < rows.count; d += 4)
-    y[place + d] = tile[row * DIM + d] / total;
+    y[head_start + d] = tile[row * DIM + d] / denominator;
 }

@@ -1,11 +1,11 @@
-// Kernels that make one pass over their data: activations, norms, rotations and conversions.
+// The kernels that read no weight matrix: activation functions, RMS norm, RoPE and conversions.
 #include "common.metal"
 
 struct GegluArguments {
   uint items, activation;
 };
 
-// x * sigmoid(z), from an exponential that cannot overflow.
+// x * sigmoid(z). The exponent is never positive, so it cannot overflow.
 inline float times_sigmoid(float x, float z) {
   float decay = exp(-fabs(z));
   return (z < 0 ? x * decay : x) / (1 + decay);
@@ -16,7 +16,7 @@ inline float activate(uint activation, float x) {
     return times_sigmoid(x, x);
   if (activation == 2) // gelu_tanh: (1 + tanh(u)) / 2 = sigmoid(2u)
     return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x));
-  return x < 0 ? 0 : x * x;
+  return x < 0 ? 0 : x * x; // relu2
 }
 
 kernel void geglu(constant GegluArguments &a [[buffer(0)]], device const float *gate [[buffer(1)]],
@@ -52,7 +52,7 @@ struct SumArguments {
   uint items, parts;
 };
 
-// The second half of a reduction that was split.
+// Adds up the partial sums of a split reduction, which are (parts, items).
 kernel void sum_parts(constant SumArguments &a [[buffer(0)]],
                       device const float *parts [[buffer(1)]], device float *y [[buffer(2)]],
                       uint i [[thread_position_in_grid]]) {
@@ -66,10 +66,11 @@ kernel void sum_parts(constant SumArguments &a [[buffer(0)]],
 
 struct NormArguments {
   uint items, cols, has_weight;
-  float root_eps;
+  float sqrt_eps;
 };
 
-// A team for each row. Values are first divided by the largest, so that no square overflows.
+// One simdgroup normalizes one row. It divides by the largest magnitude first, so that the squares
+// can neither overflow nor all underflow.
 kernel void rms_norm(constant NormArguments &a [[buffer(0)]], device const float *x [[buffer(1)]],
                      device const float *weight [[buffer(2)]], device float *y [[buffer(3)]],
                      uint id [[thread_position_in_grid]]) {
@@ -78,31 +79,32 @@ kernel void rms_norm(constant NormArguments &a [[buffer(0)]], device const float
     return;
   x += ulong(row) * a.cols;
   y += ulong(row) * a.cols;
-  float peak = a.root_eps;
+  float max_abs = a.sqrt_eps;
   for (uint i = lane; i < a.cols; i += LANES)
-    peak = fmax(peak, fabs(x[i]));
-  peak = team_max(peak);
-  const float unit = peak > 0 ? peak : 1, least = a.root_eps / unit;
+    max_abs = fmax(max_abs, fabs(x[i]));
+  max_abs = simdgroup_max(max_abs);
+  const float divisor = max_abs > 0 ? max_abs : 1, scaled_eps = a.sqrt_eps / divisor;
   float squares = 0;
   for (uint i = lane; i < a.cols; i += LANES)
-    squares += (x[i] / unit) * (x[i] / unit);
-  const float mean = team_sum(squares) / float(a.cols) + least * least;
+    squares += (x[i] / divisor) * (x[i] / divisor);
+  const float mean = simdgroup_sum(squares) / float(a.cols) + scaled_eps * scaled_eps;
   const float factor = mean == 0 ? 0 : 1 / sqrt(mean);
   for (uint i = lane; i < a.cols; i += LANES)
-    y[i] = x[i] / unit * factor * (a.has_weight ? weight[i] : 1);
+    y[i] = x[i] / divisor * factor * (a.has_weight ? weight[i] : 1);
 }
 
 struct RopeArguments {
-  uint items, heads, pairs, one_for_each_row, has_factors, interleaved;
+  uint items, heads, pairs, position_per_row, has_factors, interleaved;
 };
 
-// a * b less a whole number. The fused multiply-add keeps the bits that rounding a * b would lose.
+// a * b minus the nearest integer. The fused multiply-add keeps the low bits of the product.
 inline float fraction_of_product(float a, float b) {
   float rest = fma(a, b, -rint(a * b));
   return rest - rint(rest);
 }
 
-// A thread for each pair. There is no double, so a frequency (in turns) is the sum of two floats.
+// One thread rotates one pair. Late positions need more precision than a float has, and Metal has
+// no double, so each frequency (in turns per position) arrives as the sum of two floats.
 kernel void rope(constant RopeArguments &a [[buffer(0)]], device const float *x [[buffer(1)]],
                  device const uint *positions [[buffer(2)]],
                  device const float *frequencies [[buffer(3)]],
@@ -116,12 +118,12 @@ kernel void rope(constant RopeArguments &a [[buffer(0)]], device const float *x 
   const float rest = fma(-high, factor, frequencies[2 * pair]) + frequencies[2 * pair + 1];
   const float low = isfinite(factor) ? rest / factor : 0;
 
-  positions += a.one_for_each_row ? 2 * row : 0;
+  positions += a.position_per_row ? 2 * row : 0;
   const long position =
-      long(ulong(positions[1]) << 32 | positions[0]) + (a.one_for_each_row ? 0 : row);
+      long(ulong(positions[1]) << 32 | positions[0]) + (a.position_per_row ? 0 : row);
   const ulong distance = position < 0 ? 0 - ulong(position) : ulong(position);
   float turn = 0;
-  EACH(digit, 3) { // of 22 bits, so that each is exact as a float
+  EACH(digit, 3) { // the position in three 22-bit digits, each exact as a float
     float part = float(uint(distance >> 22 * digit) & 0x3fffff) * float(1ul << 22 * digit);
     turn += fraction_of_product(part, high) + fraction_of_product(part, low);
   }
@@ -138,7 +140,7 @@ struct Q8Arguments {
   uint items, values_start;
 };
 
-// A thread for each group of 32. A NaN or an infinity stays in the scale.
+// One thread quantizes one group of 32. A NaN or an infinity makes the group's scale non-finite.
 kernel void quantize_q8(constant Q8Arguments &a [[buffer(0)]], device const float *x [[buffer(1)]],
                         device char *values [[buffer(2)]], device float *scales [[buffer(3)]],
                         uint group [[thread_position_in_grid]]) {
@@ -146,11 +148,11 @@ kernel void quantize_q8(constant Q8Arguments &a [[buffer(0)]], device const floa
     return;
   x += ulong(group) * 32;
   values += ulong(group) * 32 + a.values_start;
-  uint peak = 0; // compared as integers, so that a NaN wins
+  uint max_abs = 0; // compared as integers, so that a NaN is the maximum
   EACH(i, 32) {
-    peak = max(peak, as_type<uint>(x[i]) & 0x7fffffffu);
+    max_abs = max(max_abs, as_type<uint>(x[i]) & 0x7fffffffu);
   }
-  const float step = as_type<float>(peak) / 127;
+  const float step = as_type<float>(max_abs) / 127;
   scales[group] = step;
   EACH(i, 32) {
     values[i] = isnormal(step) ? char(rint(x[i] / step)) : char(0);
@@ -168,12 +170,13 @@ kernel void dequantize_q8(constant Q8Arguments &a [[buffer(0)]],
 struct CopyArguments {
   uint items, from_half, to_half, y_start;
   uint has_position, position_stride;
-  long x_start; // in bytes, since strides may lead back from it
+  long x_start; // the byte offset of the first element; negative strides reach below it
   uint shape[8];
   long strides[8];
 };
 
-// A thread for each element. Axes come last first, and those that are not used have length 1.
+// Gathers a strided array into a contiguous one, and converts its type. One thread copies one
+// element. `shape` and `strides` list the last axis first, and unused axes have length 1.
 kernel void copy(constant CopyArguments &a [[buffer(0)]], device const uchar *x [[buffer(1)]],
                  device const uint *position [[buffer(2)]], device uchar *y [[buffer(3)]],
                  uint i [[thread_position_in_grid]]) {
@@ -183,7 +186,7 @@ kernel void copy(constant CopyArguments &a [[buffer(0)]], device const uchar *x 
   for (uint axis = 0, rest = i; rest > 0; rest /= a.shape[axis++])
     from += long(rest % a.shape[axis]) * a.strides[axis];
   const float value = load_float(x + a.x_start, from, a.from_half != 0);
-  const ulong to = i + (a.has_position ? ulong(small_integer(position, 0)) * a.position_stride : 0);
+  const ulong to = i + (a.has_position ? ulong(load_index(position, 0)) * a.position_stride : 0);
   if (a.to_half)
     ((device half *)(y + a.y_start))[to] = half(value);
   else

@@ -1,14 +1,16 @@
-// One decoder for each format; the headers in csrc/formats draw the bytes.
+// The decoder of each weight format: a struct with the format's name. The headers in csrc/formats
+// draw the byte layouts, and cmake/gpu_formats.cmake checks that no format is missing here.
 //
-// A piece is 16 weights of a row. `decode(row, piece, i)` gives weights 4i to 4i + 3 of one, with
-// zeros beyond the row's end. Callers take all four, so the loads that they share happen once.
+// A piece is 16 consecutive weights of a row, the amount that one thread decodes at a time.
+// `decode(row, piece, i)` returns weights 4i to 4i + 3 of a piece, and zeros past the end of a
+// dense row. Callers unroll i from 0 to 3, so the compiler merges the loads that those calls share.
 
-// Four codes, from the low or the high nibbles of four bytes.
-inline uint nibbles(device const uchar *bytes, uint high) {
+// The low or the high nibbles of four bytes, each in a byte of the result.
+inline uint load_nibbles(device const uchar *bytes, uint high) {
   return load_u32(bytes) >> 4 * high & 0x0f0f0f0fu;
 }
 
-// Bit `first` of a word and the three after it, as the fifth bits of four codes.
+// Spreads bits `first` to `first + 3` of a word to bit 4 of each of four bytes.
 inline uint fifth_bits(device const uchar *word, uint first) {
   return ((load_u32(word) >> first & 15) * 0x00204081u & 0x01010101u) << 4;
 }
@@ -20,40 +22,42 @@ inline float4 look_up(constant float *levels, uint codes) {
 
 struct q4_0 {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 2 * 18;
-    return load_f16(block) * (bytes_of(nibbles(block + 2 + 4 * i, piece % 2)) - 8.0f);
+    device const uchar *block = block_of(row, piece);
+    return load_f16(block) * (unpack_u8x4(load_nibbles(block + 2 + 4 * i, piece % 2)) - 8.0f);
   }
 };
 
 struct q4_1 {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 2 * 20;
-    return load_f16(block) * bytes_of(nibbles(block + 4 + 4 * i, piece % 2)) + load_f16(block + 2);
+    device const uchar *block = block_of(row, piece);
+    return load_f16(block) * unpack_u8x4(load_nibbles(block + 4 + 4 * i, piece % 2)) +
+           load_f16(block + 2);
   }
 };
 
 inline float4 five_bit_codes(device const uchar *bits, uint piece, uint i) {
-  return bytes_of(nibbles(bits + 4 + 4 * i, piece % 2) | fifth_bits(bits, piece % 2 * 16 + 4 * i));
+  return unpack_u8x4(load_nibbles(bits + 4 + 4 * i, piece % 2) |
+                     fifth_bits(bits, piece % 2 * 16 + 4 * i));
 }
 
 struct q5_0 {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 2 * 22;
+    device const uchar *block = block_of(row, piece);
     return load_f16(block) * (five_bit_codes(block + 2, piece, i) - 16.0f);
   }
 };
 
 struct q5_1 {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 2 * 24;
+    device const uchar *block = block_of(row, piece);
     return load_f16(block) * five_bit_codes(block + 4, piece, i) + load_f16(block + 2);
   }
 };
 
 struct q8_0 {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 2 * 34;
-    return load_f16(block) * signed_bytes_of(load_u32(block + 2 + piece % 2 * 16 + 4 * i));
+    device const uchar *block = block_of(row, piece);
+    return load_f16(block) * unpack_i8x4(load_u32(block + 2 + piece % 2 * 16 + 4 * i));
   }
 };
 
@@ -61,10 +65,10 @@ constant float fp4_levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6,
 
 struct mxfp4 {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 2 * 17;
+    device const uchar *block = block_of(row, piece);
     uint exponent = block[0];
     float scale = as_type<float>(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23);
-    return scale * look_up(fp4_levels, nibbles(block + 1 + 4 * i, piece % 2));
+    return scale * look_up(fp4_levels, load_nibbles(block + 1 + 4 * i, piece % 2));
   }
 };
 
@@ -73,69 +77,70 @@ constant float iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
 
 struct iq4_nl {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 2 * 18;
-    return load_f16(block) * look_up(iq4_levels, nibbles(block + 2 + 4 * i, piece % 2));
+    device const uchar *block = block_of(row, piece);
+    return load_f16(block) * look_up(iq4_levels, load_nibbles(block + 2 + 4 * i, piece % 2));
   }
 };
 
 struct iq4_xs {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 16 * 136;
+    device const uchar *block = block_of(row, piece);
     uint group = piece / 2 % 8;
     uint scale =
         (load_u16(block + 2) >> 2 * group & 3) << 4 | (load_u32(block + 4) >> 4 * group & 15);
     return load_f16(block) * (float(scale) - 32) *
-           look_up(iq4_levels, nibbles(block + 8 + 16 * group + 4 * i, piece % 2));
+           look_up(iq4_levels, load_nibbles(block + 8 + 16 * group + 4 * i, piece % 2));
   }
 };
 
-// A group's scale, or the size of its negative bias, in Q4_K and Q5_K.
-inline float k_scaling(device const uchar *block, uint group, uint is_bias) {
-  uint first = block[4 + 4 * is_bias + group % 4], rest = block[12 + group % 4];
-  uint multiple = group < 4 ? first & 63 : (rest >> 4 * is_bias & 15) | first >> 6 << 4;
-  return load_f16(block + 2 * is_bias) * float(multiple);
+// In Q4_K and Q5_K, a group's scale, or its "min": the amount subtracted from its weights.
+inline float k_scale_or_min(device const uchar *block, uint group, uint is_min) {
+  uint first = block[4 + 4 * is_min + group % 4], rest = block[12 + group % 4];
+  uint sub_scale = group < 4 ? first & 63 : (rest >> 4 * is_min & 15) | first >> 6 << 4;
+  return load_f16(block + 2 * is_min) * float(sub_scale);
 }
 
 struct q4_k {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 16 * 144;
+    device const uchar *block = block_of(row, piece);
     uint group = piece / 2 % 8, within = piece % 2 * 16 + 4 * i;
-    uint codes = nibbles(block + 16 + group / 2 * 32 + within, group % 2);
-    return k_scaling(block, group, 0) * bytes_of(codes) - k_scaling(block, group, 1);
+    uint codes = load_nibbles(block + 16 + group / 2 * 32 + within, group % 2);
+    return k_scale_or_min(block, group, 0) * unpack_u8x4(codes) - k_scale_or_min(block, group, 1);
   }
 };
 
 struct q5_k {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 16 * 176;
+    device const uchar *block = block_of(row, piece);
     uint group = piece / 2 % 8, within = piece % 2 * 16 + 4 * i;
-    uint codes = nibbles(block + 48 + group / 2 * 32 + within, group % 2) |
+    uint codes = load_nibbles(block + 48 + group / 2 * 32 + within, group % 2) |
                  (load_u32(block + 16 + within) >> group & 0x01010101u) << 4;
-    return k_scaling(block, group, 0) * bytes_of(codes) - k_scaling(block, group, 1);
+    return k_scale_or_min(block, group, 0) * unpack_u8x4(codes) - k_scale_or_min(block, group, 1);
   }
 };
 
 struct q6_k {
-  // Four levels from `within` a group, and their scale without the block's unit.
+  // The four levels that start at column `within` of one of the block's eight runs of 32 weights.
   static float4 levels(device const uchar *block, uint group, uint within) {
-    uint low = nibbles(block + group / 4 * 64 + group % 2 * 32 + within, group / 2 % 2);
+    uint low = load_nibbles(block + group / 4 * 64 + group % 2 * 32 + within, group / 2 % 2);
     uint top = load_u32(block + 128 + group / 4 * 32 + within) >> group % 4 * 2 & 0x03030303u;
-    return bytes_of(low | top << 4) - 32.0f;
+    return unpack_u8x4(low | top << 4) - 32.0f;
   }
 
-  static float multiple(device const uchar *block, uint group, uint within) {
+  // Their int8 scale, which is still to be multiplied by the block's f16 scale.
+  static float sub_scale(device const uchar *block, uint group, uint within) {
     return float(((device const char *)block)[192 + 2 * group + within / 16]);
   }
 
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = row.data + piece / 16 * 210;
+    device const uchar *block = block_of(row, piece);
     uint group = piece / 2 % 8, within = piece % 2 * 16 + 4 * i;
-    return load_f16(block + 208) * multiple(block, group, within) * levels(block, group, within);
+    return load_f16(block + 208) * sub_scale(block, group, within) * levels(block, group, within);
   }
 };
 
-// A piece's scale or bias, from an affine format's array of them.
-inline float affine_scaling(thread const Row &row, device const uchar *array, uint piece) {
+// A piece's scale or bias in an affine format; `array` is row.scales or row.biases.
+inline float affine_parameter(thread const Row &row, device const uchar *array, uint piece) {
   uint group = piece >> (row.group_log2 - 4);
   return row.scale_type == 0   ? load_f32(array + 4 * group)
          : row.scale_type == 1 ? load_f16(array + 2 * group)
@@ -143,7 +148,8 @@ inline float affine_scaling(thread const Row &row, device const uchar *array, ui
 }
 
 inline float4 affine_values(thread const Row &row, uint piece, float4 codes) {
-  return affine_scaling(row, row.scales, piece) * codes + affine_scaling(row, row.biases, piece);
+  return affine_parameter(row, row.scales, piece) * codes +
+         affine_parameter(row, row.biases, piece);
 }
 
 struct affine4 {
@@ -157,30 +163,31 @@ struct affine4 {
 
 struct affine8 {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    return affine_values(row, piece, bytes_of(load_u32(row.data + 16 * piece + 4 * i)));
+    return affine_values(row, piece, unpack_u8x4(load_u32(row.data + 16 * piece + 4 * i)));
   }
 };
 
 struct i2_s {
   static float4 decode(thread const Row &row, uint piece, uint i) {
-    uint bytes = load_u32(row.data + piece / 8 * 32 + piece % 2 * 16 + 4 * i);
-    return load_f32(row.scales) * (bytes_of(bytes >> (6 - piece / 2 % 4 * 2) & 0x03030303u) - 1.0f);
+    uint bytes = load_u32(block_of(row, piece) + piece % 2 * 16 + 4 * i);
+    return load_f32(row.scales) *
+           (unpack_u8x4(bytes >> (6 - piece / 2 % 4 * 2) & 0x03030303u) - 1.0f);
   }
 };
 
-// Metal has no double, so the bits are rounded by hand. What would be subnormal becomes zero.
+// Metal has no double, so this rounds to nearest even with integers. Subnormal results become zero.
 inline float load_f64(device const uchar *from) {
   uint low = load_u32(from), high = load_u32(from + 4);
   uint exponent = high >> 20 & 0x7ff, fraction = (high & 0xfffff) << 3 | low >> 29;
   uint round_up = (low & 0x1fffffff) + (fraction & 1) > 0x10000000 ? 1 : 0;
-  uint size = exponent <= 896                         ? 0
-              : exponent == 0x7ff && (fraction | low) ? 0x7fc00000u
-              : exponent >= 896 + 255 ? 0x7f800000u
-                                      : ((exponent - 896) << 23 | fraction) + round_up;
-  return as_type<float>((high & 0x80000000u) | size);
+  uint magnitude = exponent <= 896                         ? 0
+                   : exponent == 0x7ff && (fraction | low) ? 0x7fc00000u
+                   : exponent >= 896 + 255 ? 0x7f800000u
+                                           : ((exponent - 896) << 23 | fraction) + round_up;
+  return as_type<float>((high & 0x80000000u) | magnitude);
 }
 
-// A dense row may end anywhere.
+// A dense row can have any length, so every element is checked against its end.
 #define DENSE_FORMAT(name, bytes)                                                                  \
   struct name {                                                                                    \
     static float at(thread const Row &row, uint col) {                                             \

@@ -1,14 +1,16 @@
-// A matrix of weights in its standard layout, and reading its bytes.
+// Finds a row of a weight matrix (always in the in-place layout), and loads its bytes.
 //
-// ALIGNMENT (1, 2 or 4) divides the address of every block and scale, and says how wide a load may
-// be.
+// The host defines ALIGNMENT (1, 2 or 4), which divides the address of every block and scale and so
+// limits the width of a load. It also defines BLOCK_WEIGHTS and BLOCK_BYTES, the size of a block,
+// from the same table of formats that the CPU kernels use.
 
 struct Matrix {
-  long data_start, row_bytes; // in bytes; rows may run backwards
+  long data_start, row_bytes; // in bytes; the row stride may be negative
   uint rows, cols;
   uint scales_start, biases_start, scale_row_bytes, scale_type, group_log2;
-  // A tensor over the device's limit comes in several launches, and each takes only some ids.
-  uint all_rows, first_id, id_count;
+  // A tensor too large for one binding is split into chunks, with a launch for each. A launch
+  // handles only the `id_count` row or expert ids that start at `first_id`.
+  uint total_rows, first_id, id_count;
 };
 
 struct Row {
@@ -18,19 +20,25 @@ struct Row {
   uint cols, scale_type, group_log2;
 };
 
-// The kernels' first operands are the three arrays. A format that has fewer ignores the others.
+// Every kernel that reads weights binds these three. Only the formats that need them read the
+// scales and biases.
 #define MATRIX_OPERANDS                                                                            \
   device const uchar *data [[buffer(1)]], device const uchar *scales [[buffer(2)]],                \
       device const uchar *biases [[buffer(3)]]
 
-inline void open_row(thread Row &row, constant Matrix &w, device const uchar *data,
-                     device const uchar *scales, device const uchar *biases, long index) {
+inline void locate_row(thread Row &row, constant Matrix &w, device const uchar *data,
+                       device const uchar *scales, device const uchar *biases, long index) {
   row.data = data + (w.data_start + index * w.row_bytes);
   row.scales = scales + (w.scales_start + index * w.scale_row_bytes);
   row.biases = biases + (w.biases_start + index * w.scale_row_bytes);
   row.cols = w.cols;
   row.scale_type = w.scale_type;
   row.group_log2 = w.group_log2;
+}
+
+// The block that holds weights 16 * piece to 16 * piece + 15 of a quantized row.
+inline device const uchar *block_of(thread const Row &row, uint piece) {
+  return row.data + piece / ceil_div(BLOCK_WEIGHTS, 16) * BLOCK_BYTES;
 }
 
 inline uint load_u16(device const uchar *from) {
@@ -49,9 +57,9 @@ inline float load_bf16(device const uchar *from) { return as_type<float>(load_u1
 
 inline float load_f32(device const uchar *from) { return as_type<float>(load_u32(from)); }
 
-inline float4 bytes_of(uint word) {
+inline float4 unpack_u8x4(uint word) {
   return float4(float(word & 255), float(word >> 8 & 255), float(word >> 16 & 255),
                 float(word >> 24));
 }
 
-inline float4 signed_bytes_of(uint word) { return bytes_of(word ^ 0x80808080u) - 128.0f; }
+inline float4 unpack_i8x4(uint word) { return unpack_u8x4(word ^ 0x80808080u) - 128.0f; }

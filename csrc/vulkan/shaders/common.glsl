@@ -1,31 +1,35 @@
-// What every kernel starts with. A file is one kernel, and the constants below specialize it.
+// The specialization constants, macros and small functions that every kernel includes.
 //
-// A kernel's first argument counts its items, each the work of one thread or one workgroup. Its
-// operands are bindings 0, 1, ..., results last. A binding has to start at the device's alignment,
-// so `bases` says how many bytes farther on each operand is.
+// Each .comp file is one kernel. Its operands are bindings 0, 1, ..., with the results last. A
+// binding must start at a multiple of the device's alignment, so the push constants begin with
+// `bases`: the byte offset of each operand within its binding. Next comes `items`, the number of
+// work items, each for one thread or one workgroup. Threads past the last item must return.
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_spirv_intrinsics : require
 
-// SignedZeroInfNanPreserve, or a driver may compile as if there were no NaN.
+// SignedZeroInfNanPreserve. Without it, a driver may assume that there is no NaN or infinity.
 spirv_execution_mode(capabilities = [4466], 4461, 32);
 
+// VulkanShaders, in _backends/gpu/shaders.py, passes these in the order of their ids.
 layout(local_size_x_id = 0) in;
-layout(constant_id = 1) const uint FORMAT = 0;
-layout(constant_id = 2) const uint ALIGNMENT = 1; // divides the address of every block of weights
-layout(constant_id = 3) const bool WIDE = false;  // whether floats can be loaded four at a time
-layout(constant_id = 4) const uint DIM = 32;      // the head size, rounded up to a multiple of 32
-layout(constant_id = 5) const bool IS_HALF = false; // the keys and values
-layout(constant_id = 6) const uint VARIANT = 0;     // of a file that has two
+layout(constant_id = 1) const uint FORMAT = 0;         // the index in csrc/formats/formats.def
+layout(constant_id = 2) const uint BLOCK_WEIGHTS = 1;  // the size of a block, from the same table
+layout(constant_id = 3) const uint BLOCK_BYTES = 1;    // of formats that the CPU kernels use
+layout(constant_id = 4) const uint ALIGNMENT = 1;      // divides the address of every block
+layout(constant_id = 5) const bool LOADS_VEC4 = false; // whether x, k and v are aligned for that
+layout(constant_id = 6) const uint DIM = 32;           // the head size, rounded up to 32
+layout(constant_id = 7) const bool IS_HALF = false;    // whether the keys and values are float16
+layout(constant_id = 8) const uint VARIANT = 0;        // selects the kernel in a file that has two
 
-#define THREADS gl_WorkGroupSize.x
-#define WORKER gl_LocalInvocationID.x
+#define WORKGROUP_SIZE gl_WorkGroupSize.x
+#define TID gl_LocalInvocationID.x
 
 #define EACH(index, count) [[unroll]] for (uint index = 0; index < (count); index++)
 
 #define ARGUMENTS layout(push_constant, std430) uniform Arguments
 #define BASES_AND_ITEMS uint bases[6], items
 
-// Declares the array `name`. Several of them may view one binding.
+// Declares the array `name`. Arrays of several types may alias one binding.
 #define INPUT(index, type, name)                                                                   \
   layout(binding = index, std430) readonly buffer name##_block { type name[]; }
 #define OUTPUT(index, type, name)                                                                  \
@@ -34,13 +38,13 @@ layout(constant_id = 6) const uint VARIANT = 0;     // of a file that has two
 // The index of an operand's first 4-byte element.
 #define BASE(index) (a.bases[index] / 4)
 
-// A grid that is longer than the device allows is folded into rows.
-uint group_id() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
-uint thread_id() { return group_id() * THREADS + WORKER; }
+// The host folds a grid that exceeds the device's limit along x into two dimensions.
+uint workgroup_id() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
+uint thread_id() { return workgroup_id() * WORKGROUP_SIZE + TID; }
 
 uint ceil_div(uint x, uint y) { return (x + y - 1) / y; }
 
 float sum4(vec4 values) { return (values.x + values.y) + (values.z + values.w); }
 
-// The half that starts at byte `at` of the buffer that `word` is from.
-float half_in(uint word, uint at) { return unpackHalf2x16(word >> 8 * (at & 2)).x; }
+// The float16 at byte offset `at` of a buffer, given the aligned word that contains it.
+float extract_half(uint word, uint at) { return unpackHalf2x16(word >> 8 * (at & 2)).x; }

@@ -1,5 +1,5 @@
-// Gathers and converts, with a thread for each element. Axes come last first, and those that are
-// not used have length 1.
+// Gathers a strided array into a contiguous one, and converts its type. One thread copies one
+// element. `shape` and `strides` list the last axis first, and unused axes have length 1.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -18,10 +18,10 @@ float load(uint index) {
   for (uint axis = 0; index > 0; index /= a.shape[axis++])
     from += int(index % a.shape[axis]) * a.strides[axis];
   const uint at = a.bases[0] + a.x_start + uint(from) * (a.from_half != 0 ? 2 : 4);
-  return a.from_half != 0 ? half_in(x[at / 4], at) : uintBitsToFloat(x[at / 4]);
+  return a.from_half != 0 ? extract_half(x[at / 4], at) : uintBitsToFloat(x[at / 4]);
 }
 
-// To the nearest, and to even. packHalf2x16 rounds as the device likes.
+// Rounds to nearest even. The rounding of packHalf2x16 differs between devices.
 uint to_half(float value) {
   const uint bits = floatBitsToUint(value), size = bits & 0x7fffffffu;
   uint rounded = min(size - 0x38000000u + 0xfff + (size >> 13 & 1) >> 13, 0x7c00);
@@ -38,7 +38,7 @@ void main() {
   const uint at = a.bases[2] + a.y_start + to * (a.to_half != 0 ? 2 : 4);
   if (a.to_half == 0) {
     y[at / 4] = floatBitsToUint(load(i));
-  } else if (at % 4 == 0) { // one thread writes each word, and keeps any half that is not ours
+  } else if (at % 4 == 0) { // one thread writes both halves of a word, and keeps one outside y
     y[at / 4] = to_half(load(i)) | (i + 1 < a.items ? to_half(load(i + 1)) : y[at / 4] >> 16) << 16;
   } else if (i == 0) {
     y[at / 4] = y[at / 4] & 0xffff | to_half(load(0)) << 16;

@@ -1,4 +1,4 @@
-// A thread for each piece.
+// y = scale * w, or the rows of that which `ids` lists. One thread decodes one piece.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -25,9 +25,9 @@ void main() {
   const uint row = a.has_ids != 0 ? ids[BASE(3) + 2 * index] - a.first_id : index;
   if (row >= a.id_count)
     return;
-  precise const mat4 values = weights_of(decode(open_row(int(row)), piece)) * a.scale;
+  precise const mat4 values = weights_of(decode(locate_row(int(row)), piece)) * a.scale;
   EACH(i, 4) {
     const uint col = column_of(piece, i);
-    STORE_QUAD(BASE(4) + index * a.cols, col, values[i])
+    STORE4(BASE(4) + index * a.cols, col, values[i])
   }
 }

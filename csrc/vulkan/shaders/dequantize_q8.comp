@@ -1,4 +1,4 @@
-// A thread for each value.
+// Converts int8 activations and their scales to floats. One thread converts one value.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"

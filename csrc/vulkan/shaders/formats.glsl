@@ -1,40 +1,71 @@
-// One decoder for each format; the headers in csrc/formats draw the bytes.
+// The decoders of the weight formats. The headers in csrc/formats draw the byte layouts.
 //
-// A piece is 16 weights of a row: two runs of 8 columns, GAP apart. Where the two nibbles of a byte
-// belong to distant columns, a piece has both, so neighbouring threads load neighbouring bytes and
-// none is loaded twice. A weight is scale * (code - OFFSET) + bias, with its run's scale and bias.
+// A piece is the 16 weights of a row that one thread decodes at a time. It is two runs of 8
+// consecutive columns, RUN_DISTANCE apart. Where the two nibbles of a byte belong to distant
+// columns, one piece takes both, so neighbouring threads load neighbouring bytes and no byte is
+// loaded twice. A weight is scale * (code - ZERO_POINT) + bias, with the scale and bias of its run.
 #include "rows.glsl"
 
-#define IS(name) (FORMAT == FORMAT_##name)
+// One line for each format in csrc/formats/formats.def; cmake/gpu_formats.cmake checks that.
+// clang-format off
+//  format   decoder        RUN_DISTANCE, ZERO_POINT, HAS_BIAS
+#define FORMAT_TABLE(X)                                                                            \
+  X(q4_0,    decode_legacy, 16,  8, false)                                                         \
+  X(q4_1,    decode_legacy, 16,  0, true)                                                          \
+  X(q4_k,    decode_k,      32,  0, true)                                                          \
+  X(iq4_nl,  decode_iq4_nl, 16,  0, false)                                                         \
+  X(iq4_xs,  decode_iq4_xs, 16,  0, false)                                                         \
+  X(mxfp4,   decode_mxfp4,  16,  0, false)                                                         \
+  X(q5_0,    decode_legacy, 16, 16, false)                                                         \
+  X(q5_1,    decode_legacy, 16,  0, true)                                                          \
+  X(q5_k,    decode_k,      32,  0, true)                                                          \
+  X(q6_k,    decode_q6_k,   64, 32, false)                                                         \
+  X(q8_0,    decode_q8_0,    8,  0, false)                                                         \
+  X(affine4, decode_affine,  8,  0, true)                                                          \
+  X(affine8, decode_affine,  8,  0, true)                                                          \
+  X(i2_s,    decode_i2_s,   32,  1, false)                                                         \
+  X(f32,     decode_dense,   8,  0, false)                                                         \
+  X(f16,     decode_dense,   8,  0, false)                                                         \
+  X(bf16,    decode_dense,   8,  0, false)                                                         \
+  X(f64,     decode_dense,   8,  0, false)
+// clang-format on
 
-const bool IS_DENSE = IS(f32) || IS(f16) || IS(bf16) || IS(f64);
-const bool IS_AFFINE = IS(affine4) || IS(affine8);
-const bool HAS_BIAS = IS_AFFINE || IS(q4_1) || IS(q5_1) || IS(q4_k) || IS(q5_k);
-const uint OFFSET = IS(q4_0) ? 8 : IS(q5_0) ? 16 : IS(q6_k) ? 32 : IS(i2_s) ? 1 : 0;
-const uint GAP = IS_DENSE || IS_AFFINE || IS(q8_0)  ? 8
-                 : IS(q4_k) || IS(q5_k) || IS(i2_s) ? 32
-                 : IS(q6_k)                         ? 64
-                                                    : 16;
+// compile_shaders.py defines FORMAT_q4_0 and so on, from formats.def.
+#define IS(name) (FORMAT == FORMAT_##name)
+#define PICK_DISTANCE(name, decoder, distance, zero_point, has_bias) IS(name) ? distance:
+#define PICK_ZERO_POINT(name, decoder, distance, zero_point, has_bias) IS(name) ? zero_point:
+#define PICK_BIAS(name, decoder, distance, zero_point, has_bias) IS(name) ? has_bias:
+
+const uint RUN_DISTANCE = FORMAT_TABLE(PICK_DISTANCE) 0;
+const uint ZERO_POINT = FORMAT_TABLE(PICK_ZERO_POINT) 0;
+const bool HAS_BIAS = FORMAT_TABLE(PICK_BIAS) false;
+const uint BLOCK_PIECES = (BLOCK_WEIGHTS + 15) / 16;
+const bool IS_DENSE = BLOCK_WEIGHTS == 1; // only then can a row have any length
 
 struct Piece {
-  mat4 codes; // two columns of the matrix for each run
-  vec2 scale, bias;
+  mat4 codes;       // codes[0] and codes[1] are the first run, and the other two the second
+  vec2 scale, bias; // of each run
 };
 
-// The first of the four columns of weights that codes[quad] stands for.
+// The column of the first of the four weights in codes[quad].
 uint column_of(uint piece, uint quad) {
-  const uint runs = GAP / 8;
-  return piece / runs * 2 * GAP + piece % runs * 8 + quad / 2 * GAP + quad % 2 * 4;
+  const uint runs = RUN_DISTANCE / 8;
+  return piece / runs * 2 * RUN_DISTANCE + piece % runs * 8 + quad / 2 * RUN_DISTANCE +
+         quad % 2 * 4;
 }
 
-vec4 bytes_of(uint word) { return vec4(uvec4(word) >> uvec4(0, 8, 16, 24) & 255); }
-vec4 signed_bytes_of(uint word) { return vec4(ivec4(word) << ivec4(24, 16, 8, 0) >> 24); }
+// The byte offset of the block that holds a piece.
+uint block_of(Row row, uint piece) { return row.data + piece / BLOCK_PIECES * BLOCK_BYTES; }
+
+vec4 unpack_u8x4(uint word) { return vec4(uvec4(word) >> uvec4(0, 8, 16, 24) & 255); }
+vec4 unpack_i8x4(uint word) { return vec4(ivec4(word) << ivec4(24, 16, 8, 0) >> 24); }
 
 mat4 as_codes(uvec4 words) {
-  return mat4(bytes_of(words.x), bytes_of(words.y), bytes_of(words.z), bytes_of(words.w));
+  return mat4(unpack_u8x4(words.x), unpack_u8x4(words.y), unpack_u8x4(words.z),
+              unpack_u8x4(words.w));
 }
 
-// The low nibbles of 8 bytes, then the high ones, in a byte each.
+// The low nibbles of 8 bytes, then the high ones, each in a byte of the result.
 uvec4 nibbles(uint at) {
   const uvec2 bytes = load_8_bytes(at);
   return uvec4(bytes, bytes >> 4) & 0x0f0f0f0fu;
@@ -42,45 +73,44 @@ uvec4 nibbles(uint at) {
 
 // ---- Blocks of 32 ----
 
-// q4_0, q4_1, q5_0 and q5_1: a scale, perhaps a bias, perhaps the fifth bits, and the nibbles.
+// q4_0, q4_1, q5_0 and q5_1. A block is a scale, a bias (_1), the fifth bits (q5), and the nibbles.
 Piece decode_legacy(Row row, uint piece) {
   const bool has_fifth = IS(q5_0) || IS(q5_1);
-  const uint header = (HAS_BIAS ? 4 : 2) + (has_fifth ? 4 : 0);
-  const uint block = row.data + piece / 2 * (header + 16);
+  const uint block = block_of(row, piece), header = BLOCK_BYTES - 16;
   uvec4 codes = nibbles(block + header + piece % 2 * 8);
-  if (has_fifth) { // the product spreads four bits over four bytes
+  if (has_fifth) { // the multiplication spreads four bits over four bytes
     const uvec4 bits = uvec4(load_u32(block + header - 4) >> piece % 2 * 8) >> uvec4(0, 4, 16, 20);
     codes |= ((bits & 15) * 0x00204081u & 0x01010101u) << 4;
   }
-  const vec2 scaling = HAS_BIAS ? unpackHalf2x16(load_u32(block)) : vec2(load_f16(block), 0);
-  return Piece(as_codes(codes), scaling.xx, scaling.yy);
+  const vec2 scale_bias = HAS_BIAS ? unpackHalf2x16(load_u32(block)) : vec2(load_f16(block), 0);
+  return Piece(as_codes(codes), scale_bias.xx, scale_bias.yy);
 }
 
 Piece decode_q8_0(Row row, uint piece) {
-  const uint block = row.data + piece / 2 * 34;
+  const uint block = block_of(row, piece);
   const uvec4 words = load_16_bytes(block + 2 + piece % 2 * 16);
   Piece decoded = Piece(mat4(0), vec2(load_f16(block)), vec2(0));
   EACH(i, 4) {
-    decoded.codes[i] = signed_bytes_of(words[i]);
+    decoded.codes[i] = unpack_i8x4(words[i]);
   }
   return decoded;
 }
 
-// Tables are bits of constants, since an indexed array would live in memory.
+// Level tables are packed into integer constants, since an indexed array would live in memory.
 Piece decode_mxfp4(Row row, uint piece) {
-  const uint block = row.data + piece / 2 * 17, exponent = load_u8(block);
+  const uint block = block_of(row, piece), exponent = load_u8(block);
   const uvec4 words = nibbles(block + 1 + piece % 2 * 8);
   const float scale = uintBitsToFloat(exponent < 2 ? 0x00200000u << exponent : exponent - 1 << 23);
   Piece decoded = Piece(mat4(0), vec2(scale), vec2(0));
   EACH(i, 4) {
     const uvec4 codes = uvec4(words[i]) >> uvec4(0, 8, 16, 24);
-    const vec4 sizes = vec4(uvec4(0xc8643210u) >> 4 * (codes & 7) & 15);
-    decoded.codes[i] = uintBitsToFloat(floatBitsToUint(sizes) | (codes & 8) << 28);
+    const vec4 magnitudes = vec4(uvec4(0xc8643210u) >> 4 * (codes & 7) & 15);
+    decoded.codes[i] = uintBitsToFloat(floatBitsToUint(magnitudes) | (codes & 8) << 28);
   }
   return decoded;
 }
 
-// -127 -104 -83 -65, -49 -35 -22 -10, 1 13 25 38, 53 69 89 113
+// The four constants hold the levels -127 -104 -83 -65, -49 -35 -22 -10, 1 13 25 38, 53 69 89 113.
 mat4 iq4_levels(uvec4 words) {
   mat4 levels;
   EACH(i, 4) {
@@ -94,56 +124,56 @@ mat4 iq4_levels(uvec4 words) {
 }
 
 Piece decode_iq4_nl(Row row, uint piece) {
-  const uint block = row.data + piece / 2 * 18;
+  const uint block = block_of(row, piece);
   return Piece(iq4_levels(nibbles(block + 2 + piece % 2 * 8)), vec2(load_f16(block)), vec2(0));
 }
 
 // ---- Blocks of 256 ----
 
 Piece decode_iq4_xs(Row row, uint piece) {
-  const uint block = row.data + piece / 16 * 136, group = piece / 2 % 8;
+  const uint block = block_of(row, piece), group = piece / 2 % 8;
   const uvec2 header = load_8_bytes(block);
-  const uint multiple = (header.x >> 16 + 2 * group & 3) << 4 | header.y >> 4 * group & 15;
-  const float scale = unpackHalf2x16(header.x).x * (float(multiple) - 32);
+  const uint sub_scale = (header.x >> 16 + 2 * group & 3) << 4 | header.y >> 4 * group & 15;
+  const float scale = unpackHalf2x16(header.x).x * (float(sub_scale) - 32);
   return Piece(iq4_levels(nibbles(block + 8 + piece % 16 * 8)), vec2(scale), vec2(0));
 }
 
-// q4_k and q5_k. The runs are in groups 2 * pair and 2 * pair + 1.
+// q4_k and q5_k. The piece's two runs lie in groups 2 * pair and 2 * pair + 1 of the block.
 Piece decode_k(Row row, uint piece) {
-  const uint bytes = IS(q5_k) ? 176 : 144, block = row.data + piece / 16 * bytes;
-  const uint pair = piece / 4 % 4;
-  uvec4 codes = nibbles(block + bytes - 128 + piece % 16 * 8);
+  const uint block = block_of(row, piece), pair = piece / 4 % 4;
+  uvec4 codes = nibbles(block + BLOCK_BYTES - 128 + piece % 16 * 8);
   if (IS(q5_k)) {
     const uvec2 bits = load_8_bytes(block + 16 + piece % 4 * 8) >> 2 * pair;
     codes |= (uvec4(bits, bits >> 1) & 0x01010101u) << 4;
   }
   const uvec4 header = load_16_bytes(block);
   const uvec3 fields = header.yzw >> pair % 2 * 16;
-  const uvec2 multiples = pair < 2 // of the scales and of the biases, a byte for each run
-                              ? fields.xy & 0x3f3f
-                              : uvec2(fields.z, fields.z >> 4) & 0x0f0f | fields.xy >> 2 & 0x3030;
-  const vec2 units = unpackHalf2x16(header.x);
-  return Piece(as_codes(codes), units.x * bytes_of(multiples.x).xy,
-               -units.y * bytes_of(multiples.y).xy);
+  // The 6-bit scales in .x and the 6-bit mins in .y, with a byte for each run.
+  const uvec2 sub_scales = pair < 2
+                               ? fields.xy & 0x3f3f
+                               : uvec2(fields.z, fields.z >> 4) & 0x0f0f | fields.xy >> 2 & 0x3030;
+  const vec2 block_scales = unpackHalf2x16(header.x);
+  return Piece(as_codes(codes), block_scales.x * unpack_u8x4(sub_scales.x).xy,
+               -block_scales.y * unpack_u8x4(sub_scales.y).xy);
 }
 
 Piece decode_q6_k(Row row, uint piece) {
-  const uint block = row.data + piece / 16 * 210, side = piece / 8 % 2;
+  const uint block = block_of(row, piece), side = piece / 8 % 2;
   const uvec2 top = load_8_bytes(block + 128 + 32 * side + piece % 4 * 8) >> piece / 4 % 2 * 2;
   const uvec4 codes = nibbles(block + piece % 16 * 8) | uvec4(top << 4, top) & 0x30303030u;
   const uint first = block + 192 + 8 * side + piece % 8 / 2;
-  const vec2 multiples = signed_bytes_of(load_u8(first) | load_u8(first + 4) << 8).xy;
-  return Piece(as_codes(codes), load_f16(block + 208) * multiples, vec2(0));
+  const vec2 sub_scales = unpack_i8x4(load_u8(first) | load_u8(first + 4) << 8).xy;
+  return Piece(as_codes(codes), load_f16(block + 208) * sub_scales, vec2(0));
 }
 
-// ---- Scales in arrays of their own ----
+// ---- Formats whose scales are in separate arrays ----
 
 Piece decode_affine(Row row, uint piece) {
-  const vec2 scaling = load_scaling(row, piece >> a.group_log2 - 4);
+  const vec2 scale_bias = load_scale_and_bias(row, piece >> a.group_log2 - 4);
   if (IS(affine8))
-    return Piece(as_codes(load_16_bytes(row.data + 16 * piece)), scaling.xx, scaling.yy);
+    return Piece(as_codes(load_16_bytes(row.data + 16 * piece)), scale_bias.xx, scale_bias.yy);
   const uvec2 words = load_8_bytes(row.data + 8 * piece);
-  Piece decoded = Piece(mat4(0), scaling.xx, scaling.yy);
+  Piece decoded = Piece(mat4(0), scale_bias.xx, scale_bias.yy);
   EACH(i, 4) {
     decoded.codes[i] = vec4(uvec4(words[i / 2]) >> uvec4(0, 4, 8, 12) + i % 2 * 16 & 15);
   }
@@ -151,19 +181,19 @@ Piece decode_affine(Row row, uint piece) {
 }
 
 Piece decode_i2_s(Row row, uint piece) {
-  const uvec2 bytes = load_8_bytes(row.data + piece / 8 * 32 + piece % 4 * 8);
+  const uvec2 bytes = load_8_bytes(block_of(row, piece) + piece % 4 * 8);
   const uint shift = 4 - piece / 4 % 2 * 4;
   const uvec4 codes = uvec4(bytes >> shift + 2, bytes >> shift) & 0x03030303u;
   return Piece(as_codes(codes), vec2(load_tensor_scale(row)), vec2(0));
 }
 
-// ---- Dense rows, which may end anywhere ----
+// ---- Dense formats ----
 
-// Doubles are optional, so the bits are rounded by hand. What would be subnormal becomes zero.
+// A device need not have doubles, so this rounds with integers. Subnormal results become zero.
 float from_f64(uvec2 bits) {
   const uint exponent = bits.y >> 20 & 0x7ff, fraction = (bits.y & 0xfffff) << 3 | bits.x >> 29;
-  uint size = (exponent - 896 << 23 | fraction) +
-              uint((bits.x & 0x1fffffff) + (fraction & 1) > 0x10000000);
+  uint size =
+      (exponent - 896 << 23 | fraction) + uint((bits.x & 0x1fffffff) + (fraction & 1) > 0x10000000);
   size = exponent <= 896 ? 0 : exponent >= 896 + 255 ? 0x7f800000u : size;
   size |= exponent == 0x7ff && (fraction | bits.x) != 0 ? 0x00400000u : 0;
   return uintBitsToFloat(bits.y & 0x80000000u | size);
@@ -173,8 +203,6 @@ vec2 from_halves(uint word) {
   return IS(f16) ? unpackHalf2x16(word) : uintBitsToFloat(uvec2(word << 16, word & 0xffff0000u));
 }
 
-const uint DENSE_BYTES = IS(f64) ? 8 : IS(f32) ? 4 : 2;
-
 float load_dense(uint at) {
   if (IS(f64))
     return from_f64(load_8_bytes(at));
@@ -182,12 +210,12 @@ float load_dense(uint at) {
 }
 
 Piece decode_dense(Row row, uint piece) {
-  const uint first = row.data + 16 * piece * DENSE_BYTES;
+  const uint first = row.data + 16 * piece * BLOCK_BYTES;
   Piece decoded = Piece(mat4(0), vec2(1), vec2(0));
   if (IS(f64) || 16 * piece + 16 > a.cols) {
     [[dont_unroll]] for (uint i = 0; i < min(a.cols - 16 * piece, 16); i++) {
-      const float value = load_dense(first + i * DENSE_BYTES);
-      EACH(quad, 4) { // with no variable index, which would move the codes out of registers
+      const float value = load_dense(first + i * BLOCK_BYTES);
+      EACH(quad, 4) { // a variable index would move the codes out of registers
         const bvec4 is_here = equal(uvec4(i), uvec4(0, 1, 2, 3) + 4 * quad);
         decoded.codes[quad] = mix(decoded.codes[quad], vec4(value), is_here);
       }
@@ -206,35 +234,22 @@ Piece decode_dense(Row row, uint piece) {
   return decoded;
 }
 
-// ---- What kernels call ----
+// ---- The functions that kernels call ----
 
-// Beyond a dense row's end there are zeros.
+#define CALL_DECODER(name, decoder, distance, zero_point, has_bias)                                \
+  if (IS(name))                                                                                    \
+    return decoder(row, piece);
+
+// Codes past the end of a dense row are zero.
 Piece decode(Row row, uint piece) {
-  if (IS_DENSE)
-    return decode_dense(row, piece);
-  if (IS_AFFINE)
-    return decode_affine(row, piece);
-  if (IS(q4_k) || IS(q5_k))
-    return decode_k(row, piece);
-  if (IS(q6_k))
-    return decode_q6_k(row, piece);
-  if (IS(q8_0))
-    return decode_q8_0(row, piece);
-  if (IS(mxfp4))
-    return decode_mxfp4(row, piece);
-  if (IS(iq4_nl))
-    return decode_iq4_nl(row, piece);
-  if (IS(iq4_xs))
-    return decode_iq4_xs(row, piece);
-  if (IS(i2_s))
-    return decode_i2_s(row, piece);
-  return decode_legacy(row, piece);
+  FORMAT_TABLE(CALL_DECODER)
+  return Piece(mat4(0), vec2(uintBitsToFloat(0x7fc00000u)), vec2(0)); // NaN for an unknown format
 }
 
 mat4 weights_of(Piece piece) {
   precise mat4 weights;
   EACH(i, 4) {
-    weights[i] = piece.scale[i / 2] * (piece.codes[i] - float(OFFSET));
+    weights[i] = piece.scale[i / 2] * (piece.codes[i] - float(ZERO_POINT));
     if (HAS_BIAS)
       weights[i] += piece.bias[i / 2];
   }

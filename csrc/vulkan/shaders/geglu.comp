@@ -11,7 +11,7 @@ INPUT(0, float, gate);
 INPUT(1, float, up);
 OUTPUT(2, float, y);
 
-// x * sigmoid(z), from an exponential that cannot overflow.
+// x * sigmoid(z). The exponent is never positive, so it cannot overflow.
 float times_sigmoid(float x, float z) {
   const float decay = exp(-abs(z));
   return (z < 0 ? x * decay : x) / (1 + decay);
@@ -22,7 +22,7 @@ float activate(float x) {
     return times_sigmoid(x, x);
   if (a.activation == 2) // gelu_tanh: (1 + tanh(u)) / 2 = sigmoid(2u)
     return times_sigmoid(x, x * (1.59576912 + 0.0713548163 * x * x));
-  return x < 0 ? 0 : x * x;
+  return x < 0 ? 0 : x * x; // relu2
 }
 
 void main() {

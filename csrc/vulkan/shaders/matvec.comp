@@ -1,6 +1,10 @@
-// A workgroup for each ROWS rows and VECTORS vectors. Its threads take turns along the rows, a
-// piece each. A thread keeps its activations in registers for every row, and its decoded weights
-// for every vector. It scales sums of codes, rather than each weight.
+// y = w @ x for one vector, for each chosen expert, or (VARIANT 1) for a batch of up to 8 vectors.
+//
+//   for each ROWS rows and VECTORS vectors:       one workgroup
+//     for each piece:                             threads take turns
+//       decode that piece of each row into registers
+//       for each vector: load 16 activations; for each row: sum += dot(piece, activations)
+//     add the threads' sums
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -14,7 +18,7 @@ ARGUMENTS {
 
 #include "activations.glsl"
 #include "formats.glsl"
-#include "team.glsl"
+#include "reductions.glsl"
 
 INPUT(4, uint, ids);
 OUTPUT(5, float, y);
@@ -22,23 +26,25 @@ OUTPUT(5, float, y);
 const bool IS_BATCH = VARIANT == 1;
 const uint ROWS = IS_BATCH ? 2 : 4, VECTORS = IS_BATCH ? 8 : 1;
 
-float meet(Piece piece, mat4 held, vec2 totals) {
-  const vec2 sums = vec2(dot(piece.codes[0], held[0]) + dot(piece.codes[1], held[1]),
-                         dot(piece.codes[2], held[2]) + dot(piece.codes[3], held[3]));
-  const float sum = dot(piece.scale, OFFSET == 0 ? sums : sums - float(OFFSET) * totals);
-  return HAS_BIAS ? sum + dot(piece.bias, totals) : sum;
+// The scale is applied once to each run's sum, and not to each weight. The zero point and the bias
+// are multiplied by `x_sums`, the sum of each run's activations.
+float dot_piece(Piece piece, mat4 activations, vec2 x_sums) {
+  const vec2 sums = vec2(dot(piece.codes[0], activations[0]) + dot(piece.codes[1], activations[1]),
+                         dot(piece.codes[2], activations[2]) + dot(piece.codes[3], activations[3]));
+  const float sum = dot(piece.scale, ZERO_POINT == 0 ? sums : sums - float(ZERO_POINT) * x_sums);
+  return HAS_BIAS ? sum + dot(piece.bias, x_sums) : sum;
 }
 
-// Rows beyond the end repeat the last.
+// Rows past the end read the last row again, and are not stored.
 Piece decode_row(int expert, uint row, uint piece) {
-  return decode(open_row(expert + int(min(row, a.rows - 1))), piece);
+  return decode(locate_row(expert + int(min(row, a.rows - 1))), piece);
 }
 
 void main() {
-  if (group_id() >= a.items)
+  if (workgroup_id() >= a.items)
     return;
-  const uint groups = ceil_div(a.rows, ROWS), first_row = group_id() % groups * ROWS;
-  const uint first_vector = group_id() / groups * VECTORS;
+  const uint row_groups = ceil_div(a.rows, ROWS), first_row = workgroup_id() % row_groups * ROWS;
+  const uint first_vector = workgroup_id() / row_groups * VECTORS;
   const uint vectors = min(a.vectors - first_vector, VECTORS);
   int expert = 0;
   if (a.has_ids != 0) {
@@ -53,8 +59,8 @@ void main() {
   EACH(v, VECTORS) {
     sums[v] = vec4(0);
   }
-  for (uint piece = WORKER; piece < piece_count(); piece += THREADS) {
-    Piece pieces[4]; // with no loop, which AMD's compiler would not unroll for dense rows
+  for (uint piece = TID; piece < piece_count(); piece += WORKGROUP_SIZE) {
+    Piece pieces[4]; // unrolled by hand: for dense formats, AMD's compiler would keep the loop
     pieces[0] = decode_row(expert, first_row, piece);
     pieces[1] = decode_row(expert, first_row + 1, piece);
     if (ROWS == 4) {
@@ -64,25 +70,26 @@ void main() {
     EACH(v, VECTORS) {
       if (v > 0 && v >= vectors)
         continue;
-      mat4 held;
+      mat4 activations;
       EACH(i, 4) {
         const uint col = column_of(piece, i);
-        held[i] = load_quad(first_x + v * a.cols, col, IS_DENSE ? a.cols : col + 4);
+        activations[i] = load_x4(first_x + v * a.cols, col, IS_DENSE ? a.cols : col + 4);
       }
-      const vec2 totals = vec2(sum4(held[0] + held[1]), sum4(held[2] + held[3]));
+      const vec2 x_sums =
+          vec2(sum4(activations[0] + activations[1]), sum4(activations[2] + activations[3]));
       EACH(r, ROWS) {
-        sums[v][r] += meet(pieces[r], held, totals);
+        sums[v][r] += dot_piece(pieces[r], activations, x_sums);
       }
     }
   }
 
-  EACH(v, (VECTORS + 1) / 2) { // four results at a time: four rows, or two rows of two vectors
+  EACH(v, (VECTORS + 1) / 2) { // each reduction sums four rows, or two rows of two vectors
     if (v > 0 && 2 * v >= vectors)
       continue;
-    const vec4 four = team_sum(IS_BATCH ? vec4(sums[2 * v].xy, sums[(2 * v + 1) % VECTORS].xy)
-                                        : sums[0]);
-    const uint vector = 2 * v + WORKER / ROWS, row = first_row + WORKER % ROWS;
-    if (WORKER < 4 && vector < vectors && row < a.rows)
-      y[BASE(5) + (first_vector + vector) * a.all_rows + row] = four[WORKER];
+    const vec4 results =
+        workgroup_sum(IS_BATCH ? vec4(sums[2 * v].xy, sums[(2 * v + 1) % VECTORS].xy) : sums[0]);
+    const uint vector = 2 * v + TID / ROWS, row = first_row + TID % ROWS;
+    if (TID < 4 && vector < vectors && row < a.rows)
+      y[BASE(5) + (first_vector + vector) * a.total_rows + row] = results[TID];
   }
 }

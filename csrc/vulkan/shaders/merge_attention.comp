@@ -1,4 +1,4 @@
-// Joins the parts of a split attention, with a thread for each element of y.
+// Combines the parts of a split attention. One thread computes one element of y.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -15,13 +15,13 @@ void main() {
   if (i >= a.items)
     return;
   const uint first = BASE(0) + i / a.dim * a.parts * stride, end = first + a.parts * stride;
-  float peak = parts[first + a.dim], sum = 0, total = 0;
+  float max_score = parts[first + a.dim], sum = 0, denominator = 0;
   for (uint at = first; at < end; at += stride)
-    peak = max(peak, parts[at + a.dim]);
+    max_score = max(max_score, parts[at + a.dim]);
   for (uint at = first; at < end; at += stride) {
-    const float weight = exp(parts[at + a.dim] - peak);
+    const float weight = exp(parts[at + a.dim] - max_score);
     sum += weight * parts[at + i % a.dim];
-    total += weight * parts[at + a.dim + 1];
+    denominator += weight * parts[at + a.dim + 1];
   }
-  y[BASE(1) + i] = sum / total;
+  y[BASE(1) + i] = sum / denominator;
 }

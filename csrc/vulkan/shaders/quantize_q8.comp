@@ -1,9 +1,10 @@
-// A thread for each group of 32. A NaN or an infinity stays in the scale.
+// Rounds activations to int8. One thread quantizes one group of 32. A NaN or an infinity makes the
+// group's scale non-finite.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
-#include "exact.glsl"
+#include "exact_math.glsl"
 
 ARGUMENTS {
   BASES_AND_ITEMS;
@@ -17,10 +18,10 @@ void main() {
   const uint group = thread_id(), first = BASE(0) + 32 * group;
   if (group >= a.items)
     return;
-  uint peak = 0; // compared as integers, so that a NaN wins
+  uint max_abs = 0; // compared as integers, so that a NaN is the maximum
   for (uint i = 0; i < 32; i++)
-    peak = max(peak, floatBitsToUint(x[first + i]) & 0x7fffffffu);
-  const float step = divide(uintBitsToFloat(peak), 127);
+    max_abs = max(max_abs, floatBitsToUint(x[first + i]) & 0x7fffffffu);
+  const float step = divide(uintBitsToFloat(max_abs), 127);
   scales[BASE(2) + group] = step;
 
   const bool is_normal = is_finite(step) && floatBitsToUint(step) >= 0x00800000u;
@@ -29,6 +30,6 @@ void main() {
     EACH(k, 4) {
       word |= (uint(int(roundEven(divide(x[first + 4 * i + k], step)))) & 255) << 8 * k;
     }
-    values[BASE(1) + 8 * group + i] = is_normal ? word : 0; // a result starts on a word
+    values[BASE(1) + 8 * group + i] = is_normal ? word : 0; // results are word-aligned
   }
 }

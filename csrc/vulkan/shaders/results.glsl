@@ -1,7 +1,7 @@
-// Results that have a row of weights' length.
+// Stores results whose rows are as long as the rows of the weights.
 
-// Stores those of four values, for the columns from `col`, that the row at `first` has room for.
-#define STORE_QUAD(first, col, values)                                                             \
+// Stores four values at column `col` of the row that starts at `first`, up to the end of the row.
+#define STORE4(first, col, values)                                                                 \
   EACH(k, 4) {                                                                                     \
     if (!IS_DENSE || (col) + k < a.cols)                                                           \
       y[(first) + (col) + k] = (values)[k];                                                        \

@@ -1,13 +1,14 @@
-// A thread for each pair. Angles are counted in turns, and a frequency is the sum of two floats.
+// RoPE. One thread rotates one pair. Late positions need more precision than a float has, so angles
+// are measured in turns, and each frequency arrives as the sum of two floats.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
-#include "exact.glsl"
+#include "exact_math.glsl"
 
 ARGUMENTS {
   BASES_AND_ITEMS;
-  uint heads, pairs, one_for_each_row, has_factors, interleaved;
+  uint heads, pairs, position_per_row, has_factors, interleaved;
 } a;
 INPUT(0, float, x);
 INPUT(1, uint, positions);
@@ -15,7 +16,7 @@ INPUT(2, float, frequencies);
 INPUT(3, float, factors);
 OUTPUT(4, float, y);
 
-// x * y less a whole number.
+// x * y minus the nearest integer, without losing the low bits of the product.
 float fraction_of_product(float x, float y) {
   const vec4 parts = product_parts(x, y);
   precise const vec4 fractions = parts - roundEven(parts);
@@ -23,7 +24,8 @@ float fraction_of_product(float x, float y) {
   return fraction;
 }
 
-// Vulkan's own may be off by 2^-11. These are Taylor series within an eighth of a turn.
+// Vulkan's sin and cos may be off by 2^-11. This uses Taylor series around the nearest quarter
+// turn.
 vec2 cosine_and_sine(float turn) {
   const float quarters = roundEven(4 * turn), t = (turn - quarters / 4) * 6.28318531, s = t * t;
   const vec2 near =
@@ -44,20 +46,21 @@ vec2 frequency_of(uint pair) {
 }
 
 float turn_at(uint row, vec2 frequency) {
-  const uint at = BASE(1) + (a.one_for_each_row != 0 ? 2 * row : 0);
-  uint carry, low = uaddCarry(positions[at], a.one_for_each_row != 0 ? 0 : row, carry);
+  const uint at = BASE(1) + (a.position_per_row != 0 ? 2 * row : 0);
+  uint carry, low = uaddCarry(positions[at], a.position_per_row != 0 ? 0 : row, carry);
   uint high = positions[at + 1] + carry;
   const bool is_negative = int(high) < 0;
   if (is_negative) {
     low = -low;
     high = ~high + uint(low == 0);
   }
-  // Digits of 22 bits, so that each is exact as a float.
+  // The position in three 22-bit digits, each exact as a float.
   const vec3 digits = vec3(uvec3(low, low >> 22 | high << 10, high >> 12) & 0x3fffff) *
                       vec3(1, 4194304.0, 17592186044416.0);
   float turn = 0;
   EACH(i, 3) {
-    turn += fraction_of_product(digits[i], frequency.x) + fraction_of_product(digits[i], frequency.y);
+    turn +=
+        fraction_of_product(digits[i], frequency.x) + fraction_of_product(digits[i], frequency.y);
   }
   return is_negative ? -turn : turn;
 }

@@ -1,38 +1,39 @@
-// A matrix of weights in its standard layout, and reading its bytes.
+// Finds a row of a weight matrix (always in the in-place layout), and loads its bytes.
 //
-// Loads are as wide as ALIGNMENT allows, up to 16 bytes. Below 4 they shift whole words together,
-// so no kernel needs 8-bit or 16-bit storage. A kernel declares its arguments before including it.
+// Loads are as wide as ALIGNMENT allows, up to 16 bytes. Unaligned values are assembled from two
+// aligned words, so no kernel needs 8-bit or 16-bit storage. A kernel must declare its arguments
+// before it includes this file.
 
 INPUT(0, uint, data);
-INPUT(0, uvec2, data_pairs);
-INPUT(0, uvec4, data_quads);
+INPUT(0, uvec2, data_uvec2);
+INPUT(0, uvec4, data_uvec4);
 INPUT(1, uint, scales);
 INPUT(2, uint, biases);
 
-// The byte at which a row starts in each of the three arrays.
+// The byte offset of a row in each of the three bindings.
 struct Row {
   uint data, scales, biases;
 };
 
-Row open_row(int index) {
-  const int scaling = index * int(a.scale_row_bytes);
+Row locate_row(int index) {
+  const int scale_offset = index * int(a.scale_row_bytes);
   return Row(a.bases[0] + uint(a.data_start + index * a.row_bytes),
-             a.bases[1] + a.scales_start + uint(scaling),
-             a.bases[2] + a.biases_start + uint(scaling));
+             a.bases[1] + a.scales_start + uint(scale_offset),
+             a.bases[2] + a.biases_start + uint(scale_offset));
 }
 
-// The word that starts at byte `at`, from the two that it lies across.
-uint across(uint low, uint high, uint at) {
+// The unaligned word at byte offset `at`, given the two aligned words that contain it.
+uint funnel_shift(uint low, uint high, uint at) {
   const uint shift = 8 * (at & 3);
   return low >> shift | high << 1 << 31 - shift;
 }
 
 #define LOAD_16_BITS(array, at)                                                                    \
   ((ALIGNMENT >= 2 ? array[(at) / 4] >> 8 * ((at) & 2)                                             \
-                   : across(array[(at) / 4], array[((at) + 1) / 4], at)) &                         \
+                   : funnel_shift(array[(at) / 4], array[((at) + 1) / 4], at)) &                   \
    0xffff)
 #define LOAD_32_BITS(array, at)                                                                    \
-  (ALIGNMENT >= 4 ? array[(at) / 4] : across(array[(at) / 4], array[((at) + 3) / 4], at))
+  (ALIGNMENT >= 4 ? array[(at) / 4] : funnel_shift(array[(at) / 4], array[((at) + 3) / 4], at))
 
 uint load_u8(uint at) { return data[at / 4] >> 8 * (at & 3) & 255; }
 uint load_u16(uint at) { return LOAD_16_BITS(data, at); }
@@ -41,21 +42,21 @@ float load_f16(uint at) { return unpackHalf2x16(load_u16(at)).x; }
 
 uvec2 load_8_bytes(uint at) {
   if (ALIGNMENT >= 8)
-    return data_pairs[at / 8];
+    return data_uvec2[at / 8];
   const uint first = data[at / 4], second = data[at / 4 + 1];
   if (ALIGNMENT >= 4)
     return uvec2(first, second);
-  return uvec2(across(first, second, at), across(second, data[(at + 7) / 4], at));
+  return uvec2(funnel_shift(first, second, at), funnel_shift(second, data[(at + 7) / 4], at));
 }
 
 uvec4 load_16_bytes(uint at) {
   if (ALIGNMENT >= 16)
-    return data_quads[at / 16];
+    return data_uvec4[at / 16];
   return uvec4(load_8_bytes(at), load_8_bytes(at + 8));
 }
 
 // The scale and the bias of one of an affine row's groups.
-vec2 load_scaling(Row row, uint group) {
+vec2 load_scale_and_bias(Row row, uint group) {
   if (a.scale_type == 0) {
     const uint scale = row.scales + 4 * group, bias = row.biases + 4 * group;
     return uintBitsToFloat(uvec2(LOAD_32_BITS(scales, scale), LOAD_32_BITS(biases, bias)));

@@ -1,4 +1,4 @@
-// The second half of a reduction that was split.
+// Adds up the partial sums of a split reduction, which are (parts, items).
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"

@@ -1,35 +1,41 @@
-// A product of two tiles in shared memory, by 128 threads. Each has 4 x 4 of the 32 x 64 results.
+// Multiplies two matrices in shared memory. 128 threads each accumulate 4 x 4 of the 32 x 64
+// results.
 //
-// The tiles hold floats, since halves would overflow on large activations. Their rows are padded,
-// so that threads which write down a column use different banks.
+// LEFT is 32 x 32 and RIGHT is 32 x 64, both indexed first by the reduction axis (the "depth").
+// They hold floats, since halves would overflow on large activations. Their rows are padded to
+// avoid bank conflicts when threads write down a column.
 
-const uint DEPTH = 32, LEFTS = 32, RIGHTS = 64;
+const uint TILE_DEPTH = 32, TILE_LEFT = 32, TILE_RIGHT = 64;
 
-shared float left_tile[DEPTH * (LEFTS + 4)];
-shared float right_tile[DEPTH * (RIGHTS + 4)];
+shared float left_tile[TILE_DEPTH * (TILE_LEFT + 4)];
+shared float right_tile[TILE_DEPTH * (TILE_RIGHT + 4)];
 
-#define LEFT(depth, index) left_tile[(depth) * (LEFTS + 4) + (index)]
-#define RIGHT(depth, index) right_tile[(depth) * (RIGHTS + 4) + (index)]
-#define OWN_LEFT (WORKER / 16 * 4)
-#define OWN_RIGHT (WORKER % 16 * 4)
+#define LEFT(depth, index) left_tile[(depth) * (TILE_LEFT + 4) + (index)]
+#define RIGHT(depth, index) right_tile[(depth) * (TILE_RIGHT + 4) + (index)]
 
-#define QUAD(TILE, depth, first)                                                                   \
+// The first of this thread's four columns of each matrix.
+#define THREAD_LEFT (TID / 16 * 4)
+#define THREAD_RIGHT (TID % 16 * 4)
+
+#define TILE_VEC4(TILE, depth, first)                                                              \
   vec4(TILE(depth, first), TILE(depth, first + 1), TILE(depth, first + 2), TILE(depth, first + 3))
 
-// Adds to sums[right][left], between barriers. If `is_masked`, a negative value on the left stands
-// for a term that is left out, whatever is on the right.
+// Adds the product to sums[right][left], between barriers. If `is_masked`, a negative value in LEFT
+// marks a term to leave out, so that a NaN in RIGHT does not reach that result.
 void multiply_tiles(inout mat4 sums, bool is_masked) {
   barrier();
   if (is_masked) {
-    for (uint depth = 0; depth < DEPTH; depth++) {
-      const vec4 left = QUAD(LEFT, depth, OWN_LEFT), right = QUAD(RIGHT, depth, OWN_RIGHT);
+    for (uint depth = 0; depth < TILE_DEPTH; depth++) {
+      const vec4 left = TILE_VEC4(LEFT, depth, THREAD_LEFT),
+                 right = TILE_VEC4(RIGHT, depth, THREAD_RIGHT);
       EACH(i, 4) {
         sums[i] = mix(sums[i] + left * right[i], sums[i], lessThan(left, vec4(0)));
       }
     }
   } else {
-    for (uint depth = 0; depth < DEPTH; depth++)
-      sums += outerProduct(QUAD(LEFT, depth, OWN_LEFT), QUAD(RIGHT, depth, OWN_RIGHT));
+    for (uint depth = 0; depth < TILE_DEPTH; depth++)
+      sums +=
+          outerProduct(TILE_VEC4(LEFT, depth, THREAD_LEFT), TILE_VEC4(RIGHT, depth, THREAD_RIGHT));
   }
   barrier();
 }

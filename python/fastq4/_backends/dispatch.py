@@ -93,10 +93,10 @@ def _auto_device() -> Device | None:
 
     for backend in gpu.BACKENDS:
         try:
-            facts = gpu.find_device(backend).facts
+            properties = gpu.find_device(backend).properties
             # Such a GPU would read the weights in host memory over the bus, on every call.
-            reads_over_a_bus = facts.page_bytes and not facts.shares_memory
-            if reads_over_a_bus or not facts.is_hardware:
+            reads_over_a_bus = properties.page_bytes and not properties.shares_memory
+            if reads_over_a_bus or not properties.is_hardware:
                 continue
             device = gpu.open_device(backend)
         except gpu.Unusable:

@@ -1,4 +1,4 @@
-"""`fastq4 gpu-check`: will my work really run on the GPU?"""
+"""`fastq4 gpu-check`: tells the user whether work will really run on a GPU."""
 
 import argparse
 import json
@@ -21,7 +21,10 @@ def _probe_size(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
-        "--probe", type=_probe_size, default=1024, metavar="N", help="an N x N matmul (1024)"
+        "--probe",
+        type=_probe_size,
+        metavar="N",
+        help="test with N x N matrices (default: 1024, or a quick test on a software device)",
     )
     parser.add_argument("--backend", choices=BACKEND_NAMES, help="default: the first GPU found")
 
@@ -39,20 +42,17 @@ def _lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "Apple GPU", "yes" if device["is_apple"] else "no"
         yield "memory", "shared with the CPU" if device["shares_memory"] else "its own"
         width = f"of {device['simd_width']} threads"
-        yield "SIMD groups", width if device["has_simd_groups"] else "no, so plain kernels run"
+        yield "SIMD groups", width if device["has_simd_groups"] else "none, so slower kernels run"
         yield "working set", f"{device['working_set_bytes'] / 2**30:.1f} GiB recommended"
     yield "total memory", f"{report['total_memory_bytes'] / 2**30:.1f} GiB"
     yield "shaders", "{state}; {libraries} libraries in {compile_ms:.0f} ms".format(**shaders)
     for name, probe in report["probes"].items():
         checksum = "not finite" if probe["checksum"] is None else f"{probe['checksum']:.6g}"
-        yield (
-            f"{name} probe",
-            f"{size} x {size}, "
-            * (name != "attention")
-            + f"cold {probe['cold_ms']:.1f} ms, warm {probe['warm_ms']:.1f} ms, "
-            f"memory {probe['memory_growth_bytes'] / 2**20:+.1f} MiB, checksum {checksum}, "
-            + ("matches the CPU" if probe["matches_cpu"] else "DIFFERS from the CPU"),
-        )
+        shape = "" if name == "attention" else f"{size} x {size}, "
+        times = f"cold {probe['cold_ms']:.1f} ms, warm {probe['warm_ms']:.1f} ms"
+        growth = f"memory {probe['memory_growth_bytes'] / 2**20:+.1f} MiB"
+        outcome = "matches the CPU" if probe["matches_cpu"] else "DIFFERS from the CPU"
+        yield f"{name} probe", f"{shape}{times}, {growth}, checksum {checksum}, {outcome}"
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -13,16 +13,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    facts = info()
+    about = info()
     if arguments.json:
-        print(json.dumps(facts | {"formats": formats()}, indent=2))
+        print(json.dumps(about | {"formats": formats()}, indent=2))
         return
-    print(f"fastq4 {facts['version']}")
-    print(f"isa      {facts['isa']} (usable here: {', '.join(facts['isas'])})")
-    print(f"threads  {facts['threads']}")
+    print(f"fastq4 {about['version']}")
+    print(f"isa      {about['isa']} (usable here: {', '.join(about['isas'])})")
+    print(f"threads  {about['threads']}")
     print(f"formats  {', '.join(formats())}")
-    print(f"backend  {facts['backend']}")
-    for name, backend in facts["backends"].items():
+    print(f"backend  {about['backend']}")
+    for name, backend in about["backends"].items():
         status = backend["reason"] if backend["available"] else f"unavailable: {backend['reason']}"
         print(f"  {name:6} {status}")
         devices = backend.get("devices", [])

@@ -34,11 +34,11 @@ def _describe_backends() -> dict[str, dict[str, Any]]:
         except gpu.Unusable as fault:
             backends[name] = {"available": False, "reason": fault.reason}
             continue
-        kind = "" if found.facts.is_hardware else ", which is software"
+        kind = "" if found.properties.is_hardware else ", which is software"
         backends[name] = {
             "available": True,
-            "reason": f"found {found.facts.name}{kind}",
-            "is_hardware": found.facts.is_hardware,
-            "devices": [facts.name for facts in found.devices],
+            "reason": f"found {found.properties.name}{kind}",
+            "is_hardware": found.properties.is_hardware,
+            "devices": [properties.name for properties in found.devices],
         }
     return backends

@@ -1,4 +1,4 @@
-"""Whether a GPU gives the CPU's numbers: the self-check behind "auto", and `fastq4 gpu-check`."""
+"""Compares a GPU's results with the CPU's, for `fastq4 gpu-check` and before "auto" uses it."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ import numpy as np
 
 from .._backends.dispatch import BackendUnavailable
 from .._backends.gpu.device import BACKENDS, Device, find_device, open_device
-from .._backends.gpu.facts import Unusable
+from .._backends.gpu.properties import Unusable
 from .._core.arrays import Floats
 from .._ops.attention import causal_attention
 from .._ops.dense import matmul
@@ -21,13 +21,15 @@ from .._ops.elementwise import rms_norm, rope
 from .._ops.products import q4_matvec
 from .._ops.quantize import quantize
 
-TOLERANCE = 1e-3  # of the largest result; float32 sums in another order differ by far less
+TOLERANCE = 1e-3  # relative to the largest result; a different order of summation changes far less
+HARDWARE_SIZE, _SOFTWARE_SIZE = 1024, 64  # the default sizes of the probes
 _SELF_CHECK_SIZE = 96
 
 _Probe = Callable[..., Floats]  # takes `backend`
 
 
-def _probes(size: int) -> dict[str, _Probe]:
+def _probes(size: int, is_quick: bool) -> dict[str, _Probe]:
+    """With `is_quick`, each probe launches one kernel: compiling them is most of the time."""
     rng = np.random.default_rng(0)
 
     def normal(*shape: int) -> Floats:
@@ -37,14 +39,16 @@ def _probes(size: int) -> dict[str, _Probe]:
     w, x = quantize(normal(size, width)), normal(6, width)
 
     def quantized(backend: str) -> Floats:
-        batches = (x[:1], x, np.tile(x, (6, 1)))  # one for each kernel
+        batches = [x[:1]] if is_quick else [x[:1], x, np.tile(x, (6, 1))]  # one for each kernel
         return np.vstack([q4_matvec(w, b, precision="float32", backend=backend) for b in batches])
 
     q, k, v = normal(3, 40, 2, 64)
 
     def attention(backend: str) -> Floats:
-        turned = rope(rms_norm(q, backend=backend), backend=backend)
-        return np.vstack([causal_attention(p, k, v, backend=backend) for p in (turned, q[-1:])])
+        batches = [q[-1:]]
+        if not is_quick:
+            batches.insert(0, rope(rms_norm(q, backend=backend), backend=backend))
+        return np.vstack([causal_attention(b, k, v, backend=backend) for b in batches])
 
     dense = functools.partial(matmul, normal(size, size), normal(size, size))
     return {"matmul": dense, "quantized": quantized, "attention": attention}
@@ -71,16 +75,19 @@ def _run_probe(device: Device, probe: _Probe) -> dict[str, Any]:
     }
 
 
-def _examine(backend: str, size: int, report: dict[str, Any]) -> None:
-    """Fills in what it learns, and raises Unusable at the reason to fail."""
+def _check_device(backend: str, size: int | None, report: dict[str, Any]) -> None:
+    """Fills in the report as it goes, and raises `Unusable` at the first reason to fail."""
     if backend not in BACKENDS:
         raise Unusable(f"{backend} is not a GPU back end", "leave out --backend")
-    report["devices"] = [facts.name for facts in find_device(backend).devices]
+    report["devices"] = [properties.name for properties in find_device(backend).devices]
     device = open_device(backend)
-    facts = device.facts
-    report["device"] = dataclasses.asdict(facts)
+    properties = device.properties
+    report["device"] = dataclasses.asdict(properties)
+    is_quick = size is None and not properties.is_hardware  # it fails whatever the probes show
+    if is_quick:
+        report["probe_size"] = _SOFTWARE_SIZE
     try:
-        for name, probe in _probes(size).items():
+        for name, probe in _probes(report["probe_size"], is_quick).items():
             report["probes"][name] = _run_probe(device, probe)
     except BackendUnavailable as error:
         report["shaders"]["state"] = "failed"
@@ -101,12 +108,17 @@ def _examine(backend: str, size: int, report: dict[str, Any]) -> None:
     if wrong:
         reason = f"the GPU's numbers differ from the CPU's in: {', '.join(wrong)}"
         raise Unusable(reason, 'use backend="cpu", and report this output')
-    if not facts.is_hardware:
-        raise Unusable(f"{facts.name} is emulated or software, not a GPU", "run it on a real GPU")
+    if not properties.is_hardware:
+        raise Unusable(
+            f"{properties.name} is emulated or software, not a GPU", "run it on a real GPU"
+        )
 
 
-def check(backend: str | None, size: int) -> dict[str, Any]:
-    """The report of `fastq4 gpu-check`. By default it is about the first back end with a device."""
+def check(backend: str | None, size: int | None) -> dict[str, Any]:
+    """The report of `fastq4 gpu-check`.
+
+    The default back end is the first that has a device, and the default size suits that device.
+    """
     for candidate in () if backend else BACKENDS:
         with contextlib.suppress(Unusable):
             find_device(candidate)
@@ -120,11 +132,11 @@ def check(backend: str | None, size: int) -> dict[str, Any]:
         "device": None,
         "total_memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         "shaders": {"state": "not compiled", "libraries": 0, "compile_ms": 0.0},
-        "probe_size": size,
+        "probe_size": size or HARDWARE_SIZE,
         "probes": {},
     }
     try:
-        _examine(report["backend"], size, report)
+        _check_device(report["backend"], size, report)
     except Unusable as fault:
         report |= {"verdict": "FAIL", "reason": fault.reason, "remedy": fault.remedy}
     return report

@@ -56,7 +56,7 @@ class DeviceCopy:
     to date as far as the first row that another back end wrote.
     """
 
-    place: Any
+    view: Any  # the GPU layer's BufferView
     valid_bytes: int = 0
 
 
@@ -75,6 +75,6 @@ def find_copy(array: Array | None, device: object) -> DeviceCopy | None:
     return memory.device_copies.get(device) if isinstance(memory, CacheMemory) else None
 
 
-def add_copy(array: Array, device: object, place: Any) -> None:
+def add_copy(array: Array, device: object, view: Any) -> None:
     memory: Any = array.base
-    memory.device_copies[device] = DeviceCopy(place)
+    memory.device_copies[device] = DeviceCopy(view)

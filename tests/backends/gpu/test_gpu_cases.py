@@ -37,7 +37,7 @@ def run_on_gpu_alone(function):
 def test_lavapipe_has_the_subgroup_size_that_was_asked_for(validated):
     if not (bits := os.environ.get("LP_NATIVE_VECTOR_WIDTH")):
         pytest.skip("LP_NATIVE_VECTOR_WIDTH is not set")
-    assert open_device("vulkan").facts.simd_width == int(bits) // 32
+    assert open_device("vulkan").properties.simd_width == int(bits) // 32
 
 
 @pytest.mark.parametrize("case", sample(WITHOUT_WEIGHTS, 50) + sample(WITH_WEIGHTS, 70), ids=str)

@@ -99,7 +99,7 @@ def test_many_calls_leak_nothing(double, w):
     calls(1)
     change = counter_changes(double, lambda: calls(100_000 if EVERYTHING else 1000))
     assert change["live_objects"] == change["live_buffers"] == 0
-    assert len(open_device("metal").memory._kept) == 0
+    assert len(open_device("metal").memory._per_array) == 0
 
 
 def test_a_device_that_refuses_no_copy_buffers_gets_copies(double, w, normal):

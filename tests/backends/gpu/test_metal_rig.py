@@ -60,7 +60,7 @@ class Gpu:
 
     def __init__(self):
         self.host = rig.load()
-        [self.facts], self.device = self.host.devices(), self.host.open(0)
+        [self.properties], self.device = self.host.devices(), self.host.open(0)
 
     def compile(self, source):
         # The host compiles only its embedded sources, so we pass ours as the macro prefix of one.
@@ -274,7 +274,7 @@ def test_a_violation_fails_the_test(gpu):
 def test_no_copy_buffers_are_whole_pages(gpu):
     memory = np.zeros(3 * PAGE, np.uint8)
     page = -memory.ctypes.data % PAGE + memory.ctypes.data
-    assert gpu.facts["page_bytes"] == PAGE
+    assert gpu.properties["page_bytes"] == PAGE
     assert gpu.host.wrap(gpu.device, page, PAGE)
     assert not gpu.host.wrap(gpu.device, page + 4096, PAGE)
     assert not gpu.host.wrap(gpu.device, page, 4096)
@@ -312,10 +312,10 @@ def test_injected_faults(settings, message):
 
 
 def test_the_host_describes_the_device(gpu):
-    assert gpu.facts["name"] == "fastq4 emulated device"
-    assert gpu.facts["has_simd_groups"] and not gpu.facts["is_hardware"]
+    assert gpu.properties["name"] == "fastq4 emulated device"
+    assert gpu.properties["has_simd_groups"] and not gpu.properties["is_hardware"]
     rig.double.configure(name="Apple M9", simd_groups=False, default_device=False)
-    assert Gpu().facts["is_hardware"] and not Gpu().facts["has_simd_groups"]
+    assert Gpu().properties["is_hardware"] and not Gpu().properties["has_simd_groups"]
 
 
 def test_counters_and_no_leaks(gpu):

@@ -65,7 +65,7 @@ def layer_case():
 def test_the_committed_spirv_is_what_the_shaders_compile_to(tmp_path):
     subprocess.run([sys.executable, SOURCES / "compile_shaders.py", tmp_path], check=True)
     fresh, committed = (
-        {path.name: path.read_bytes() for path in folder.glob("*.spv")}
+        {path.name: path.read_bytes() for path in folder.iterdir()}
         for folder in (tmp_path, SOURCES / "spirv")
     )
     stale = [name for name in fresh | committed if fresh.get(name) != committed.get(name)]
@@ -92,7 +92,7 @@ def test_amds_compiler_keeps_every_kernel_in_registers(family, run_python):
                 shaders.pipeline(kernel, Variant(find_format("", name).code, 2, True))
         for dim in (64, 256):
             for kernel in ("attention", "attention_tiled"):
-                shaders.pipeline(kernel, Variant(is_wide=True, dim=dim, is_half=True))
+                shaders.pipeline(kernel, Variant(loads_vec4=True, dim=dim, is_half=True))
     """
     settings = {"RADV_FORCE_FAMILY": family, "RADV_DEBUG": "shaderstats,nocache"}
     printed = run_python(script, VK_ICD_FILENAMES=str(radv), **settings)
@@ -103,13 +103,13 @@ class TestValidation:
     """Checks that the validation layer is active, since the other tests rely on its messages."""
 
     def test_it_reports_a_missing_barrier(self, stand_in, validated, monkeypatch):
-        monkeypatch.setattr(plan.Ref, "conflicts_with", lambda *_: False)
+        monkeypatch.setattr(plan.Binding, "conflicts_with", lambda *_: False)
         fastq4.compile(lambda x: fastq4.scale(fastq4.scale(x, 2), 3))(np.ones(4))
         assert "SYNC-HAZARD-READ" in validated.messages()
 
     def test_it_reports_a_binding_over_the_limit(self, stand_in, validated):
         stand_in.configure(max_range=4096)
-        device.open_device("vulkan").memory.operand_bytes = 1 << 20
+        device.open_device("vulkan").memory.max_binding_bytes = 1 << 20
         fastq4.scale(np.ones(2000), 2)
         assert "maxStorageBufferRange" in validated.messages()
 
@@ -217,7 +217,7 @@ class TestMemory:
         assert "live_allocations" not in counter_changes(
             stand_in, lambda: calls(5000 if EVERYTHING else 50)
         )
-        assert not device.open_device("vulkan").memory._recorded
+        assert not device.open_device("vulkan").memory._recordings
 
     def test_direct_calls_that_differ_only_in_a_sign_do_not_share_a_program(self, stand_in):
         assert [np.signbit(fastq4.scale([1], zero))[0] for zero in (0.0, -0.0)] == [False, True]
@@ -351,7 +351,7 @@ class TestChoice:
         for lacks, expected in (("", 1), ("Vulkan 1.2", 0)):
             listed = [integrated, discrete | {"lacks": lacks}, software]
             monkeypatch.setattr(native, "devices", listed.copy)
-            assert device._choose("vulkan").number == expected
+            assert device._select("vulkan").number == expected
 
     def test_the_user_chooses_by_number_or_name(self, stand_in, monkeypatch):
         names = fastq4.info()["backends"]["vulkan"]["devices"]

@@ -1,8 +1,17 @@
-"""What the GPU back ends share. Each supplies only its shaders and csrc/runtime/gpu.h."""
+"""The layer that the GPU back ends share. Each adds only its shaders and csrc/runtime/gpu.h.
+
+A `GpuProgram` (program.py) runs a list of steps in three stages:
+
+1. A planner for each primitive (products.py, attention.py, elementwise.py) adds kernel launches to
+   a `Plan` (plan.py). A plan depends on shapes, but not on particular arrays.
+2. A `Recording` (recording.py) binds the plan to device buffers (memory.py). It is made once for
+   each set of weights and caches.
+3. Each run copies the inputs in, submits one command buffer, and copies the results out.
+"""
 
 from .device import BACKENDS, Device, find_device, open_device
-from .facts import Unusable
 from .program import GpuProgram, single_step
+from .properties import Unusable
 
 __all__ = [
     "BACKENDS",

@@ -1,41 +1,42 @@
-"""The launches of attention. The structs and the tile size are the shaders' own."""
+"""Plans attention. The argument layouts and the tile size must match the shaders."""
 
 from ..._core.primitives import F16, Attention
 from .plan import Plan, ceil_div
 from .products import reduction_parts
 from .shaders import Variant
 
-_TILE_ROWS, _LEAST_TILED_QUERIES = 32, 8
+_TILE_ROWS, _MIN_TILED_QUERIES = 32, 8
 
 
 def attention(plan: Plan, step: Attention) -> None:
+    """A prompt runs in tiles. A few queries split their keys into parts, which are then merged."""
     if not step.queries:
         return
-    k, v = (plan.refer(array, in_place=True) for array in (step.k, step.v))
-    inputs, y = (plan.refer(step.q), k, v, plan.refer(step.position)), plan.result(step.y)
+    k, v = (plan.bind(array, in_place=True) for array in (step.k, step.v))
+    inputs, y = (plan.bind(step.q), k, v, plan.bind(step.position)), plan.bind_result(step.y)
     window = min(step.window, step.k.shape[0])  # in a program, k is the whole cache
     is_half, rows = step.kv_type == F16, step.queries * (step.heads // step.kv_heads)
     sizes = step.queries, step.heads, step.kv_heads, step.dim, window, step.keys
     fields = *sizes, step.position is not None, is_half, k.start, v.start
     is_aligned = min(plan.alignment(k), plan.alignment(v)) >= (8 if is_half else 16)
     dim, shaders = ceil_div(step.dim, 32) * 32, plan.shaders
-    variant = Variant(is_wide=is_aligned and step.dim % 4 == 0, dim=dim, is_half=is_half)
+    variant = Variant(loads_vec4=is_aligned and step.dim % 4 == 0, dim=dim, is_half=is_half)
 
-    is_prompt = step.queries >= _LEAST_TILED_QUERIES and rows >= _TILE_ROWS
-    may_tile = is_prompt and dim <= shaders.most_tiled_dim
-    if may_tile and (tiled := shaders.if_possible("attention_tiled", variant)):
+    is_prompt = step.queries >= _MIN_TILED_QUERIES and rows >= _TILE_ROWS
+    may_tile = is_prompt and dim <= shaders.max_tiled_dim
+    if may_tile and (tiled := shaders.tiled_pipeline("attention_tiled", variant)):
         tiles = step.kv_heads * ceil_div(rows, _TILE_ROWS)
         arguments = "11If", *fields, 1, step.scale
         plan.launch("attention/tiled", tiled, tiles, arguments, (*inputs, y))
         return
     pipeline = shaders.pipeline("attention", variant)
-    teams = step.kv_heads * ceil_div(rows, shaders.attention_rows(pipeline, dim))
+    items = step.kv_heads * ceil_div(rows, shaders.attention_rows(pipeline, dim))
     part_floats = step.queries * step.heads * (step.dim + 2)
-    room = max(1, plan.operand_bytes // (4 * part_floats))
-    parts = min(reduction_parts(window, teams * pipeline.item_threads), room)
+    max_parts = max(1, plan.max_binding_bytes // (4 * part_floats))
+    parts = min(reduction_parts(window, items * pipeline.threads_per_item), max_parts)
     sums = y if parts == 1 else plan.temporary(parts * part_floats)
     arguments = "11If", *fields, parts, step.scale
-    plan.launch("attention/split", pipeline, teams * parts, arguments, (*inputs, sums))
+    plan.launch("attention/split", pipeline, items * parts, arguments, (*inputs, sums))
     if parts > 1:
         merge = shaders.pipeline("merge_attention", Variant(dim=dim))
         operands = sums.as_input(), y

@@ -1,4 +1,4 @@
-"""Finds each back end's devices, chooses one, and opens it."""
+"""Lists a GPU back end's devices, selects one, and opens it, once for each process."""
 
 import importlib
 import os
@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from .facts import Facts, Unusable
 from .memory import Memory
+from .properties import DeviceProperties, Unusable
 from .shaders import MetalShaders, VulkanShaders
 
 T = TypeVar("T")
@@ -16,37 +16,37 @@ T = TypeVar("T")
 _SHADERS = {"metal": MetalShaders, "vulkan": VulkanShaders}
 BACKENDS = tuple(_SHADERS)
 
-_NO_DEVICE = {
+_NO_DEVICE_REMEDY = {
     "metal": "run it where the system exposes a GPU",
     "vulkan": "install the Vulkan loader and the GPU's driver; a container needs both too",
 }
 
 
-class Choice(NamedTuple):
-    """The device that a back end uses, among those that it found."""
+class Selection(NamedTuple):
+    """A back end's extension module, its devices, and the number of the one to use."""
 
     native: Any
-    devices: list[Facts]
+    devices: list[DeviceProperties]
     number: int
 
     @property
-    def facts(self) -> Facts:
+    def properties(self) -> DeviceProperties:
         return self.devices[self.number]
 
 
 class Device:
-    """Everything but `facts` is for the thread that holds `lock`."""
+    """An open GPU. Hold `lock` to use its memory, shaders or programs."""
 
-    def __init__(self, backend: str, choice: Choice) -> None:
-        self.backend, self.native, self.facts = backend, choice.native, choice.facts
+    def __init__(self, backend: str, selection: Selection) -> None:
+        self.backend, self.native, self.properties = backend, selection.native, selection.properties
         try:
-            self.handle = self.native.open(choice.number)
+            self.handle = self.native.open(selection.number)
         except (RuntimeError, MemoryError) as error:
             raise Unusable(str(error), "close other GPU work, or restart, and try again") from None
         self.lock = threading.RLock()
-        self.memory = Memory(self.native, self.handle, self.facts)
-        self.shaders = _SHADERS[backend](self.native, self.handle, self.facts)
-        self.single_steps: dict[Any, Any] = {}  # the programs of direct calls
+        self.memory = Memory(self.native, self.handle, self.properties)
+        self.shaders = _SHADERS[backend](self.native, self.handle, self.properties)
+        self.single_step_programs: dict[Any, Any] = {}  # for direct calls
         self.passed_self_check: bool | None = None
 
     def allocated_bytes(self) -> int:
@@ -67,40 +67,47 @@ def _load(backend: str) -> Any:
         raise Unusable(f"its library does not load: {error}", "reinstall fastq4") from None
 
 
-def _choose(backend: str) -> Choice:
+def _select(backend: str) -> Selection:
     native = _load(backend)
     try:
-        devices = [Facts(**facts) for facts in native.devices()]
+        devices = [DeviceProperties(**properties) for properties in native.devices()]
     except (RuntimeError, MemoryError) as error:
-        raise Unusable(str(error), _NO_DEVICE[backend]) from None
+        raise Unusable(str(error), _NO_DEVICE_REMEDY[backend]) from None
 
     variable = f"FASTQ4_{backend.upper()}_DEVICE"
     wanted = os.environ.get(variable, "").strip()
     numbers = [n for n in range(len(devices)) if wanted == str(n)] or [
-        n for n, facts in enumerate(devices) if wanted.lower() in facts.name.lower()
+        n for n, properties in enumerate(devices) if wanted.lower() in properties.name.lower()
     ]
-    # A single digit is a number, though a name such as "RTX 4090" may hold it too.
+    # A single digit always means a device number, even if a name such as "RTX 4090" contains it.
     if not numbers or (len(wanted) == 1 and wanted.isdecimal() and wanted != str(numbers[0])):
-        found = "; ".join(f"{n}: {facts.name}" for n, facts in enumerate(devices))
+        found = "; ".join(f"{n}: {properties.name}" for n, properties in enumerate(devices))
         reason = f"{variable} is {wanted!r}, but the devices are {found}"
         raise Unusable(reason, "set it to a number or to part of a name")
 
-    def merit(number: int) -> tuple[Any, ...]:
-        facts = devices[number]
-        return not facts.lacks, facts.is_discrete, facts.is_hardware, facts.working_set_bytes
+    def rank(number: int) -> tuple[Any, ...]:
+        properties = devices[number]
+        return (
+            not properties.lacks,
+            properties.is_discrete,
+            properties.is_hardware,
+            properties.working_set_bytes,
+        )
 
-    choice = Choice(native, devices, max(numbers, key=merit))
-    if choice.facts.lacks:
-        raise Unusable(f"{choice.facts.name} lacks {choice.facts.lacks}", "update its driver")
-    return choice
+    selection = Selection(native, devices, max(numbers, key=rank))
+    if selection.properties.lacks:
+        raise Unusable(
+            f"{selection.properties.name} lacks {selection.properties.lacks}", "update its driver"
+        )
+    return selection
 
 
-_known: dict[tuple[str, str], Any] = {}  # by back end, its "choice" and its "device"
+_known: dict[tuple[str, str], Any] = {}  # by back end, its "selection" and its "device"
 _opening = threading.RLock()
 
 
 def _once(key: tuple[str, str], make: Callable[[], T]) -> T:
-    """The answer is kept, even if it is Unusable."""
+    """Calls `make` once, and caches its result or the `Unusable` that it raised."""
     if key not in _known:
         with _opening:
             try:
@@ -114,25 +121,25 @@ def _once(key: tuple[str, str], make: Callable[[], T]) -> T:
     return found
 
 
-def find_device(backend: str) -> Choice:
-    """Opens nothing, so it leaves no thread or GPU memory behind."""
-    return _once((backend, "choice"), lambda: _choose(backend))
+def find_device(backend: str) -> Selection:
+    """Selects a device without opening it, so no driver thread or GPU memory is left behind."""
+    return _once((backend, "selection"), lambda: _select(backend))
 
 
 def open_device(backend: str) -> Device:
     return _once((backend, "device"), lambda: Device(backend, find_device(backend)))
 
 
-def _disown_devices() -> None:
-    """A driver that only listed its devices may not survive a fork either."""
+def _disable_after_fork() -> None:
+    """Drivers do not survive a fork, even one that has only listed its devices."""
     global _opening
     reason = "this process was forked after its parent used the GPU's driver"
     fault = Unusable(reason, 'start workers with multiprocessing\'s "spawn" method')
     was_opening = not _opening.acquire(blocking=False)
     for backend in BACKENDS:
-        if isinstance(_known.get((backend, "choice")), Choice) or was_opening:
-            _known[backend, "choice"] = _known[backend, "device"] = fault
+        if isinstance(_known.get((backend, "selection")), Selection) or was_opening:
+            _known[backend, "selection"] = _known[backend, "device"] = fault
     _opening = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_disown_devices)
+os.register_at_fork(after_in_child=_disable_after_fork)

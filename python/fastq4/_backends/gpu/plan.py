@@ -1,4 +1,4 @@
-"""A plan: a program's launches, and how they use each array."""
+"""Builds a plan: the kernel launches of a GPU program, and a record of how they use each array."""
 
 import functools
 import math
@@ -14,67 +14,70 @@ from .device import Device
 from .memory import too_large
 from .shaders import Pipeline
 
-# What gets a place on the device: a slot's array, or if that is too large, a range of its bytes.
-Part = tuple[int, tuple[int, int] | None]
-SCRATCH: Part = (0, None)
+# What a recording must supply a buffer for: (slot, None) for the array in a slot, or
+# (slot, (low, high)) for one range of the bytes of an array that is too large to bind whole.
+Resource = tuple[int, tuple[int, int] | None]
+SCRATCH: Resource = (0, None)
 
 
-class Layout(NamedTuple):
-    """What a plan needs to know about where the arrays are."""
+class Placement(NamedTuple):
+    """The facts about a run's actual arrays that change its launches. Each has its own plan."""
 
-    shifts: tuple[tuple[Part, int], ...] = ()  # first elements that are not at a multiple of 16
-    copies_caches: bool = False  # the device has its own, so the CPU's need what it appends
-    has_aliases: bool = False  # an array is a view of a cache that is appended to
+    misalignments: tuple[tuple[Resource, int], ...] = ()  # offsets modulo 16 that are not zero
+    reads_back_appends: bool = False  # the device appends to its own copy of a cache
+    has_aliases: bool = False  # an array is a view of a cache that the program appends to
 
 
-class Ref(NamedTuple):
-    """`span` bytes that a launch binds, from an aligned offset. The data is `start` farther on."""
+class Binding(NamedTuple):
+    """The range of a resource that a launch binds as one operand."""
 
-    part: Part
-    offset: int
-    start: int = 0
-    span: int = 0
-    nbytes: int = 0  # that the launch moves
+    resource: Resource
+    offset: int  # of the range; aligned to 4 bytes in the buffer
+    start: int = 0  # from `offset` to the operand's first element; kernels take it as an argument
+    size: int = 0  # of the range
+    moved_bytes: int = 0  # what the launch reads or writes, for the profiler
     writes: bool = False
 
-    def cut(self, first: int, size: int) -> "Ref":
-        """Some bytes of a contiguous array, from a multiple of 4."""
-        span = self.start + size if size else 0
-        return self._replace(offset=self.offset + first, span=span, nbytes=size)
+    def slice(self, first: int, size: int) -> "Binding":
+        """`size` bytes of a contiguous array, from byte `first`, which is a multiple of 4."""
+        bound_size = self.start + size if size else 0
+        return self._replace(offset=self.offset + first, size=bound_size, moved_bytes=size)
 
-    def as_input(self) -> "Ref":
+    def as_input(self) -> "Binding":
         return self._replace(writes=False)
 
-    def conflicts_with(self, other: "Ref") -> bool:
-        """Sharing a cache line counts."""
-        if self.part != other.part or not (self.writes or other.writes):
+    def conflicts_with(self, other: "Binding") -> bool:
+        """Whether one writes what the other uses. Sharing a 64-byte cache line counts."""
+        if self.resource != other.resource or not (self.writes or other.writes):
             return False
-        end = min(self.offset + self.span, other.offset + other.span)
-        return max(self.offset, other.offset) < aligned(end)
+        end = min(self.offset + self.size, other.offset + other.size)
+        return max(self.offset, other.offset) < round_up_to_64(end)
 
 
-UNUSED = Ref(SCRATCH, 0)
+UNUSED = Binding(SCRATCH, 0)
 
 
 @dataclass
-class Use:
-    """What a plan does with the bytes from `low` to `high` of a slot's array."""
+class Usage:
+    """How a plan uses a resource. It touches only the bytes from `low` to `high`."""
 
     low: int
     high: int
-    needs_contents: bool
+    is_input: bool  # it is read before it is written
     is_written: bool = False
-    stays_in_place: bool = False
-    is_constant: bool = False
+    prefers_in_place: bool = False  # weights or a cache, too large to copy on each run
+    is_constant: bool = False  # part of a QTensor, so it can be uploaded once
     is_appended: bool = False
 
     @property
-    def is_lasting(self) -> bool:
-        """Weights or a cache, unlike a result that a later step reads as such."""
-        return self.is_appended or (self.stays_in_place and not self.is_written)
+    def is_resident(self) -> bool:
+        """Whether it has its own buffer between runs. A result that later steps read does not."""
+        return self.is_appended or (self.prefers_in_place and not self.is_written)
 
 
 class IndexCheck(NamedTuple):
+    """`size` int64 indices, which must be in range(limit) for a run to start."""
+
     name: str
     slot: int
     offset: int
@@ -83,31 +86,31 @@ class IndexCheck(NamedTuple):
 
 
 class Append(NamedTuple):
-    """Rows that go into a cache that the device has its own copy of."""
+    """Rows that are appended to the device's copy of a cache, and must reach the CPU's too."""
 
     slot: int
-    position: tuple[int, int]  # a slot and an offset
+    position: tuple[int, int]  # the slot and offset of the int64 that holds the first row's index
     row_bytes: int
     size: int
-    echo: Part  # a result that gets their bytes too
+    readback: Resource  # a result that receives a second copy of the rows
 
 
-def aligned(size: int) -> int:
-    return -(-size // 64) * 64
+def round_up_to_64(size: int) -> int:
+    return ceil_div(size, 64) * 64
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def runs(count: int, most: int) -> list[tuple[int, int]]:
-    """The first and the number in each of the fewest runs of up to `most`; at least one run."""
-    most = max(most, 1)
-    return [(first, min(most, count - first)) for first in range(0, max(count, 1), most)]
+def split_range(count: int, max_size: int) -> list[tuple[int, int]]:
+    """Splits range(count) into (first, size) pairs. There is always at least one."""
+    max_size = max(max_size, 1)
+    return [(first, min(max_size, count - first)) for first in range(0, max(count, 1), max_size)]
 
 
 def bounds(operand: Operand) -> tuple[int, int]:
-    """The bytes that an array covers, from its first element."""
+    """The range of bytes that an array covers, counted from its first element."""
     if operand.size == 0:
         return 0, 0
     reaches = [(n - 1) * step for n, step in zip(operand.shape, operand.strides, strict=True)]
@@ -116,28 +119,34 @@ def bounds(operand: Operand) -> tuple[int, int]:
 
 
 class Plan:
-    """The arrays that the plan owns have the slots -1, -2 and so on."""
+    """Planners call `bind` for each operand and then `launch`.
 
-    def __init__(self, device: Device, locate: Locate, arena_bytes: int, layout: Layout) -> None:
-        self.shaders, self.layout = device.shaders, layout
-        self.operand_bytes = device.memory.operand_bytes
+    Slot 0 is the scratch buffer, and the caller's arrays have the slots 1, 2, ... The plan's own
+    lookup tables and readbacks have the slots -1, -2, ...
+    """
+
+    def __init__(
+        self, device: Device, locate: Locate, arena_bytes: int, placement: Placement
+    ) -> None:
+        self.shaders, self.placement = device.shaders, placement
+        self.max_binding_bytes = device.memory.max_binding_bytes
         self.commands = device.native.Commands()
         self.launches: list[tuple[str, int]] = []  # each one's name, and the bytes that it moves
-        self.parts: dict[Part, int] = {SCRATCH: 0}  # as `commands` numbers them
-        self.uses: dict[Part, Use] = {}
+        self.resources: dict[Resource, int] = {SCRATCH: 0}  # with the index that `commands` uses
+        self.usages: dict[Resource, Usage] = {}
         self.packed: dict[tuple[int, ...], Matrix] = {}  # by the slots of the matrix's arrays
-        self.checks: list[IndexCheck] = []
+        self.index_checks: list[IndexCheck] = []
         self.appends: list[Append] = []
-        self.own: list[Array | None] = []
-        self.scratch_bytes = aligned(max(arena_bytes, 1))
-        self._locate_given, self._shifts = locate, dict(layout.shifts)
-        self._own_slots: dict[int, int] = {}
+        self.own_arrays: list[Array | None] = []  # of the negative slots; None for a readback
+        self.scratch_bytes = round_up_to_64(max(arena_bytes, 1))
+        self._locate_argument, self._misalignments = locate, dict(placement.misalignments)
+        self._table_slots: dict[int, int] = {}  # by the id of the table
         self._tables: dict[Any, Array] = {}
-        self._temporaries: list[Ref] = []
-        self._taken = 0
-        self._in_flight: list[Ref] = []  # since the last launch that waited
+        self._temporaries: list[Binding] = []
+        self._temporaries_in_use = 0
+        self._since_barrier: list[Binding] = []
 
-    def refer(
+    def bind(
         self,
         operand: Operand,
         extent: tuple[int, int] | None = None,
@@ -145,81 +154,90 @@ class Plan:
         writes: bool = False,
         in_place: bool = False,
         constant: bool = False,
-    ) -> Ref:
-        """`start` leads to the operand's first element. Without `in_place`, it may be copied."""
+    ) -> Binding:
+        """Binds an operand, or only the range `extent` of its bytes.
+
+        Unless `in_place` is set, the operand is copied through the scratch buffer on each run.
+        """
         if operand is None:
             return UNUSED
-        least, most = bounds(operand)
-        low, high = extent or (least, most)
+        whole_low, whole_high = bounds(operand)
+        low, high = extent or (whole_low, whole_high)
         if low >= high:
             return UNUSED
         slot, offset = self._locate(operand)
-        is_apart = slot and extent and most - least > self.operand_bytes
-        part = slot, (offset + low, offset + high) if is_apart else None
+        is_split = slot and extent and whole_high - whole_low > self.max_binding_bytes
+        resource = slot, (offset + low, offset + high) if is_split else None
         if slot:
-            use = self.uses.setdefault(part, Use(offset + low, offset + high, not writes))
-            use.low, use.high = min(use.low, offset + low), max(use.high, offset + high)
-            use.is_written |= writes
-            use.stays_in_place |= in_place
-            use.is_constant |= constant
-            use.is_appended |= writes and in_place
-        self.parts.setdefault(part, len(self.parts))
-        lead = (self._shifts.get(part, 0) + offset + low) % 4
-        return Ref(part, offset + low - lead, lead - low, lead + high - low, high - low, writes)
+            usage = self.usages.setdefault(resource, Usage(offset + low, offset + high, not writes))
+            usage.low, usage.high = min(usage.low, offset + low), max(usage.high, offset + high)
+            usage.is_written |= writes
+            usage.prefers_in_place |= in_place
+            usage.is_constant |= constant
+            usage.is_appended |= writes and in_place
+        self.resources.setdefault(resource, len(self.resources))
+        padding, size = (self._misalignments.get(resource, 0) + offset + low) % 4, high - low
+        return Binding(
+            resource, offset + low - padding, padding - low, padding + size, size, writes
+        )
 
-    def result(self, operand: Operand) -> Ref:
-        return self.refer(operand, writes=True)
+    def bind_result(self, operand: Operand) -> Binding:
+        return self.bind(operand, writes=True)
 
-    def alignment(self, ref: Ref) -> int:
-        """Of the data, up to 16."""
-        return math.gcd(16, self._shifts.get(ref.part, 0) + ref.offset + ref.start)
-
-    def fitting(self, count: int, bytes_each: int) -> list[tuple[int, int]]:
-        """Runs of `count` things, such that a launch can bind each run."""
-        return runs(count, (self.operand_bytes - 4) // max(bytes_each, 1))
-
-    def indices(self, name: str, operand: Operand, limit: int) -> Ref:
-        """Checked before each run. No step computes integers, so they are known by then."""
+    def bind_indices(self, name: str, operand: Operand, limit: int) -> Binding:
+        """Binds indices that the CPU checks before each run. No step computes integers."""
         if operand is not None and operand.size:
-            self.checks.append(IndexCheck(name, *self._locate(operand), operand.size, limit))
-        return self.refer(operand)
+            self.index_checks.append(IndexCheck(name, *self._locate(operand), operand.size, limit))
+        return self.bind(operand)
 
-    def note_packed(self, w: Matrix) -> None:
-        planes = (w.data,) if w.biases is None else (w.data, w.scales, w.biases)
-        slots = tuple(self._locate(plane)[0] for plane in planes)
-        self.packed[slots] = w._replace(data=None, scales=None, biases=None)
-
-    def note_append(self, storage: Operand, position: Operand, size: int) -> Ref:
-        """Where to write the `size` bytes a second time, for the CPU's cache."""
-        self.own.append(None)
-        echo = -len(self.own), None
-        self.uses[echo], self.parts[echo] = Use(0, size, False, is_written=True), len(self.parts)
-        slot, row_bytes = self._locate(storage)[0], storage.strides[0]
-        self.appends.append(Append(slot, self._locate(position), row_bytes, size, echo))
-        return Ref(echo, 0, 0, size, size, writes=True)
-
-    def table(self, key: Any, make: Callable[[], Array]) -> Ref:
+    def bind_table(self, key: Any, make: Callable[[], Array]) -> Binding:
+        """Binds a constant array that belongs to the plan. Steps with the same key share it."""
         if key not in self._tables:
             self._tables[key] = values = make()
-            self.own.append(values)
-            self._own_slots[id(values)] = -len(self.own)
-        return self.refer(self._tables[key])
+            self.own_arrays.append(values)
+            self._table_slots[id(values)] = -len(self.own_arrays)
+        return self.bind(self._tables[key])
 
-    def temporary(self, floats: int) -> Ref:
-        """Until `end_step`."""
-        free = self._temporaries[self._taken :]
-        found = next((ref for ref in free if ref.nbytes >= 4 * floats), None)
+    def bind_readback(self, storage: Operand, position: Operand, size: int) -> Binding:
+        """Binds `size` bytes that each run copies into the CPU's cache `storage`, at `position`."""
+        self.own_arrays.append(None)
+        readback = -len(self.own_arrays), None
+        self.usages[readback] = Usage(0, size, is_input=False, is_written=True)
+        self.resources[readback] = len(self.resources)
+        slot, row_bytes = self._locate(storage)[0], storage.strides[0]
+        self.appends.append(Append(slot, self._locate(position), row_bytes, size, readback))
+        return Binding(readback, 0, 0, size, size, writes=True)
+
+    def temporary(self, floats: int) -> Binding:
+        """Scratch memory that is valid until `end_step`."""
+        free = self._temporaries[self._temporaries_in_use :]
+        found = next((binding for binding in free if binding.moved_bytes >= 4 * floats), None)
         if found:
             self._temporaries.remove(found)
         else:
-            found = Ref(SCRATCH, self.scratch_bytes, nbytes=4 * floats, writes=True)
-            self.scratch_bytes += aligned(4 * floats + 1)
-        self._temporaries.insert(self._taken, found)
-        self._taken += 1
-        return found.cut(0, 4 * floats)
+            found = Binding(SCRATCH, self.scratch_bytes, moved_bytes=4 * floats, writes=True)
+            self.scratch_bytes += round_up_to_64(4 * floats + 1)
+        self._temporaries.insert(self._temporaries_in_use, found)
+        self._temporaries_in_use += 1
+        return found.slice(0, 4 * floats)
 
     def end_step(self) -> None:
-        self._taken = 0
+        self._temporaries_in_use = 0
+
+    def alignment(self, binding: Binding) -> int:
+        """The largest power of two, up to 16, that divides the address of the first element."""
+        misalignment = self._misalignments.get(binding.resource, 0)
+        return math.gcd(16, misalignment + binding.offset + binding.start)
+
+    def split_to_fit(self, count: int, bytes_each: int) -> list[tuple[int, int]]:
+        """Splits `count` rows or vectors into (first, size) ranges that each fit one binding."""
+        return split_range(count, (self.max_binding_bytes - 4) // max(bytes_each, 1))
+
+    def request_unpacking(self, w: Matrix) -> None:
+        """The shaders read only the in-place layout, so a run swaps in an unpacked copy of `w`."""
+        arrays = (w.data,) if w.biases is None else (w.data, w.scales, w.biases)
+        slots = tuple(self._locate(array)[0] for array in arrays)
+        self.packed[slots] = w._replace(data=None, scales=None, biases=None)
 
     def launch(
         self,
@@ -227,38 +245,44 @@ class Plan:
         pipeline: Pipeline,
         items: int,
         arguments: tuple[Any, ...],
-        operands: Sequence[Ref],
+        operands: Sequence[Binding],
     ) -> None:
-        """`arguments` are a `struct` format and its values, which follow `items`.
+        """Adds a launch of `items` work items. `name` is what the profiler shows.
 
-        In the format, "q" stands for the back end's type of offset.
+        `arguments` is a `struct` format followed by its values: the kernel's arguments after
+        `items`. In the format, "q" means the back end's type for byte offsets.
         """
         if items == 0:
             return
-        if (largest := max(ref.span for ref in operands)) > self.operand_bytes + 3:
-            raise too_large(largest, self.operand_bytes)
-        groups = ceil_div(items * pipeline.item_threads, pipeline.group_threads)
+        if (largest := max(binding.size for binding in operands)) > self.max_binding_bytes + 3:
+            raise too_large(largest, self.max_binding_bytes)
+        workgroup_size = pipeline.workgroup_size
+        workgroups = ceil_div(items * pipeline.threads_per_item, workgroup_size)
         fields = "<I" + arguments[0].replace("q", self.shaders.offset_type)
         try:
-            struct.pack("<i", groups * pipeline.group_threads)
+            struct.pack("<i", workgroups * workgroup_size)  # thread ids are 32-bit
             packed = struct.pack(fields, items, *arguments[1:])
         except struct.error:
-            raise MemoryError(f"{name} is too large for the GPU's 32-bit grid; split it") from None
+            raise MemoryError(
+                f"{name} is too large for the GPU's 32-bit indices; split the call"
+            ) from None
 
-        used = [ref for ref in operands if ref.span]
-        waits = self.layout.has_aliases or any(
-            ref.conflicts_with(other) for ref in used for other in self._in_flight
+        used = [binding for binding in operands if binding.size]
+        needs_barrier = self.placement.has_aliases or any(
+            binding.conflicts_with(other) for binding in used for other in self._since_barrier
         )
-        self._in_flight = used if waits else self._in_flight + used
-        bound = [(self.parts[ref.part], ref.offset, ref.span) for ref in operands]
-        self.commands.add(pipeline.handle, groups, pipeline.group_threads, waits, packed, bound)
-        self.launches.append((name, sum(ref.nbytes for ref in operands)))
+        self._since_barrier = used if needs_barrier else self._since_barrier + used
+        ranges = [(self.resources[b.resource], b.offset, b.size) for b in operands]
+        self.commands.add(
+            pipeline.handle, workgroups, workgroup_size, needs_barrier, packed, ranges
+        )
+        self.launches.append((name, sum(binding.moved_bytes for binding in operands)))
 
     @functools.cached_property
-    def lasting_slots(self) -> list[int]:
-        """Those whose arrays a recording depends on. For when the plan is complete."""
-        return sorted({slot for (slot, _), use in self.uses.items() if use.is_lasting})
+    def resident_slots(self) -> list[int]:
+        """The slots whose arrays a recording is tied to. Read it only once the plan is complete."""
+        return sorted({slot for (slot, _), usage in self.usages.items() if usage.is_resident})
 
     def _locate(self, operand: Operand) -> tuple[int, int]:
-        slot = self._own_slots.get(id(operand))
-        return (slot, 0) if slot else self._locate_given(operand)
+        slot = self._table_slots.get(id(operand))
+        return (slot, 0) if slot else self._locate_argument(operand)

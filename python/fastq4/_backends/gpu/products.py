@@ -1,23 +1,24 @@
-"""The launches of the steps that read weights. The structs and tile sizes are the shaders' own."""
+"""Plans the steps that read weights. The argument layouts and tile sizes must match the shaders."""
 
 from typing import Any
 
 from ..._core import primitives as steps
-from .elementwise import as_floats, geglu, simple
-from .plan import UNUSED, Plan, Ref, ceil_div
+from .elementwise import as_floats, launch_geglu, launch_kernel
+from .plan import UNUSED, Binding, Plan, ceil_div
 from .shaders import Variant
 from .weights import MATRIX_FIELDS, Chunk, expert_chunks, row_chunks
 
-_PIECE = 16
+_PIECE_WEIGHTS = 16  # what one thread decodes at a time
 _MATVEC_ROWS, _BATCH_ROWS, _BATCH_VECTORS = 4, 2, 8
 _TILE_VECTORS, _TILE_OUTPUTS = 32, 64
 
-# A reduction is split until about this many threads have work, into parts no shorter than this.
-_BUSY_THREADS, _LEAST_PART, _MOST_PARTS = 32768, 64, 64
+# A long sum is split until about this many threads have work, within these limits.
+_TARGET_THREADS, _MIN_PART_LENGTH, _MAX_PARTS = 32768, 64, 64
 
 
 def reduction_parts(length: int, threads: int) -> int:
-    return max(1, min(length // _LEAST_PART, _BUSY_THREADS // max(threads, 1), _MOST_PARTS))
+    """Into how many parts to split a sum of `length` terms, if each part occupies `threads`."""
+    return max(1, min(length // _MIN_PART_LENGTH, _TARGET_THREADS // max(threads, 1), _MAX_PARTS))
 
 
 def _arguments(
@@ -26,114 +27,124 @@ def _arguments(
     experts: tuple[bool, int, int] = (False, 1, 0),
     vecmat: tuple[bool, int] = (False, 0),
 ) -> tuple[Any, ...]:
+    """The shaders' ProductArguments.
+
+    `experts` is (has_ids, slots_per_vector, expert_step); `vecmat` is (skips_zeros, rows_per_part).
+    """
     fields = w.fields if experts[0] else w.fields._replace(first_id=0)
     return (f"I{MATRIX_FIELDS}IIqII", vectors, *fields, *experts, *vecmat)
 
 
-def _variant(plan: Plan, w: Chunk, x: Ref, *lengths: int) -> Variant:
-    return w.variant._replace(is_wide=plan.alignment(x) == 16 and not any(n % 4 for n in lengths))
+def _variant(plan: Plan, w: Chunk, x: Binding, *lengths: int) -> Variant:
+    """The activations are loaded four at a time if they are aligned and all `lengths` allow it."""
+    loads_vec4 = plan.alignment(x) == 16 and not any(n % 4 for n in lengths)
+    return w.variant._replace(loads_vec4=loads_vec4)
 
 
-def _columns(ref: Ref, w: Chunk, vectors: int) -> Ref:
-    """Of floats with a column for each row of the matrix, those for this chunk."""
-    span = 4 * ((vectors - 1) * w.fields.all_rows + w.fields.rows)
-    return ref.cut(4 * w.first_row, span)._replace(nbytes=4 * vectors * w.fields.rows)
+def _columns(binding: Binding, w: Chunk, vectors: int) -> Binding:
+    """The columns for this chunk's rows, out of a float array of shape (vectors, total_rows)."""
+    span = 4 * ((vectors - 1) * w.fields.total_rows + w.fields.rows)
+    return binding.slice(4 * w.first_row, span)._replace(moved_bytes=4 * vectors * w.fields.rows)
 
 
-def _product(plan: Plan, w: Chunk, vectors: int, x: Ref, y: Ref) -> None:
+def _matvec_chunk(plan: Plan, w: Chunk, vectors: int, x: Binding, y: Binding) -> None:
     rows, variant = w.fields.rows, _variant(plan, w, x, w.fields.cols)
-    inputs, y, arguments = (*w.reading(rows), x), _columns(y, w, vectors), _arguments(w, vectors)
-    if vectors > _BATCH_VECTORS and (tiled := plan.shaders.if_possible("matvec_tiled", variant)):
+    inputs, y, arguments = (*w.operands(rows), x), _columns(y, w, vectors), _arguments(w, vectors)
+    if vectors > _BATCH_VECTORS and (tiled := plan.shaders.tiled_pipeline("matvec_tiled", variant)):
         tiles = ceil_div(vectors, _TILE_VECTORS) * ceil_div(rows, _TILE_OUTPUTS)
         plan.launch(f"matvec/{w.format}/tiled", tiled, tiles, arguments, (*inputs, y))
         return
-    kernel, kind, teams = "matvec", "one-vector", ceil_div(rows, _MATVEC_ROWS)
+    kernel, kind, items = "matvec", "one-vector", ceil_div(rows, _MATVEC_ROWS)
     if vectors > 1:
         kernel, kind = "matvec_batch", "small-batch"
-        teams = ceil_div(rows, _BATCH_ROWS) * ceil_div(vectors, _BATCH_VECTORS)
+        items = ceil_div(rows, _BATCH_ROWS) * ceil_div(vectors, _BATCH_VECTORS)
     pipeline = plan.shaders.pipeline(kernel, variant)
-    plan.launch(f"matvec/{w.format}/{kind}", pipeline, teams, arguments, (*inputs, UNUSED, y))
+    plan.launch(f"matvec/{w.format}/{kind}", pipeline, items, arguments, (*inputs, UNUSED, y))
 
 
 def matvec(plan: Plan, step: steps.Matvec) -> None:
     x, size = as_floats(plan, step.x), step.vectors * step.w[0].rows
     outputs = (
-        [plan.temporary(size) for _ in step.w] if step.gate else list(map(plan.result, step.y))
+        [plan.temporary(size) for _ in step.w] if step.gate else list(map(plan.bind_result, step.y))
     )
     for w, y in zip(step.w, outputs, strict=True):
         for chunk in row_chunks(plan, w) if w.rows and step.vectors else ():
-            for first, count in plan.fitting(step.vectors, 4 * max(w.rows, w.cols)):
-                some_x = x.cut(4 * first * w.cols, 4 * count * w.cols)
-                _product(plan, chunk, count, some_x, y.cut(4 * first * w.rows, 0))
+            for first, count in plan.split_to_fit(step.vectors, 4 * max(w.rows, w.cols)):
+                batch_x = x.slice(4 * first * w.cols, 4 * count * w.cols)
+                _matvec_chunk(plan, chunk, count, batch_x, y.slice(4 * first * w.rows, 0))
     if step.gate:
         gate, up = (output.as_input() for output in outputs)
-        geglu(plan, size, step.gate, gate, up, plan.result(step.y[0]))
+        launch_geglu(plan, size, step.gate, gate, up, plan.bind_result(step.y[0]))
 
 
 def expert_matvec(plan: Plan, step: steps.ExpertMatvec) -> None:
-    ids = plan.indices("experts", step.ids, step.experts)
+    ids = plan.bind_indices("experts", step.ids, step.experts)
     if not (step.experts and step.slots and step.w.rows):
         return
-    x, y = as_floats(plan, step.x), plan.result(step.y)
+    x, y = as_floats(plan, step.x), plan.bind_result(step.y)
     for w in expert_chunks(plan, step.w, step.experts, step.expert_step):
         plan.launch(
             f"expert_matvec/{w.format}",
             plan.shaders.pipeline("matvec", _variant(plan, w, x, step.w.cols)),
             step.slots * ceil_div(w.fields.rows, _MATVEC_ROWS),
             _arguments(w, step.slots, (True, step.slots_per_vector, step.expert_step)),
-            (*w.reading(step.slots * w.fields.rows), x, ids, _columns(y, w, step.slots)),
+            (*w.operands(step.slots * w.fields.rows), x, ids, _columns(y, w, step.slots)),
         )
 
 
-def _vecmat_run(plan: Plan, chunks: list[Chunk], vectors: int, skips: bool, a: Ref, y: Ref) -> None:
-    """Each chunk gives some parts of the sum."""
+def _vecmat_batch(
+    plan: Plan, chunks: list[Chunk], vectors: int, skips: bool, a: Binding, y: Binding
+) -> None:
+    """Each chunk of rows writes one or more partial sums, and `sum_parts` adds them all up."""
     shape = chunks[0].fields
-    size, threads = vectors * shape.cols, vectors * ceil_div(shape.cols, _PIECE)
-    can_tile = vectors > _BATCH_VECTORS and plan.shaders.if_possible(
-        "vecmat_tiled", _variant(plan, chunks[0], a, shape.rows, shape.all_rows)
+    size, threads = vectors * shape.cols, vectors * ceil_div(shape.cols, _PIECE_WEIGHTS)
+    can_tile = vectors > _BATCH_VECTORS and plan.shaders.tiled_pipeline(
+        "vecmat_tiled", _variant(plan, chunks[0], a, shape.rows, shape.total_rows)
     )
-    room = max(1, plan.operand_bytes // (4 * size * len(chunks)))
-    parts = 1 if can_tile else min(reduction_parts(shape.rows, threads), room)
+    max_parts = max(1, plan.max_binding_bytes // (4 * size * len(chunks)))
+    parts = 1 if can_tile else min(reduction_parts(shape.rows, threads), max_parts)
     all_parts = parts * len(chunks)
     sums = y if all_parts == 1 else plan.temporary(all_parts * size)
     for index, w in enumerate(chunks):
-        rows, own_a = w.fields.rows, _columns(a, w, vectors)
+        rows, chunk_a = w.fields.rows, _columns(a, w, vectors)
         if can_tile:
-            variant = _variant(plan, w, own_a, rows, shape.all_rows)
+            variant = _variant(plan, w, chunk_a, rows, shape.total_rows)
             kind, pipeline = "tiled", plan.shaders.pipeline("vecmat_tiled", variant)
             items = ceil_div(vectors, _TILE_VECTORS) * ceil_div(shape.cols, _TILE_OUTPUTS)
         else:
             kind, pipeline = "split", plan.shaders.pipeline("vecmat", w.variant)
             items = parts * threads
         arguments = _arguments(w, vectors, vecmat=(skips, ceil_div(rows, parts)))
-        operands = *w.reading(rows), own_a, sums.cut(4 * index * parts * size, 4 * parts * size)
+        chunk_sums = sums.slice(4 * index * parts * size, 4 * parts * size)
+        operands = *w.operands(rows), chunk_a, chunk_sums
         plan.launch(f"vecmat/{w.format}/{kind}", pipeline, items, arguments, operands)
     if all_parts > 1:
-        simple(plan, "sum_parts", size, ("I", all_parts), sums.as_input(), y)
+        launch_kernel(plan, "sum_parts", size, ("I", all_parts), sums.as_input(), y)
 
 
 def vecmat(plan: Plan, step: steps.Vecmat) -> None:
     rows, cols = step.w.rows, step.w.cols
     if not (step.vectors and cols):
         return
-    chunks, a, y = row_chunks(plan, step.w), plan.refer(step.a), plan.result(step.y)
-    for first, count in plan.fitting(step.vectors, 4 * max(rows, cols * len(chunks))):
-        some_a, some_y = a.cut(4 * first * rows, 0), y.cut(4 * first * cols, 4 * count * cols)
-        _vecmat_run(plan, chunks, count, step.skip_zeros, some_a, some_y)
+    chunks, a, y = row_chunks(plan, step.w), plan.bind(step.a), plan.bind_result(step.y)
+    for first, count in plan.split_to_fit(step.vectors, 4 * max(rows, cols * len(chunks))):
+        batch_a, batch_y = a.slice(4 * first * rows, 0), y.slice(4 * first * cols, 4 * count * cols)
+        _vecmat_batch(plan, chunks, count, step.skip_zeros, batch_a, batch_y)
 
 
 def dequantize(plan: Plan, step: steps.Dequantize) -> None:
-    ids, y = plan.indices("rows", step.rows, step.w.rows), plan.result(step.y)
+    ids, y = plan.bind_indices("rows", step.rows, step.w.rows), plan.bind_result(step.y)
     has_ids, row_bytes = step.rows is not None, 4 * step.w.cols
     name = "dequantize" if step.scale == 1 else "scaled_dequantize"
     for w in row_chunks(plan, step.w):
-        for first, count in plan.fitting(step.row_count if has_ids else w.fields.rows, row_bytes):
+        rows = step.row_count if has_ids else w.fields.rows
+        for first, count in plan.split_to_fit(rows, row_bytes):
             fields, row = (w.fields, first) if has_ids else (w.from_row(first), w.first_row + first)
-            some_ids = ids.cut(8 * first, 8 * count * has_ids)
+            batch_ids = ids.slice(8 * first, 8 * count * has_ids)
             plan.launch(
                 f"{name}/{w.format}",
                 plan.shaders.pipeline("dequantize", w.variant),
-                count * ceil_div(step.w.cols, _PIECE),
+                count * ceil_div(step.w.cols, _PIECE_WEIGHTS),
                 (f"I{MATRIX_FIELDS}ff", has_ids, *fields, step.scale, 0),
-                (*w.reading(count), some_ids, y.cut(row * row_bytes, count * row_bytes)),
+                (*w.operands(count), batch_ids, y.slice(row * row_bytes, count * row_bytes)),
             )

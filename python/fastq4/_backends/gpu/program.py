@@ -1,9 +1,9 @@
-"""Runs a list of steps on a GPU: plans them once, and records once for each set of weights."""
+"""Runs a list of steps on a GPU. It plans them once, and records once for each set of weights."""
 
 import ctypes
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,80 +15,87 @@ from ..._tensor.matrix import relayout
 from .. import Locate
 from ..profiler import Timing
 from ..single_step import locate, separate_arrays
-from . import elementwise, products
-from .attention import attention
+from . import attention, elementwise, products
 from .device import Device
 from .memory import Memory, address_of
-from .plan import IndexCheck, Layout, Plan
+from .plan import IndexCheck, Placement, Plan
 from .recording import Recording
 
-_MOST_PLANS, _MOST_SINGLE_STEPS = 16, 512
+_MAX_PLANS, _MAX_SINGLE_STEP_PROGRAMS = 16, 512
 
-_PLANNERS: dict[type, Any] = {
+_PLANNERS: dict[type, Callable[[Plan, Any], None]] = {
     steps.Matvec: products.matvec,
     steps.ExpertMatvec: products.expert_matvec,
     steps.Vecmat: products.vecmat,
     steps.Dequantize: products.dequantize,
     steps.QuantizeQ8: elementwise.quantize_q8,
-    steps.Geglu: elementwise.geglu_step,
+    steps.Geglu: elementwise.geglu,
     steps.Combine: elementwise.combine,
     steps.Scale: elementwise.scale,
     steps.RmsNorm: elementwise.rms_norm,
     steps.Rope: elementwise.rope,
-    steps.Attention: attention,
+    steps.Attention: attention.attention,
     steps.Copy: elementwise.copy,
 }
+if _unplanned := [step.__name__ for step in steps.CODES if step not in _PLANNERS]:
+    raise ImportError(
+        f"the primitive {', '.join(_unplanned)} has no GPU planner: add a function that launches "
+        f"its kernels to _PLANNERS in {__name__}"
+    )
 
 
 class GpuProgram:
-    """Takes what the CPU's program does. Slot `i` of a run is `arrays[i - 1]`."""
+    """A list of steps, made from the same arguments as the CPU's `NativeProgram`."""
 
     def __init__(self, steps: Sequence[Step], locate: Locate, arena_bytes: int) -> None:
         self._steps, self._locate, self._arena_bytes = steps, locate, arena_bytes
-        self._plans: dict[tuple[Device, Layout], Plan] = {}
+        self._plans: dict[tuple[Device, Placement], Plan] = {}
 
     def run(self, device: Device, arrays: Sequence[Array], timed: bool) -> list[Timing]:
-        """A bad index raises `IndexError(name, index, limit)` before anything is written."""
-        with device.lock:
-            plan, memory = self._plan(device, Layout()), device.memory
-            slots: list[Any] = [None, *arrays]
-            for check in plan.checks:
-                _check_indices(check, slots[check.slot])
-            before = memory.uploaded_bytes, memory.upload_ns
-            for planes, layout in plan.packed.items():
-                _unpack(memory, layout, planes, arrays, slots)
+        """Runs the steps with `arrays[i - 1]` in slot `i`.
 
-            lasting = [slots[slot] for slot in plan.lasting_slots]
-            key, first_time = (id(self), timed, *map(id, lasting)), []
-            recording = memory.recorded(key)
+        An index out of range raises `IndexError(name, index, limit)` before anything is written.
+        """
+        with device.lock:
+            plan, memory = self._plan(device, Placement()), device.memory
+            slots: list[Any] = [None, *arrays]
+            for check in plan.index_checks:
+                _check_indices(check, slots[check.slot])
+            bytes_before, ns_before = memory.uploaded_bytes, memory.upload_ns
+            for matrix_slots, w in plan.packed.items():
+                _unpack(memory, w, matrix_slots, arrays, slots)
+
+            resident = [slots[slot] for slot in plan.resident_slots]
+            key = id(self), timed, *map(id, resident)
+            timings: list[Timing] = []
+            recording = memory.find_recording(key)
             if recording is None:
                 recording = Recording(device, functools.partial(self._plan, device), slots, timed)
-                memory.keep_recorded(key, recording, recording.scratch_bytes, [self, *lasting])
-                size, ns = memory.uploaded_bytes - before[0], memory.upload_ns - before[1]
-                first_time = [("transfer/weights", ns, size)] * (timed and ns > 0)
-            return first_time + recording.run(device, slots)
+                memory.cache_recording(key, recording, recording.scratch_bytes, [self, *resident])
+                if timed and (ns := memory.upload_ns - ns_before):
+                    timings.append(("transfer/weights", ns, memory.uploaded_bytes - bytes_before))
+            return timings + recording.run(device, slots)
 
-    def _plan(self, device: Device, layout: Layout) -> Plan:
-        """Weights that are aligned otherwise need other kernels, and so a plan of their own."""
-        if (device, layout) not in self._plans:
-            plan = Plan(device, self._locate, self._arena_bytes, layout)
+    def _plan(self, device: Device, placement: Placement) -> Plan:
+        if (device, placement) not in self._plans:
+            plan = Plan(device, self._locate, self._arena_bytes, placement)
             for step in self._steps:
                 _PLANNERS[type(step)](plan, step)
                 plan.end_step()
-            if len(self._plans) >= _MOST_PLANS:
+            if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            self._plans[device, layout] = plan
-        return self._plans[device, layout]
+            self._plans[device, placement] = plan
+        return self._plans[device, placement]
 
 
 def single_step(device: Device, step: Step) -> tuple[GpuProgram, list[Array]]:
-    """A direct call's program, which serves every call like it, and the arrays of this one."""
+    """The program for a direct call, and its arrays. Calls with the same shapes share a program."""
     pattern, arrays = separate_arrays(step)
     key = type(step), pattern, *(f.hex() for f in step if isinstance(f, float))  # -0.0 is not 0.0
     with device.lock:
-        programs = device.single_steps
+        programs = device.single_step_programs
         if key not in programs:
-            if len(programs) >= _MOST_SINGLE_STEPS:
+            if len(programs) >= _MAX_SINGLE_STEP_PROGRAMS:
                 del programs[next(iter(programs))]
             programs[key] = GpuProgram([pattern], locate, 0)
         return programs[key], arrays
@@ -104,25 +111,28 @@ def _check_indices(check: IndexCheck, array: Array) -> None:
 
 def _unpack(
     memory: Memory,
-    layout: Matrix,
-    planes: tuple[int, ...],
+    w: Matrix,
+    matrix_slots: tuple[int, ...],
     arrays: Sequence[Array],
     slots: list[Any],
 ) -> None:
-    """Swaps in the standard layout of every stored panel, in which each row has the same offset."""
-    packed = dict(
-        zip(("data", "scales", "biases"), (arrays[slot - 1] for slot in planes), strict=False)
-    )
+    """Replaces a packed matrix's arrays in `slots` by cached copies in the in-place layout.
+
+    All the panels are unpacked, not only `w`'s rows, so that the plan's row offsets stay right.
+    """
+    names = ("data", "scales", "biases")[: len(matrix_slots)]
+    packed = {name: arrays[slot - 1] for name, slot in zip(names, matrix_slots, strict=True)}
 
     def unpack() -> Matrix:
-        whole = layout._replace(first_row=0, rows=len(packed["data"]), **packed)  # type: ignore[arg-type]
+        whole = w._replace(first_row=0, rows=len(packed["data"]), **packed)  # type: ignore[arg-type]
         start = time.perf_counter_ns()
-        standard = relayout(whole, packed=False)
+        in_place = relayout(whole, packed=False)
         memory.upload_ns += time.perf_counter_ns() - start
-        return standard
+        return in_place
 
-    data = packed["data"]  # often a view that lasts for one call, such as w[e]
+    # `data` is often a view that lives for one call, such as w[e], so the cache follows its base.
+    data = packed["data"]
     owner = data.base if isinstance(data.base, np.ndarray) else data
-    standard = memory.kept_with(owner, ("unpacked", address_of(data), len(data)), unpack)
-    for slot, name in zip(planes, packed, strict=True):
-        slots[slot] = getattr(standard, name)
+    unpacked = memory.cached_for(owner, ("unpacked", address_of(data), len(data)), unpack)
+    for name, slot in zip(names, matrix_slots, strict=True):
+        slots[slot] = getattr(unpacked, name)

@@ -1,4 +1,4 @@
-"""A plan with a place on the device for each array: one command buffer, to run again and again."""
+"""Binds a plan to device buffers, and runs it: copy the inputs in, submit, copy the results out."""
 
 import ctypes
 import functools
@@ -10,116 +10,137 @@ from ..._core.arrays import Array
 from ..._tensor.kv_state import DeviceCopy, add_copy, find_copy
 from ..profiler import Timing
 from .device import Device
-from .memory import Memory, Place, address_of
-from .plan import SCRATCH, Layout, Part, Plan, Use, aligned
+from .memory import BufferView, Memory, address_of
+from .plan import SCRATCH, Placement, Plan, Resource, Usage, round_up_to_64
 
 
-class _Staged(NamedTuple):
-    """Bytes of an array that are copied on each run, to or from `address`."""
+class _StagedRange(NamedTuple):
+    """Bytes of a slot's array that each run copies to or from mapped memory at `host_address`."""
 
     slot: int
     low: int
     size: int
-    address: int
+    host_address: int
 
 
-class _Mirrored(NamedTuple):
-    """An array that is in the device's copy of a cache, and how much of the cache it needs."""
+class _CopiedCache(NamedTuple):
+    """A slot whose array is a cache, or a view of one, that the device has its own copy of."""
 
     slot: int
     copy: DeviceCopy
     is_view: bool
-    needed_bytes: int
+    needed_bytes: int  # how much of the copy must be valid, if the program does not append to it
 
 
 class Recording:
-    """It refers to none of the caller's arrays, so that it can go when they do."""
+    """A plan with a buffer for each resource, which can be run any number of times.
+
+    It holds no reference to the caller's arrays, so caching it does not keep them alive.
+    """
 
     def __init__(
-        self, device: Device, plan_for: Callable[[Layout], Plan], slots: list[Any], is_timed: bool
+        self,
+        device: Device,
+        plan_for: Callable[[Placement], Plan],
+        slots: list[Any],
+        is_timed: bool,
     ) -> None:
         self._is_timed = is_timed
-        self._mirrored: list[_Mirrored] = []
-        places, layout = self._place_lasting(device, plan_for(Layout()), slots)
-        plan = plan_for(layout)
-        self._launches, self._appends, self._own = plan.launches, plan.appends, plan.own[::-1]
-        transfers = self._place_the_rest(device.memory, plan, places)
-        bound = [places[part][:2] for part in plan.parts]
-        self._native = device.native.Recording(plan.commands, bound, *transfers, is_timed)
+        self._copied_caches: list[_CopiedCache] = []
+        views, placement = self._bind_resident(device, plan_for(Placement()), slots)
+        plan = plan_for(placement)
+        self._launches, self._appends = plan.launches, plan.appends
+        self._own_arrays = plan.own_arrays[::-1]  # so that negative slots index them
+        transfers = self._bind_staged(device.memory, plan, views)
+        buffers = [views[resource][:2] for resource in plan.resources]
+        self._native = device.native.Recording(plan.commands, buffers, *transfers, is_timed)
 
-    def _place_lasting(
+    def _bind_resident(
         self, device: Device, plan: Plan, slots: list[Any]
-    ) -> tuple[dict[Part, Place], Layout]:
-        """Weights and caches, which are bound where they are, or else uploaded once."""
-        given = [(part, use, slots[part[0]]) for part, use in plan.uses.items() if part[0] > 0]
-        caches = [(use, array) for _, use, array in given if use.is_appended]
-        for use, storage in caches:
-            if not (find_copy(storage, device) or _lasting(device.memory, storage, use)):
+    ) -> tuple[dict[Resource, BufferView], Placement]:
+        """Gives weights and caches their buffers: the arrays' own pages, or a device copy."""
+        arguments = [
+            (resource, usage, slots[resource[0]])
+            for resource, usage in plan.usages.items()
+            if resource[0] > 0
+        ]
+        caches = [(usage, array) for _, usage, array in arguments if usage.is_appended]
+        for usage, storage in caches:
+            if not (find_copy(storage, device) or _resident_view(device.memory, storage, usage)):
                 add_copy(storage, device, device.memory.allocate(0, storage.nbytes))
         appended = {id(storage) for _, storage in caches}
 
-        places: dict[Part, Place] = {}
-        for part, use, array in given:
-            # A copy of a cache's rows would miss what the program appends.
-            if not (use.is_lasting or id(array.base) in appended):
+        views: dict[Resource, BufferView] = {}
+        for resource, usage, array in arguments:
+            # A view of a cache cannot be staged, since it must show what this program appends.
+            if not (usage.is_resident or id(array.base) in appended):
                 continue
             storage = array if find_copy(array, device) else array.base
             if copy := find_copy(storage, device):
                 offset = address_of(array) - address_of(storage)
-                places[part] = Place(copy.place.buffer, offset, None)
-                needed = 0 if use.is_written else offset + use.high
-                self._mirrored.append(_Mirrored(part[0], copy, storage is not array, needed))
-            elif place := _lasting(device.memory, array, use):
-                places[part] = place
-        shifts = tuple((part, p.offset % 16) for part, p in places.items() if p.offset % 16)
-        copies_caches = any(find_copy(storage, device) for _, storage in caches)
-        has_aliases = any(id(array.base) in appended for *_, array in given)
-        return places, Layout(shifts, copies_caches, has_aliases)
+                views[resource] = BufferView(copy.view.buffer, offset, None)
+                needed = 0 if usage.is_written else offset + usage.high
+                is_view = storage is not array
+                self._copied_caches.append(_CopiedCache(resource[0], copy, is_view, needed))
+            elif view := _resident_view(device.memory, array, usage):
+                views[resource] = view
+        return views, Placement(
+            misalignments=tuple((r, v.offset % 16) for r, v in views.items() if v.offset % 16),
+            reads_back_appends=any(find_copy(storage, device) for _, storage in caches),
+            has_aliases=any(id(array.base) in appended for *_, array in arguments),
+        )
 
-    def _place_the_rest(self, memory: Memory, plan: Plan, places: dict[Part, Place]) -> list[Any]:
-        """In scratch: inputs, then results, so that each transfer is one range. Returns those."""
-        rest = [(part, use) for part, use in plan.uses.items() if part not in places]
-        rest.sort(key=lambda item: (item[1].is_written, not item[1].needs_contents))
+    def _bind_staged(
+        self, memory: Memory, plan: Plan, views: dict[Resource, BufferView]
+    ) -> list[Any]:
+        """Puts every other resource in the scratch buffer, and returns the transfers in and out.
+
+        Inputs come before results, so that each transfer is one contiguous range.
+        """
+        staged = [item for item in plan.usages.items() if item[0] not in views]
+        staged.sort(key=lambda item: (item[1].is_written, not item[1].is_input))
         offsets, size = {}, plan.scratch_bytes
-        for part, use in rest:
-            offsets[part] = aligned(size - use.low)
-            size = offsets[part] + use.high
+        for resource, usage in staged:
+            offsets[resource] = round_up_to_64(size - usage.low)
+            size = offsets[resource] + usage.high
         self.scratch_bytes = size
-        scratch = places[SCRATCH] = window = memory.scratch(size)
-        if scratch.address is None:
+
+        # `mapped` is what the CPU reads and writes: the scratch buffer itself, or else a staging
+        # buffer with the same offsets, which leaves out the intermediate values at the start.
+        scratch = views[SCRATCH] = mapped = memory.scratch(size)
+        if scratch.host_address is None:
             staging, skipped = memory.staging(size - plan.scratch_bytes + 1), plan.scratch_bytes
-            window = Place(staging.buffer, -skipped, (staging.address or 0) - skipped)
-        base = window.address or 0
+            mapped = BufferView(staging.buffer, -skipped, (staging.host_address or 0) - skipped)
+        base = mapped.host_address or 0
 
-        self._inputs: list[_Staged] = []
-        self._results: list[_Staged] = []
-        for part, use in rest:
-            places[part] = Place(scratch.buffer, offsets[part], None)
-            staged = _Staged(part[0], use.low, use.high - use.low, base + offsets[part] + use.low)
-            self._inputs += [staged] * use.needs_contents
-            self._results += [staged] * use.is_written
+        self._inputs: list[_StagedRange] = []
+        results: list[_StagedRange] = []
+        for resource, usage in staged:
+            views[resource] = BufferView(scratch.buffer, offsets[resource], None)
+            address = base + offsets[resource] + usage.low
+            staged_range = _StagedRange(resource[0], usage.low, usage.high - usage.low, address)
+            if usage.is_input:
+                self._inputs.append(staged_range)
+            if usage.is_written:
+                results.append(staged_range)
+        self._results = [result for result in results if result.slot > 0]
+        self._readbacks = [base + offsets[append.readback] for append in plan.appends]
 
-        def transfer(staged: list[_Staged], source: Place, to: Place) -> Any:
-            if window is scratch or not staged:
+        def transfer(ranges: list[_StagedRange], source: BufferView, to: BufferView) -> Any:
+            if mapped is scratch or not ranges:
                 return None
-            first, end = staged[0].address - base, staged[-1].address + staged[-1].size - base
-            return (
-                (source.buffer, source.offset + first),
-                (to.buffer, to.offset + first),
-                end - first,
-            )
+            first = ranges[0].host_address - base
+            size = ranges[-1].host_address + ranges[-1].size - ranges[0].host_address
+            return (source.buffer, source.offset + first), (to.buffer, to.offset + first), size
 
-        results = self._results
-        self._results = [staged for staged in results if staged.slot > 0]
-        self._echoes = [base + offsets[append.echo] for append in plan.appends]
-        return [transfer(self._inputs, window, scratch), transfer(results, scratch, window)]
+        return [transfer(self._inputs, mapped, scratch), transfer(results, scratch, mapped)]
 
     def run(self, device: Device, slots: list[Any]) -> list[Timing]:
-        """Nothing of the caller's is written unless it succeeds, but for a cache's unused rows."""
-        slots = slots + self._own
+        """If the device fails, the caller's arrays are unchanged, except a cache's unused rows."""
+        slots = slots + self._own_arrays
         start, uploaded = time.perf_counter_ns(), device.memory.uploaded_bytes
-        rows_at = [_read_integer(slots, *a.position) * a.row_bytes for a in self._appends]
-        current = self._update_caches(device.memory, slots, rows_at)
+        append_offsets = [_read_int64(slots, *a.position) * a.row_bytes for a in self._appends]
+        valid_after_run = self._upload_stale_rows(device.memory, slots, append_offsets)
         for slot, low, size, address in self._inputs:
             ctypes.memmove(address, address_of(slots[slot]) + low, size)
         ns_in = time.perf_counter_ns() - start
@@ -129,9 +150,11 @@ class Recording:
         start = time.perf_counter_ns()
         for slot, low, size, address in self._results:
             ctypes.memmove(address_of(slots[slot]) + low, address, size)
-        for append, at, echo in zip(self._appends, rows_at, self._echoes, strict=True):
-            ctypes.memmove(address_of(slots[append.slot]) + at, echo, append.size)
-        for copy, size in current:
+        for append, offset, rows in zip(
+            self._appends, append_offsets, self._readbacks, strict=True
+        ):
+            ctypes.memmove(address_of(slots[append.slot]) + offset, rows, append.size)
+        for copy, size in valid_after_run:
             copy.valid_bytes = max(copy.valid_bytes, size)
         if not ns:
             return []
@@ -144,37 +167,42 @@ class Recording:
             ("transfer/out", ns_out, bytes_out),
         ]
 
-    def _update_caches(
-        self, memory: Memory, slots: list[Any], rows_at: list[int]
+    def _upload_stale_rows(
+        self, memory: Memory, slots: list[Any], append_offsets: list[int]
     ) -> list[tuple[DeviceCopy, int]]:
-        """Uploads what was appended elsewhere. Returns what will be current after the run."""
-        written: dict[int, tuple[int, int]] = {}
-        for append, at in zip(self._appends, rows_at, strict=True):
-            written[append.slot] = written.get(append.slot, (at,))[0], at + append.size
-        current = []
-        for slot, copy, is_view, needed in self._mirrored:
+        """Uploads the rows that another back end appended to the caches.
+
+        Returns each device copy with the number of its bytes that will be valid after the run.
+        """
+        written: dict[int, tuple[int, int]] = {}  # by slot, the range that this run appends
+        for append, offset in zip(self._appends, append_offsets, strict=True):
+            written[append.slot] = written.get(append.slot, (offset,))[0], offset + append.size
+        valid_after_run = []
+        for slot, copy, is_view, needed in self._copied_caches:
             first, end = written.get(slot, (needed, needed))
             if copy.valid_bytes < first:
                 storage = slots[slot].base if is_view else slots[slot]
-                memory.upload(copy.place, storage, copy.valid_bytes, first)
-            current.append((copy, end))
-        return current
+                memory.upload(copy.view, storage, copy.valid_bytes, first)
+            valid_after_run.append((copy, end))
+        return valid_after_run
 
 
-def _read_integer(slots: list[Any], slot: int, offset: int) -> int:
+def _read_int64(slots: list[Any], slot: int, offset: int) -> int:
     return ctypes.c_int64.from_address(address_of(slots[slot]) + offset).value
 
 
-def _lasting(memory: Memory, array: Array, use: Use) -> Place | None:
-    key = use.low, use.high, use.is_constant
-    return memory.kept_with(array, key, functools.partial(_place, memory, array, use))
+def _resident_view(memory: Memory, array: Array, usage: Usage) -> BufferView | None:
+    """None if the device cannot wrap the array, and the array may change between runs."""
+    key = usage.low, usage.high, usage.is_constant
+    return memory.cached_for(array, key, functools.partial(_wrap_or_upload, memory, array, usage))
 
 
-def _place(memory: Memory, array: Array, use: Use) -> Place | None:
+def _wrap_or_upload(memory: Memory, array: Array, usage: Usage) -> BufferView | None:
     start = time.perf_counter_ns()
-    place = memory.wrap(array, use.low, use.high)
-    if place is None and use.is_constant:
-        place = memory.allocate(use.low, use.high)
-        memory.upload(place, array, use.low, use.high)
-    memory.upload_ns += (time.perf_counter_ns() - start) * use.is_constant
-    return place
+    view = memory.wrap(array, usage.low, usage.high)
+    if usage.is_constant:
+        if view is None:
+            view = memory.allocate(usage.low, usage.high)
+            memory.upload(view, array, usage.low, usage.high)
+        memory.upload_ns += time.perf_counter_ns() - start
+    return view

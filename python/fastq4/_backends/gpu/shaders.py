@@ -1,58 +1,61 @@
-"""Each back end's kernels, compiled on first use, and the shape of their workgroups."""
+"""Compiles each back end's kernels on first use, and chooses their workgroup sizes."""
 
 import abc
 import time
 from typing import Any, ClassVar, NamedTuple
 
 from ..._core.formats import BY_CODE
-from .facts import Facts, Unusable
+from .properties import DeviceProperties, Unusable
 
-# Of these kernels, a team of threads takes each item. A "_tiled" one has a workgroup for each, and
-# the others a thread.
-_TEAM_KERNELS = ("matvec", "matvec_batch", "attention", "rms_norm")
-_GROUP_THREADS, _TILE_THREADS = 256, 128
+# In these kernels, a simdgroup (Metal) or a workgroup (Vulkan) computes one work item. A kernel
+# whose name ends in "_tiled" always has a workgroup for each item, and the rest have one thread.
+_COOPERATIVE_KERNELS = ("matvec", "matvec_batch", "attention", "rms_norm")
+_WORKGROUP_SIZE, _TILE_THREADS = 256, 128
 
 
 class Variant(NamedTuple):
-    """What a kernel is specialized for, in the order of the Vulkan shaders' constants."""
+    """What a kernel is specialized for: macros in Metal, specialization constants in Vulkan."""
 
-    format: int = 0
+    format: int = 0  # the weight format's code
     alignment: int = 0  # of every block of weights; 0 if the kernel reads none
-    is_wide: bool = False  # whether four activations, keys or values can be loaded at once
+    loads_vec4: bool = False  # whether four activations, keys or values can be loaded at once
     dim: int = 0  # the head size, rounded up to a multiple of 32
-    is_half: bool = False
+    is_half: bool = False  # whether the keys and values are float16
 
 
-PLAIN = Variant()
+NO_VARIANT = Variant()
 
 
 class Pipeline(NamedTuple):
     handle: Any
-    group_threads: int
-    item_threads: int
+    workgroup_size: int
+    threads_per_item: int
 
 
 class Shaders(abc.ABC):
-    offset_type: ClassVar[str]  # for `struct`
-    most_tiled_dim: ClassVar[int]
+    """The pipelines of one device, cached by kernel name and variant."""
 
-    def __init__(self, native: Any, device: Any, facts: Facts) -> None:
-        self._native, self._device, self._facts = native, device, facts
+    offset_type: ClassVar[str]  # the `struct` code of the kernels' signed byte offsets
+    max_tiled_dim: ClassVar[int]  # the largest head size that `attention_tiled` takes
+
+    def __init__(self, native: Any, device: Any, properties: DeviceProperties) -> None:
+        self._native, self._device, self._properties = native, device, properties
         self._pipelines: dict[tuple[str, Variant], Pipeline | None] = {}
         self.libraries: dict[tuple[str, str], Any] = {}
         self.compile_seconds = 0.0
 
-    def pipeline(self, kernel: str, variant: Variant = PLAIN) -> Pipeline:
-        found = self.if_possible(kernel, variant)
-        assert found, "only a tiled kernel can be beyond a device"
+    def pipeline(self, kernel: str, variant: Variant = NO_VARIANT) -> Pipeline:
+        found = self.tiled_pipeline(kernel, variant)
+        assert found, "only a tiled kernel can be unsupported"
         return found
 
-    def if_possible(self, kernel: str, variant: Variant) -> Pipeline | None:
-        key = kernel, self._essential(variant)
+    def tiled_pipeline(self, kernel: str, variant: Variant) -> Pipeline | None:
+        """Like `pipeline`, but None if the device lacks the threads or instructions for tiles."""
+        key = kernel, self._relevant_fields(variant)
         if key not in self._pipelines:
             start = time.perf_counter()
             try:
-                self._pipelines[key] = self._make(*key)
+                self._pipelines[key] = self._create(*key)
             except RuntimeError as error:
                 remedy = "update the system, and report this message if it persists"
                 raise Unusable(f"{kernel}: {error}", remedy) from None
@@ -61,12 +64,13 @@ class Shaders(abc.ABC):
 
     @abc.abstractmethod
     def attention_rows(self, pipeline: Pipeline, dim: int) -> int:
-        """The queries that a team of the attention kernel takes."""
+        """The number of query rows in one work item of the split attention kernel."""
 
     @abc.abstractmethod
-    def _make(self, kernel: str, variant: Variant) -> Pipeline | None: ...
+    def _create(self, kernel: str, variant: Variant) -> Pipeline | None: ...
 
-    def _essential(self, variant: Variant) -> Variant:
+    def _relevant_fields(self, variant: Variant) -> Variant:
+        """Clears the fields that the back end ignores, so that they cause no extra compiles."""
         return variant
 
     def _library(self, module: str, defines: str = "") -> Any:
@@ -76,36 +80,44 @@ class Shaders(abc.ABC):
 
 
 class MetalShaders(Shaders):
-    """Source, with macros. A team is a SIMD group, or one thread where that is not to be had."""
+    """Compiles Metal source. Without 32-wide simdgroups, one thread does a simdgroup's work."""
 
-    offset_type, most_tiled_dim = "q", 128
-    _LANES, _TEAMS_IN_GROUP = 32, 2
+    offset_type, max_tiled_dim = "q", 128
+    _LANES, _SIMDGROUPS_PER_THREADGROUP = 32, 2
 
     def attention_rows(self, pipeline: Pipeline, dim: int) -> int:
-        return 1 if pipeline.item_threads == 1 else 2 if dim > 256 else 4
+        return 1 if pipeline.threads_per_item == 1 else 2 if dim > 256 else 4
 
-    def _essential(self, variant: Variant) -> Variant:
+    def _relevant_fields(self, variant: Variant) -> Variant:
         return Variant(variant.format, min(variant.alignment, 4), dim=variant.dim)
 
-    def _make(self, kernel: str, variant: Variant) -> Pipeline | None:
-        lanes, most_threads = self._LANES, 0
-        if self._facts.has_simd_groups:
-            handle, most_threads, width = self._compile(kernel, variant, lanes)
-            most_threads *= width == lanes
+    def _create(self, kernel: str, variant: Variant) -> Pipeline | None:
+        lanes, max_threads = self._LANES, 0
+        if self._properties.has_simd_groups:
+            handle, max_threads, width = self._compile(kernel, variant, lanes)
+            if width != lanes:
+                max_threads = 0
         if kernel.endswith("_tiled"):
-            fits = most_threads >= _TILE_THREADS
+            fits = max_threads >= _TILE_THREADS
             return Pipeline(handle, _TILE_THREADS, _TILE_THREADS) if fits else None
-        if most_threads < lanes:
-            handle, most_threads, _ = self._compile(kernel, variant, 1)
-        elif kernel in _TEAM_KERNELS:
-            return Pipeline(handle, min(self._TEAMS_IN_GROUP, most_threads // lanes) * lanes, lanes)
-        return Pipeline(handle, min(_GROUP_THREADS, most_threads), 1)
+        if max_threads < lanes:
+            handle, max_threads, _ = self._compile(kernel, variant, 1)
+        elif kernel in _COOPERATIVE_KERNELS:
+            return Pipeline(
+                handle, min(self._SIMDGROUPS_PER_THREADGROUP, max_threads // lanes) * lanes, lanes
+            )
+        return Pipeline(handle, min(_WORKGROUP_SIZE, max_threads), 1)
 
     def _compile(self, kernel: str, variant: Variant, lanes: int) -> tuple[Any, int, int]:
         module, defines = "elementwise", dict[str, object](LANES=lanes)
         if variant.alignment:
-            module = "products"
-            defines |= {"FORMAT": BY_CODE[variant.format].name, "ALIGNMENT": variant.alignment}
+            module, format = "products", BY_CODE[variant.format]
+            defines |= {
+                "FORMAT": format.name,
+                "BLOCK_WEIGHTS": format.block_weights,
+                "BLOCK_BYTES": format.block_bytes,
+                "ALIGNMENT": variant.alignment,
+            }
         elif variant.dim:
             module, defines["DIM"] = "attention", variant.dim
         lines = "".join(f"#define {name} {value}\n" for name, value in defines.items())
@@ -113,9 +125,10 @@ class MetalShaders(Shaders):
 
 
 class VulkanShaders(Shaders):
-    """SPIR-V, with specialization constants. A team is a workgroup, of any subgroup size."""
+    """Specializes the embedded SPIR-V. The kernels work with any subgroup size."""
 
-    offset_type, most_tiled_dim = "i", 256
+    offset_type, max_tiled_dim = "i", 256
+    # The file and the VARIANT constant of each kernel that does not have a file of its own name.
     _SHARED_FILES: ClassVar = {
         "matvec_batch": ("matvec", 1),
         "matvec_tiled": ("tiled_product", 0),
@@ -125,16 +138,28 @@ class VulkanShaders(Shaders):
     def attention_rows(self, pipeline: Pipeline, dim: int) -> int:
         return 4
 
-    def _make(self, kernel: str, variant: Variant) -> Pipeline:
-        module, which = self._SHARED_FILES.get(kernel, (kernel, 0))
-        is_team, is_tiled = kernel in _TEAM_KERNELS, kernel.endswith("_tiled")
-        if is_team and not self._facts.has_simd_groups:
+    def _create(self, kernel: str, variant: Variant) -> Pipeline:
+        module, file_variant = self._SHARED_FILES.get(kernel, (kernel, 0))
+        is_cooperative, is_tiled = kernel in _COOPERATIVE_KERNELS, kernel.endswith("_tiled")
+        if is_cooperative and not self._properties.has_simd_groups:
             module += "_plain"
-        one_subgroup = min(max(self._facts.simd_width, 32), _TILE_THREADS)  # needs no barrier
+        # A workgroup that is exactly one subgroup can sum without a barrier.
+        one_subgroup = min(max(self._properties.simd_width, 32), _TILE_THREADS)
         sizes = {"matvec": one_subgroup, "matvec_batch": one_subgroup, "attention": 64}
-        wanted = _TILE_THREADS if is_tiled else sizes.get(kernel, _GROUP_THREADS)
-        constants = [wanted, *variant._replace(dim=variant.dim or 32), which]
+        wanted = _TILE_THREADS if is_tiled else sizes.get(kernel, _WORKGROUP_SIZE)
+        format = BY_CODE[variant.format]
+        constants = [  # in the order of their ids in common.glsl
+            wanted,
+            format.code,
+            format.block_weights,
+            format.block_bytes,
+            variant.alignment,
+            variant.loads_vec4,
+            variant.dim or 32,
+            variant.is_half,
+            file_variant,
+        ]
         handle, threads, _ = self._native.pipeline(
             self._device, self._library(module), "main", constants
         )
-        return Pipeline(handle, threads, threads if is_team or is_tiled else 1)
+        return Pipeline(handle, threads, threads if is_cooperative or is_tiled else 1)

@@ -1,4 +1,4 @@
-"""A matrix as the shaders see it, in chunks of rows that each fit a storage buffer."""
+"""Describes a weight matrix to the shaders, split into chunks of rows that each fit one binding."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,14 +7,14 @@ import numpy as np
 
 from ..._core.formats import BY_CODE, Scaling
 from ..._core.primitives import F32, Matrix
-from .plan import UNUSED, Plan, Ref, runs
+from .plan import UNUSED, Binding, Plan, split_range
 from .shaders import Variant
 
-MATRIX_FIELDS = "qq10I"
+MATRIX_FIELDS = "qq10I"  # the `struct` format of MatrixFields
 
 
-class Fields(NamedTuple):
-    """The shaders' Matrix."""
+class MatrixFields(NamedTuple):
+    """`struct Matrix` in Metal's rows.metal, and MATRIX in Vulkan's arguments.glsl."""
 
     data_start: int
     row_bytes: int
@@ -25,23 +25,26 @@ class Fields(NamedTuple):
     scale_row_bytes: int
     scale_type: int
     group_log2: int
-    all_rows: int
+    total_rows: int
     first_id: int  # the row or expert ids that this chunk serves
     id_count: int
 
 
 class Chunk(NamedTuple):
+    """The rows of a matrix that one launch reads."""
+
     first_row: int
     format: str
     variant: Variant
-    fields: Fields
-    planes: tuple[Ref, Ref, Ref]  # `nbytes` is that of one row
+    fields: MatrixFields
+    bindings: tuple[Binding, Binding, Binding]  # data, scales, biases; `moved_bytes` is one row's
 
-    def reading(self, rows: int) -> tuple[Ref, ...]:
-        """The operands, with the size of so many rows."""
-        return tuple(ref._replace(nbytes=ref.nbytes * rows) for ref in self.planes)
+    def operands(self, rows: int) -> tuple[Binding, ...]:
+        """The three bindings, for a launch that reads `rows` rows."""
+        return tuple(b._replace(moved_bytes=b.moved_bytes * rows) for b in self.bindings)
 
-    def from_row(self, row: int) -> Fields:
+    def from_row(self, row: int) -> MatrixFields:
+        """The fields for a launch that starts at the chunk's row `row`."""
         f = self.fields
         return f._replace(
             data_start=f.data_start + row * f.row_bytes,
@@ -51,13 +54,15 @@ class Chunk(NamedTuple):
 
 
 def row_chunks(plan: Plan, w: Matrix) -> list[Chunk]:
-    return [_chunk(plan, w, first, rows, 0, (first, rows)) for first, rows in _row_runs(plan, w)]
+    return [_chunk(plan, w, first, rows, 0, (first, rows)) for first, rows in _row_ranges(plan, w)]
 
 
 def expert_chunks(plan: Plan, w: Matrix, experts: int, step: int) -> list[Chunk]:
-    """Whole experts if one fits, and otherwise each one's rows in turn."""
-    row_runs, room = _row_runs(plan, w), _room(plan, w) - (w.rows - 1) * abs(w.row_bytes)
-    together = 1 if len(row_runs) > 1 else 1 + room // max(abs(step * w.row_bytes), 1)
+    """A chunk holds as many whole experts as fit, or else some of the rows of one expert."""
+    row_ranges, experts_per_chunk = _row_ranges(plan, w), 1
+    if len(row_ranges) == 1:
+        spare_bytes = _max_row_offset(plan, w) - (w.rows - 1) * abs(w.row_bytes)
+        experts_per_chunk += spare_bytes // max(abs(step * w.row_bytes), 1)
     return [
         _chunk(
             plan,
@@ -67,50 +72,55 @@ def expert_chunks(plan: Plan, w: Matrix, experts: int, step: int) -> list[Chunk]
             (count - 1) * step,
             (expert, count),
         )
-        for expert, count in runs(experts, together)
-        for first, rows in row_runs
+        for expert, count in split_range(experts, experts_per_chunk)
+        for first, rows in row_ranges
     ]
 
 
-def _room(plan: Plan, w: Matrix) -> int:
-    """How far the last row of a chunk may be from its first."""
-    return plan.operand_bytes - BY_CODE[w.format].row_bytes(w.cols)
+def _max_row_offset(plan: Plan, w: Matrix) -> int:
+    """The most bytes from the start of a chunk's first row to the start of its last."""
+    return plan.max_binding_bytes - BY_CODE[w.format].row_bytes(w.cols)
 
 
-def _row_runs(plan: Plan, w: Matrix) -> list[tuple[int, int]]:
-    return runs(w.rows, 1 + _room(plan, w) // max(abs(w.row_bytes), 1))
+def _row_ranges(plan: Plan, w: Matrix) -> list[tuple[int, int]]:
+    return split_range(w.rows, 1 + _max_row_offset(plan, w) // max(abs(w.row_bytes), 1))
 
 
 def _chunk(
     plan: Plan, w: Matrix, first: int, rows: int, last_expert_row: int, ids: tuple[int, int]
 ) -> Chunk:
-    format, top = BY_CODE[w.format], w.first_row + first
+    """Rows `first` to `first + rows` of each expert up to the one at `last_expert_row`."""
+    format, top_row = BY_CODE[w.format], w.first_row + first
     if w.packed:
-        plan.note_packed(w)
+        plan.request_unpacking(w)
     is_tensor = w.data.dtype == np.uint8  # a plain array may change between calls
 
-    def plane(array: Any, stride: int, size: int) -> Ref:
-        starts = [(top + e + r) * stride for e in (0, last_expert_row) for r in (0, rows - 1)]
+    def bind_rows(array: Any, stride: int, size: int) -> Binding:
+        starts = [(top_row + e + r) * stride for e in (0, last_expert_row) for r in (0, rows - 1)]
         extent = (min(starts), max(starts) + size) if rows and size else (0, 0)
-        ref = plan.refer(array, extent, in_place=True, constant=is_tensor)
-        return ref._replace(start=ref.start + top * stride, nbytes=size) if ref.span else ref
+        binding = plan.bind(array, extent, in_place=True, constant=is_tensor)
+        if not binding.size:
+            return binding
+        return binding._replace(start=binding.start + top_row * stride, moved_bytes=size)
 
-    data = plane(w.data, w.row_bytes, format.row_bytes(w.cols))
+    data = bind_rows(w.data, w.row_bytes, format.row_bytes(w.cols))
     scales = biases = UNUSED
     scale_size, scale_row_bytes = 4 if w.scale_type == F32 else 2, 0
     if format.scaling is Scaling.GROUP:
         scale_row_bytes = w.cols // w.group_size * scale_size
-        scales, biases = (plane(a, scale_row_bytes, scale_row_bytes) for a in (w.scales, w.biases))
+        scales, biases = (
+            bind_rows(a, scale_row_bytes, scale_row_bytes) for a in (w.scales, w.biases)
+        )
     elif format.scaling is Scaling.TENSOR:
-        scales = plan.refer(w.scales)._replace(nbytes=0)
+        scales = plan.bind(w.scales)._replace(moved_bytes=0)
 
     block_bytes = 0 if format.scaling is Scaling.NONE else format.block_bytes
     alignment = math.gcd(plan.alignment(data), w.row_bytes, block_bytes)
-    # Arrays of 2-byte scales need no more than that, whatever the codes have.
+    # Separate scales limit the alignment only if they are not aligned to their own size.
     scale_start = math.gcd(scales.start, biases.start)
     if scale_start % scale_size:
         alignment = math.gcd(alignment, scale_start)
     group_log2 = max(w.group_size, 1).bit_length() - 1
     scaling = scales.start, biases.start, scale_row_bytes, w.scale_type, group_log2
-    fields = Fields(data.start, w.row_bytes, rows, w.cols, *scaling, w.rows, *ids)
+    fields = MatrixFields(data.start, w.row_bytes, rows, w.cols, *scaling, w.rows, *ids)
     return Chunk(first, format.name, Variant(w.format, alignment), fields, (data, scales, biases))

@@ -1,10 +1,10 @@
-"""What a GPU has, and why one cannot be used."""
+"""A GPU's properties, and the exception for a GPU that cannot be used."""
 
 from dataclasses import dataclass
 
 
 class Unusable(Exception):
-    """Why a back end cannot run, and what the user can do about it."""
+    """A GPU back end cannot run. It holds the reason, and what the user can do about it."""
 
     def __init__(self, reason: str, remedy: str) -> None:
         super().__init__(reason, remedy)
@@ -12,8 +12,8 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True)
-class Facts:
-    """See fq_gpu_facts in csrc/runtime/gpu.h."""
+class DeviceProperties:
+    """fq_gpu_properties in csrc/runtime/gpu.h. The names are keys of `gpu-check --json`."""
 
     name: str
     architecture: str

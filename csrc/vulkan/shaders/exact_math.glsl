@@ -1,6 +1,8 @@
-// Arithmetic that Vulkan does not promise: its fma need not be fused, nor its division rounded.
+// Exact products and accurate division. Vulkan guarantees neither that fma() is fused nor that
+// division is correctly rounded, so these use only multiplications and additions for the low bits.
 
-// Four floats that add up to x * y exactly: the products of halves of 12 bits.
+// Four floats whose sum is exactly x * y. Each factor is split into two parts of 12 bits, so none
+// of the four partial products is rounded.
 vec4 product_parts(float x, float y) {
   const vec2 high = uintBitsToFloat(floatBitsToUint(vec2(x, y)) & 0xfffff000u);
   precise const vec2 low = vec2(x, y) - high;
@@ -17,7 +19,7 @@ float remainder_of(float x, float y, float quotient) {
 
 bool is_finite(float x) { return (floatBitsToUint(x) & 0x7f800000u) != 0x7f800000u; }
 
-// x / y, corrected by its remainder.
+// x / y, refined by one Newton step.
 float divide(float x, float y) {
   precise const float rough = x / y, fine = rough + remainder_of(x, y, rough) / y;
   return is_finite(fine) ? fine : rough;
