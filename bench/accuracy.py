@@ -1,9 +1,10 @@
-"""How far a quantized model's predictions are from the float model's, beside llama.cpp's.
+"""Measures how far a quantized model's predictions are from the float model's.
 
 usage: python bench/accuracy.py FOLDER MODEL... [--text FILE]
 
 FOLDER holds the float model, which transformers runs in float32. Each MODEL is a GGUF file, a
-folder, or the name of a format in which to load FOLDER.
+folder, or the name of a format in which to load FOLDER. llama.cpp also runs each GGUF file, if
+llama-cpp-python is installed.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import fastq4
 from fastq4 import llm
 
 Logits = NDArray[np.floating[Any]]
-Runner = Callable[[list[int]], Logits]
+Runner = Callable[[list[int]], Logits]  # from tokens to the logits at every position
 
 
 def log_softmax(logits: Logits) -> Logits:
@@ -30,7 +31,7 @@ def log_softmax(logits: Logits) -> Logits:
 
 
 def divergences(reference: Logits, logits: Logits) -> Logits:
-    """KL(reference || model) at each position, in nats."""
+    """The KL divergence KL(reference || model) at each position, in nats."""
     expected = log_softmax(reference)
     return (np.exp(expected) * (expected - log_softmax(logits))).sum(axis=-1)
 
@@ -72,7 +73,8 @@ def llama_cpp_runner(path: str, length: int) -> Runner:
     return run
 
 
-def contestants(folder: str, model: str, length: int) -> Iterator[tuple[str, Runner]]:
+def runners(folder: str, model: str, length: int) -> Iterator[tuple[str, Runner]]:
+    """Yields each engine that can run `model`, with its name."""
     source, format = (folder, model) if model in fastq4.formats() else (model, None)
     yield "fastq4", fastq4_runner(source, format=format, context=length)
     if model.endswith(".gguf"):
@@ -83,11 +85,11 @@ def contestants(folder: str, model: str, length: int) -> Iterator[tuple[str, Run
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", help="the float model")
+    parser.add_argument("folder", help="the Hugging Face folder of the float model")
     parser.add_argument("models", nargs="+", help="GGUF files, folders or format names")
-    parser.add_argument("--text", type=Path, help="default: the topics of Python's own help")
-    parser.add_argument("--passages", type=int, default=8, help="spread evenly over the text")
-    parser.add_argument("--length", type=int, default=512, help="the tokens in a passage")
+    parser.add_argument("--text", type=Path, help="the text to predict (default: Python's help)")
+    parser.add_argument("--passages", type=int, default=8, help="how many to take from the text")
+    parser.add_argument("--length", type=int, default=512, help="the tokens in each passage")
     arguments = parser.parse_args()
 
     length, count = arguments.length, arguments.passages
@@ -97,14 +99,14 @@ def main() -> None:
     tokens = tokenizer.encode(text, add_special_tokens=False).ids
     start = tokenizer.encode("").ids
     if min(length, count) < 1 or len(tokens) < count * length:
-        parser.error(f"the text has {len(tokens)} tokens, which are not {count} times {length}")
+        parser.error(f"cannot take {count} passages of {length} tokens from {len(tokens)} tokens")
     step = len(tokens) // count
     passages = [(start + tokens[index * step :])[:length] for index in range(count)]
     references = list(map(float_runner(arguments.folder), passages))
 
     print(f"{'model':16} {'run by':16} {'mean KL':>8} {'99% KL':>8} {'same top token':>15}")
     for model in arguments.models:
-        for name, run in contestants(arguments.folder, model, length):
+        for name, run in runners(arguments.folder, model, length):
             distances, agreements = [], []
             for reference, logits in zip(references, map(run, passages), strict=True):
                 distances.append(divergences(reference, logits))
@@ -114,6 +116,10 @@ def main() -> None:
                 f"{np.quantile(distances, 0.99):8.3f} {np.mean(agreements):15.1%}",
                 flush=True,
             )
+    print(
+        f"\nEach row compares {count * length} predictions with the float model's. KL is the "
+        "divergence in nats,\nand lower is better; 99% KL is its 99th percentile."
+    )
 
 
 if __name__ == "__main__":

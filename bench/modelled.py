@@ -1,7 +1,8 @@
-"""Models the Q4_0 batch tile of each instruction set with llvm-mca, on CPUs that need not be here.
+"""Estimates the speed of the Q4_0 batch kernel on other CPUs, with llvm-mca's models of them.
 
-It compiles the kernels with Clang, takes the tile's inner loop, and compares its cycles with those
-of its dot-product instructions alone. Needs clang-19, llvm-19 and libc6-dev-arm64-cross.
+For each instruction set, it compiles the kernel, takes the tile's inner loop, and compares its
+modelled cycles with those of a loop of nothing but dot-product instructions. Nothing is timed.
+It needs the Debian packages clang-19, llvm-19 and libc6-dev-arm64-cross.
 """
 
 import argparse
@@ -19,9 +20,9 @@ _VECTOR_ON_STACK = r"%rsp.*%[xyz]mm|%[xyz]mm.*%rsp|\bq\d.*\[(sp|x29)"
 class Target(NamedTuple):
     triple: str
     flags: str
-    mnemonic: str
-    alone: str  # the instruction, adding into register {}
-    multiply_adds: int  # in each
+    mnemonic: str  # a pattern that matches the dot-product instruction
+    instruction: str  # that instruction in full, with {} for the number of its accumulator
+    multiply_adds: int  # in one instruction
     cpus: tuple[str, ...]
 
 
@@ -57,7 +58,7 @@ def _run(command: str, text: str = "") -> str:
 
 
 def _inner_loops(assembly: str) -> Iterator[list[str]]:
-    """Those of the tiled kernel: runs of instructions from a label to a jump back to it."""
+    """Yields the tiled kernel's inner loops: the instructions from a label to a jump back to it."""
     function = re.search(r"^multiply_tiled:.*?\.size", assembly, re.DOTALL | re.MULTILINE)
     assert function is not None
     for label, body in re.findall(r"^(\.L\w+):.*\n((?:(?!\.L).*\n)*)", function[0], re.MULTILINE):
@@ -76,7 +77,7 @@ def _cycles(target: Target, cpu: str, lines: list[str]) -> float:
 
 
 def _tile_loop(isa: str, target: Target, uses_gcc: bool) -> tuple[int, list[str]]:
-    """The loop with the most dot products, and how many it has."""
+    """Finds the loop with the most dot products, and returns their number and its instructions."""
     compiler = f"clang-19 --target={target.triple}"
     if uses_gcc:
         compiler = f"{target.triple}-gcc -fno-schedule-insns"
@@ -93,15 +94,15 @@ def _count(pattern: str, lines: list[str]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gcc", action="store_true", help="compile with GCC instead")
+    parser.add_argument("--gcc", action="store_true", help="compile with GCC instead of Clang")
     uses_gcc = parser.parse_args().gcc
     print("isa         model            vector spills  multiply-adds a cycle  of peak")
     for isa, target in TARGETS.items():
         dots, loop = _tile_loop(isa, target, uses_gcc)
         spills = _count(_VECTOR_ON_STACK, loop)
-        alone = [target.alone.format(register) for register in range(14)]
+        bare = [target.instruction.format(register) for register in range(14)]
         for cpu in target.cpus:
-            rate, peak = dots / _cycles(target, cpu, loop), len(alone) / _cycles(target, cpu, alone)
+            rate, peak = dots / _cycles(target, cpu, loop), len(bare) / _cycles(target, cpu, bare)
             speed = rate * target.multiply_adds
             print(f"{isa:11} {cpu:15} {spills:14} {speed:22.1f} {rate / peak:8.0%}")
 

@@ -1,16 +1,4 @@
-"""fastq4's benchmarks. Every result is checked against the float64 reference before it is timed.
-
-suites:
-  main        each operation at hidden size 2560, beside NumPy and the memory limit (the default)
-  ops         every operation over formats, layouts and activation types
-  peers       beside ggml, ONNX Runtime and PyTorch, or on Metal MLX, where they are installed
-  formats     each of ggml's formats beside ggml, for 1 and 128 vectors
-  fusion      fused steps against their parts
-  strategies  each register tiling at each thread count, on a BitNet b1.58 2B prompt
-  threads     16 threads, or --threads, against one for each core
-  gpu         the Q4_0 matvec on a GPU, beside the device's bandwidth and PyTorch's float16
-  model       a whole model's prompt and generation speed, beside llama.cpp where installed
-"""
+"""Runs one benchmark suite on the installed fastq4, and ends with a summary of what it found."""
 
 import argparse
 import importlib.util
@@ -21,42 +9,60 @@ if importlib.util.find_spec("fastq4") is None:
     raise SystemExit("fastq4 is not installed; run `pip install .` in the repository first")
 
 import fastq4
-import suites
-from plan import Plan
-from report import Report
+from harness import plot
+from harness.report import Report
+from harness.request import Request
+from suites import SUITES
+
+_OUTPUT_SUFFIXES = {"json": "json", "csv": "csv", "plot": "png"}
 
 
-def thread_counts(text: str) -> list[int]:
+def parse_counts(text: str) -> list[int]:
     parts = text.split(",")
     if not all(part.strip().isdecimal() and 1 <= int(part) <= 1024 for part in parts):
-        raise argparse.ArgumentTypeError(f"expected counts such as 1,2,4, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"expected counts from 1 to 1024, such as 1,2,4, not {text!r}"
+        )
     return [int(part) for part in parts]
 
 
-def parse_arguments() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
+    suite_list = "".join(f"\n  {name:12}{suite.description}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=f"{__doc__}\nEach result is checked before it is timed.\n\nsuites:{suite_list}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("suite", nargs="?", default="main", choices=suites.SUITES)
-    parser.add_argument("model", nargs="?", help="for model: a GGUF file, a folder or a hub name")
-    parser.add_argument(
-        "--model", dest="named_model", metavar="MODEL", help="also for strategies and peers"
+    add = parser.add_argument
+    add("suite", nargs="?", default="main", choices=SUITES, metavar="SUITE", help="default: main")
+    takers = ", ".join(name for name, suite in SUITES.items() if suite.takes_model)
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help=f"a GGUF file, a folder or a Hugging Face name (for the suites {takers})",
     )
-    parser.add_argument("--threads", type=thread_counts, metavar="N[,N...]", help="thread counts")
-    parser.add_argument(
-        "--backend", choices=[*fastq4.info()["backends"], "auto"], help="run on this one only"
-    )
-    parser.add_argument("--filter", default="", metavar="TEXT", help="only rows with all its words")
-    for flag, suffix in (("json", "json"), ("csv", "csv"), ("plot", "png")):
-        parser.add_argument(
-            f"--{flag}", nargs="?", const="", metavar="FILE", help=f"write FILE (SUITE.{suffix})"
-        )
+    add("--model", dest="named_model", metavar="MODEL", help="another way to give MODEL")
+    add("--threads", type=parse_counts, metavar="N[,N...]", help="run at each thread count")
+    add("--vectors", type=parse_counts, metavar="N[,N...]", help="batch sizes for formats (1,128)")
+    add("--backend", choices=[*fastq4.info()["backends"], "auto"], help="use only this back end")
+    add("--filter", default="", metavar="TEXT", help="run only the rows that have all these words")
+    for flag, suffix in _OUTPUT_SUFFIXES.items():
+        what = "draw a chart in" if flag == "plot" else "save the rows to"
+        help = f"{what} FILE (default: SUITE.{suffix})"
+        add(f"--{flag}", nargs="?", const="", metavar="FILE", help=help)
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser()
     arguments = parser.parse_intermixed_args()
     arguments.model = arguments.model or arguments.named_model
-    if arguments.model and arguments.suite not in ("model", "strategies", "peers"):
+    if arguments.model and not SUITES[arguments.suite].takes_model:
         parser.error(f"the {arguments.suite} suite takes no model")
+    if arguments.vectors and arguments.suite != "formats":
+        parser.error("only the formats suite takes --vectors")
 
-    for flag, suffix in (("json", "json"), ("csv", "csv"), ("plot", "png")):
+    for flag, suffix in _OUTPUT_SUFFIXES.items():
         name = getattr(arguments, flag)
         if name is not None:
             path = Path(name or f"{arguments.suite}.{suffix}")
@@ -68,34 +74,51 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def choose_backends(named: str | None) -> tuple[list[str], list[str]]:
+    """Returns the back ends to run on, and notes about the others.
+
+    A GPU that is really a software driver is used only if `--backend` names it.
+    """
+    usable, notes = [], []
+    for name, about in fastq4.info()["backends"].items():
+        if about["available"] and about.get("is_hardware", True):
+            usable.append(name)
+        elif name != named:
+            notes.append(f"{name} is left out: {about['reason']}.")
+        elif about["available"]:
+            notes.append(f"{about['reason']}: these times say nothing about a GPU.")
+        else:
+            raise SystemExit(f"cannot run on {name}: {about['reason']}")
+    return [named] if named else usable, notes
+
+
 def main() -> int:
     arguments = parse_arguments()
-    suite = suites.SUITES[arguments.suite]
-    known = fastq4.info()["backends"]
-    missing = {name: about["reason"] for name, about in known.items() if not about["available"]}
-    if arguments.backend in missing:
-        raise SystemExit(f"cannot run on {arguments.backend}: {missing[arguments.backend]}")
-    software = {
-        name: about["reason"] for name, about in known.items() if not about.get("is_hardware", True)
-    }
-    missing |= {name: reason for name, reason in software.items() if name != arguments.backend}
-    backends = [arguments.backend] if arguments.backend else [b for b in known if b not in missing]
-    threads = arguments.threads or suite.threads or [fastq4.info()["threads"]]
+    suite = SUITES[arguments.suite]
+    backends, notes = choose_backends(arguments.backend)
+    threads = arguments.threads or suite.default_threads or [fastq4.info()["threads"]]
 
-    report = Report(arguments.suite, suite.chart, arguments.json, arguments.csv, arguments.plot)
-    for name, reason in missing.items():
-        report.note(f"{name} is left out: {reason}.")
-    if arguments.backend in software:
-        report.note(f"{software[arguments.backend]}: these times say nothing about a GPU.")
+    report = Report(arguments.suite, arguments.json, arguments.csv)
+    for note in notes:
+        report.note(note)
+    request = Request(
+        report, backends, threads, arguments.filter, arguments.model, arguments.vectors
+    )
     try:
-        suite.run(Plan(report, backends, threads, arguments.filter, arguments.model))
+        suite.run(request)
+        complete = True
     except KeyboardInterrupt:
-        report.finish(complete=False)
+        complete = False
+    report.finish(suite.summarize(report.rows) if report.rows else {}, complete=complete)
+    if arguments.plot and report.rows:
+        plot.draw(report.rows, suite.chart, report.machine_line, arguments.plot)
+
+    if not complete:
         return 130
-    report.finish(complete=True)
     if not report.rows:
         print(f"No row matches --filter {arguments.filter!r}.", file=sys.stderr)
-    return 0 if report.rows else 1
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

@@ -15,11 +15,10 @@ class TestBenchmarks:
         """Runs a suite on a few small cases, and returns its rows."""
         monkeypatch.syspath_prepend(ROOT / "bench")
         import run
-        import suites
 
-        monkeypatch.setattr(suites, "cases", lambda suite: self.small_cases())
-        monkeypatch.setattr(suites, "pytorch_rows", lambda plan: None)
-        monkeypatch.setattr("timing.STREAM_BYTES", 1)
+        monkeypatch.setattr("fastq4.testing.cases", lambda suite: self.small_cases())
+        monkeypatch.setattr("suites.peers.add_pytorch_rows", lambda request: None)
+        monkeypatch.setattr("harness.weights.UNCACHED_BYTES", 1)
 
         def rows_of(*arguments):
             report = tmp_path / "rows.json"
@@ -51,9 +50,9 @@ class TestBenchmarks:
 
     def test_the_gpu_suite(self, gpu, bench, monkeypatch):
         torch = pytest.importorskip("torch")
-        for name, value in {"ROWS": 64, "COLS": 256, "STREAM_BYTES": 50_000}.items():
-            monkeypatch.setattr(f"gpu.{name}", value)
-        monkeypatch.setattr("gpu._torch_device", lambda: (torch, "cpu", lambda: None))
+        for name, value in {"ROWS": 64, "COLS": 256, "SUBMISSION_BYTES": 50_000}.items():
+            monkeypatch.setattr(f"suites.gpu.{name}", value)
+        monkeypatch.setattr("suites.gpu._torch_device", lambda: (torch, "cpu", lambda: None))
         rows = {row["case"]: row for row in bench("gpu", "--backend", gpu)}
         ours, theirs = rows["q4_0 matvec"], rows["PyTorch float16 matvec"]
         assert ours["vs PyTorch"] == pytest.approx(theirs["us"] / ours["us"])

@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import fastq4
 from fastq4 import _fastq4
 from fastq4._core import settings as _settings
+from fastq4.testing._case import BoundCall
 from support import ROOT
 from support.tiny_models import tiny
 
@@ -47,12 +49,15 @@ def test_each_suite_writes_its_files(suite, words, count, tmp_path):
     assert f"{FOREIGN} is left out" in printed
     report = json.loads((tmp_path / f"{suite}.json").read_text())
     assert report["complete"] and report["machine"]["cpu"]
+    assert "\nSummary\n  Measured " in printed and "Measured" in report["summary"]
     if suite == "peers":
         assert (len(report["rows"]) == 1) == ("PyTorch SDPA is left out" in printed)
     else:
         assert len(report["rows"]) == count
     lines = list(csv.reader((tmp_path / "a.csv").read_text().splitlines()))
     assert len(lines) == 1 + len(report["rows"])
+    if suite == "main":
+        assert "python bench/run.py formats" in report["summary"]["llama.cpp"]
     if suite == "strategies":
         assert lines[0][:3] == ["Strategy", "Threads", "Throughput"]
         assert lines[1][:2] == ["auto", "3"] and float(lines[1][2]) > 0
@@ -62,9 +67,18 @@ def test_each_suite_writes_its_files(suite, words, count, tmp_path):
 @pytest.mark.llama_cpp
 def test_the_formats_suite(tmp_path):
     pytest.importorskip("llama_cpp")
-    run([*BENCH, "formats", "--filter", "q5_ 128", "--json"], tmp_path)
-    rows = json.loads((tmp_path / "formats.json").read_text())["rows"]
-    assert [row["weights"] for row in rows] == ["q5_0", "q5_1", "q5_k"]
+    run([*BENCH, "formats", "--filter", "q5_0 17", "--vectors", "1,17", "--json"], tmp_path)
+    [row] = json.loads((tmp_path / "formats.json").read_text())["rows"]
+    assert (row["weights"], row["vectors"]) == ("q5_0", 17)
+    assert row["packed speed-up"] == pytest.approx(row["ggml ms"] / row["packed ms"])
+
+
+@pytest.mark.llama_cpp
+def test_the_encoders_suite(tmp_path):
+    pytest.importorskip("llama_cpp")
+    run([*BENCH, "encoders", "--filter", "q4_0", "--json"], tmp_path)
+    [row] = json.loads((tmp_path / "encoders.json").read_text())["rows"]
+    assert row["error / ggml's"] == 1 and 0.05 < row["error"] < 0.12  # Both write the same bytes.
 
 
 def test_the_suites_that_take_a_model(tmp_path):
@@ -112,6 +126,7 @@ def test_bad_benchmark_flags(tmp_path):
     assert "needs a hardware GPU" in run([*BENCH, "gpu", "--backend", "cpu"], tmp_path, 1)
     assert "No row matches" in run([*BENCH, "--filter", "nothing"], tmp_path, 1)
     assert "such as 1,2,4" in run([*BENCH, "--threads", "0"], tmp_path, 2)
+    assert "only the formats suite" in run([*BENCH, "--vectors", "4"], tmp_path, 2)
     assert "cannot write" in run([*BENCH, "--csv", "no/folder.csv"], tmp_path, 2)
 
 
@@ -119,6 +134,61 @@ def test_bad_benchmark_flags(tmp_path):
 def test_the_memory_limit_reads_every_line(streams, rng):
     data = rng.integers(256, size=3_000_001, dtype=np.uint8)
     assert _fastq4.read_memory(data, streams, 1024, _settings.current()) == data[::64].sum()
+
+
+class TestLimits:
+    """The arithmetic from times to limits and to the summary, with made-up times."""
+
+    @pytest.fixture(autouse=True)
+    def bench_on_path(self, monkeypatch):
+        monkeypatch.syspath_prepend(ROOT / "bench")
+
+    def test_the_memory_probe_reads_the_kernels_own_buffers(self, normal, monkeypatch):
+        from harness.limits import Probes
+
+        calls = [
+            BoundCall(fastq4.q4_matvec, fastq4.quantize(normal(32, 64)), normal(64))
+            for _ in range(3)
+        ]
+        probes, read = Probes(threads=1), set()
+        probes.add_memory(calls)
+        monkeypatch.setattr(
+            _fastq4, "read_memory", lambda data, *_: read.add((data.ctypes.data, data.nbytes))
+        )
+        next(iter(probes.workloads.values())).run()
+        assert read == {(call.args[0].data.ctypes.data, 32 * 36) for call in calls}
+
+    def test_the_limit_is_the_slower_of_the_fastest_read_and_the_peak(self, normal, monkeypatch):
+        from harness import limits
+        from harness.timing import Timing
+
+        monkeypatch.setattr(limits, "can_measure_int8_peak", lambda: True)
+        monkeypatch.setattr(_fastq4, "multiply_in_registers", lambda *_: 1000)
+        probes = limits.Probes(threads=1)
+        assert probes.limit({}) is None
+        probes.add_memory([BoundCall(fastq4.q4_matvec, fastq4.quantize(normal(1, 32)))] * 4)
+        probes.add_int8(100)
+        times = {name: Timing(8.0 + i, 0) for i, name in enumerate(probes.workloads)}
+        assert probes.limit(times | {"int8": Timing(10, 0)}) == ("memory", 2, 72 / 8 / 1e9)
+        assert probes.limit(times | {"int8": Timing(40, 0)}) == ("int8", 4, 2000 / 40 / 1e9)
+
+    def test_the_summary_names_losses_and_shares_above_the_limit(self):
+        from suites.main import summarize
+
+        row = {"case": "q4_matvec 10240 x 2560", "weights": "q4_0", "threads": 2, "cpu ms": 0.5}
+        row |= {"of limit": 1.06, "limit": "memory", "limit rate": 28.0, "vs NumPy": 0.8}
+        summary = summarize([row | {"fastest backend": "cpu"}])
+        assert all(part in summary["One vector"] for part in ("0.500 ms", "106%", "28.0 GB/s"))
+        assert "slower in: q4_matvec 10240 x 2560, q4_0 (0.80x)" in summary["All rows"]
+        assert "above 100% in 1 row." in summary["All rows"]
+
+
+def test_the_int8_probe_does_every_round_on_any_number_of_threads():
+    def multiply_adds(rounds, threads):
+        with fastq4.options(threads=threads):
+            return _fastq4.multiply_in_registers(rounds, _settings.current())
+
+    assert multiply_adds(10_001, threads=3) == 10_001 * multiply_adds(1, threads=1) > 0
 
 
 def test_example(normal, tmp_path):

@@ -1,6 +1,7 @@
 """Other libraries' kernels, given the same weights and inputs as a case's call.
 
-Each peer returns what to time and its result, or raises ImportError with what to install.
+A peer is a function that returns a workload to time and its result to check. If its library is
+missing, it raises ImportError with the command that installs it.
 """
 
 import functools
@@ -11,16 +12,14 @@ from typing import Any
 import numpy as np
 
 import fastq4
-import ggml
 from fastq4.testing._case import BoundCall
-from timing import Contestant, in_turn
+from harness.timing import PEER_PAUSE, Workload, in_sequence
+from peers import ggml
 
-Peer = Callable[[BoundCall, int, int], tuple[Contestant, Any]]  # (call, copies, threads)
-
-_SPINS_FOR = 0.03
+Peer = Callable[[BoundCall, int, int], tuple[Workload, Any]]  # (call, copies, threads)
 
 
-def _module(name: str, packages: str) -> Any:
+def _import_peer(name: str, packages: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -28,28 +27,28 @@ def _module(name: str, packages: str) -> Any:
 
 
 def _codes_and_scales(w: fastq4.QTensor) -> tuple[Any, Any]:
-    """Q4_0 as (rows, blocks, 32) codes from 0 to 15, and (rows, blocks) scales."""
+    """Splits Q4_0 into codes from 0 to 15, (rows, blocks, 32), and scales, (rows, blocks)."""
     blocks = w.data.reshape(w.shape[0], -1, 18)
     codes = np.concatenate([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], axis=-1)
     return codes, blocks[..., :2].copy().view(np.float16)[..., 0].astype(np.float32)
 
 
-def _ggml(call: BoundCall, copies: int, threads: int, repack: bool) -> tuple[Contestant, Any]:
+def _ggml(call: BoundCall, copies: int, threads: int, repack: bool) -> tuple[Workload, Any]:
     w, x = call.args
     if repack and not ggml.can_repack(w.format):
         raise ImportError("this build of ggml does not repack Q4_0")
     product = ggml.Product(w, x, copies=copies, threads=threads, repack=repack)
-    return Contestant(product.run, copies, _SPINS_FOR), product.result()
+    return Workload(product.run, copies, PEER_PAUSE), product.result()
 
 
-def _onnx_runtime(call: BoundCall, copies: int, threads: int) -> tuple[Contestant, Any]:
-    onnx, runtime = (_module(name, "onnx onnxruntime") for name in ("onnx", "onnxruntime"))
+def _onnx_runtime(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:
+    onnx, runtime = (_import_peer(name, "onnx onnxruntime") for name in ("onnx", "onnxruntime"))
     w, x = call.args
     rows, cols = w.shape
     codes, scales = _codes_and_scales(w)
     nibbles = codes[..., 0::2] | codes[..., 1::2] << 4
-    make, floats = onnx.helper, onnx.TensorProto.FLOAT
-    # accuracy_level 4 is int8 activations
+    helper, floats = onnx.helper, onnx.TensorProto.FLOAT
+    # Accuracy level 4 rounds the activations to int8, as fastq4 does.
     settings = {"K": cols, "N": rows, "bits": 4, "block_size": 32, "accuracy_level": 4}
     nodes, constants, outputs = [], [], []
     for i in range(copies):
@@ -60,62 +59,64 @@ def _onnx_runtime(call: BoundCall, copies: int, threads: int) -> tuple[Contestan
         ]
         inputs = ["x", f"w{i}", f"s{i}"]
         nodes.append(
-            make.make_node("MatMulNBits", inputs, [f"y{i}"], domain="com.microsoft", **settings)
+            helper.make_node("MatMulNBits", inputs, [f"y{i}"], domain="com.microsoft", **settings)
         )
-        outputs.append(make.make_tensor_value_info(f"y{i}", floats, (len(x), rows)))
-    x_info = make.make_tensor_value_info("x", floats, x.shape)
-    graph = make.make_graph(nodes, "products", [x_info], outputs, constants)
-    versions = [make.make_opsetid("", 17), make.make_opsetid("com.microsoft", 1)]
-    model = make.make_model(graph, opset_imports=versions, ir_version=9)
+        outputs.append(helper.make_tensor_value_info(f"y{i}", floats, (len(x), rows)))
+    x_info = helper.make_tensor_value_info("x", floats, x.shape)
+    graph = helper.make_graph(nodes, "products", [x_info], outputs, constants)
+    versions = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=versions, ir_version=9)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
     session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     run = functools.partial(session.run, None, {"x": x})
-    return Contestant(run, copies, 2 * _SPINS_FOR), run()[0]
+    return Workload(run, copies, 2 * PEER_PAUSE), run()[0]
 
 
 def _torch(threads: int) -> Any:
-    torch = _module("torch", "torch")
+    torch = _import_peer("torch", "torch")
     torch.set_num_threads(threads)
     return torch
 
 
-def _torch_int4(call: BoundCall, copies: int, threads: int) -> tuple[Contestant, Any]:
-    """With bfloat16 activations and scales, the only type for which it is vectorized."""
+def _torch_int4(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:
+    """Uses bfloat16 activations and scales, because the kernel is vectorized for no other type."""
     torch, (w, x) = _torch(threads), call.args
     if not hasattr(torch.ops.aten, "_weight_int4pack_mm_for_cpu"):
         raise ImportError("pip install 'torch>=2.6'")
     codes, scales = _codes_and_scales(w)
-    wide = torch.from_numpy(codes.reshape(w.shape).astype(np.int32))
-    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(wide, 2)
-    scaling = torch.from_numpy(np.stack([scales.T, 0 * scales.T], axis=-1)).bfloat16().contiguous()
+    int32_codes = torch.from_numpy(codes.reshape(w.shape).astype(np.int32))
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(int32_codes, 2)
+    scales_and_zeros = (
+        torch.from_numpy(np.stack([scales.T, 0 * scales.T], axis=-1)).bfloat16().contiguous()
+    )
     inputs, product = torch.from_numpy(x).bfloat16(), torch.ops.aten._weight_int4pack_mm_for_cpu
     calls = [
-        functools.partial(product, inputs, packed.clone(), 32, scaling.clone())
+        functools.partial(product, inputs, packed.clone(), 32, scales_and_zeros.clone())
         for _ in range(copies)
     ]
-    return in_turn(calls, _SPINS_FOR), calls[0]().float().numpy()
+    return in_sequence(calls, PEER_PAUSE), calls[0]().float().numpy()
 
 
-def _torch_attention(call: BoundCall, copies: int, threads: int) -> tuple[Contestant, Any]:
-    """In its own layout and in float32, which on a CPU is its fastest whatever our cache holds."""
+def _torch_attention(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:
+    """Uses PyTorch's own layout and float32, its fastest type on a CPU, for any cache dtype."""
     torch = _torch(threads)
     q, k, v = (torch.from_numpy(a).float().transpose(0, 1).contiguous()[None] for a in call.args)
     attend = functools.partial(
         torch.nn.functional.scaled_dot_product_attention, is_causal=q.shape[2] > 1, enable_gqa=True
     )
     calls = [functools.partial(attend, q, k.clone(), v.clone()) for _ in range(copies)]
-    return in_turn(calls, _SPINS_FOR), calls[0]()[0].transpose(0, 1).numpy()
+    return in_sequence(calls, PEER_PAUSE), calls[0]()[0].transpose(0, 1).numpy()
 
 
-def _evaluating(mx: Any, calls: list[Any]) -> Contestant:
-    """MLX is lazy. Each result is waited for, as fastq4's is."""
-    return in_turn([functools.partial(lambda call: mx.eval(call()), call) for call in calls])
+def _mlx_workload(mx: Any, calls: list[Any]) -> Workload:
+    """Waits for each result, as a fastq4 call does. MLX would otherwise compute nothing."""
+    return in_sequence([functools.partial(lambda call: mx.eval(call()), call) for call in calls])
 
 
-def _mlx_product(call: BoundCall, copies: int, threads: int) -> tuple[Contestant, Any]:
-    """Q4_0 is MLX's affine format, in groups of 32 with a bias of -8 scales."""
-    mx, (w, x) = _module("mlx.core", "mlx"), call.args
+def _mlx_product(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:
+    """Q4_0 equals MLX's affine format with groups of 32 and a bias of -8 times the scale."""
+    mx, (w, x) = _import_peer("mlx.core", "mlx"), call.args
     codes, scales = _codes_and_scales(w)
     words = (codes[..., 0::2] | codes[..., 1::2] << 4).reshape(len(w), -1).view(np.uint32)
     arrays = words, scales.astype(np.float16), (-8 * scales).astype(np.float16)
@@ -123,24 +124,24 @@ def _mlx_product(call: BoundCall, copies: int, threads: int) -> tuple[Contestant
         mx.quantized_matmul, mx.array(x.astype(np.float16)), group_size=32, bits=4
     )
     calls = [functools.partial(product, *map(mx.array, arrays)) for _ in range(copies)]
-    return _evaluating(mx, calls), np.array(calls[0]()).astype(np.float32)
+    return _mlx_workload(mx, calls), np.array(calls[0]()).astype(np.float32)
 
 
-def _mlx_attention(call: BoundCall, copies: int, threads: int) -> tuple[Contestant, Any]:
-    mx, dtype = _module("mlx.core", "mlx"), call.args[1].dtype
+def _mlx_attention(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:
+    mx, dtype = _import_peer("mlx.core", "mlx"), call.args[1].dtype
     q, k, v = (np.ascontiguousarray(a.swapaxes(0, 1)[None], dtype) for a in call.args)
     attend = functools.partial(
         mx.fast.scaled_dot_product_attention, mx.array(q), scale=q.shape[-1] ** -0.5, mask="causal"
     )
     calls = [functools.partial(attend, mx.array(k), mx.array(v)) for _ in range(copies)]
-    return _evaluating(mx, calls), np.array(calls[0]())[0].swapaxes(0, 1).astype(np.float32)
+    return _mlx_workload(mx, calls), np.array(calls[0]())[0].swapaxes(0, 1).astype(np.float32)
 
 
 METAL_PEERS: dict[str, dict[str, Peer]] = {
     "q4_matvec": {"MLX": _mlx_product},
     "causal_attention": {"MLX": _mlx_attention},
 }
-PEERS: dict[str, dict[str, Peer]] = {
+CPU_PEERS: dict[str, dict[str, Peer]] = {
     "q4_matvec": {
         "ggml in place": functools.partial(_ggml, repack=False),
         "ggml repacked": functools.partial(_ggml, repack=True),

@@ -1,4 +1,4 @@
-"""llama.cpp as a whole model, through llama-cpp-python."""
+"""Runs a whole model in llama.cpp, through llama-cpp-python."""
 
 import importlib
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from fastq4.llm._architectures import LLAMA, MATRICES
 
 
 class LlamaCpp:
-    """Has the methods of `fastq4.llm.Model` that the benchmarks use."""
+    """A llama.cpp model with the methods of `fastq4.llm.Model` that the benchmarks use."""
 
     def __init__(self, make_file: Callable[[], Path], threads: int) -> None:
         try:
@@ -39,20 +39,26 @@ class LlamaCpp:
 
 
 def _interleave_halves(w: Any, heads: int) -> fastq4.QTensor:
-    """llama.cpp's Llama rotates neighbours, where transformers' rotates the halves of a head."""
+    """Reorders the rows of Q or K for llama.cpp.
+
+    Its RoPE pairs neighbouring rows of a head, where transformers' pairs the head's two halves.
+    """
     rows = w.data.reshape(heads, 2, -1, w.data.shape[-1]).swapaxes(1, 2)
     return fastq4.QTensor.from_buffer(rows.copy(), w.format, w.shape)
 
 
 def as_gguf(source: str, model: llm.Model, folder: Path) -> Path:
-    """The source if it is a file. Otherwise the model's weights, saved with no vocabulary."""
+    """A GGUF file from which llama.cpp can run the same weights.
+
+    That is `source` if it is a file. Otherwise it is written in `folder`, with no vocabulary.
+    """
     if Path(source).is_file():
         return Path(source)
     decoder = model._decoder
     first: Any = decoder.layers[0]
     is_plain = first.rope_factors is None and first.q_bias is None
     if model._architecture != LLAMA.name or not is_plain or first.q.biases is not None:
-        raise ValueError("it needs this model as a GGUF file")
+        raise ValueError("give this model as a GGUF file to compare with it")
 
     tensors: dict[str, Any] = {"token_embd": decoder.embedding, "output_norm": decoder.norm}
     if decoder.head is not decoder.embedding:

@@ -1,13 +1,23 @@
-"""Draws a suite's rows as a PNG."""
+"""Draws a suite's rows as a PNG chart, for --plot."""
 
 from pathlib import Path
+from typing import NamedTuple
 
-from matplotlib.figure import Figure
+from harness.report import Row
 
-from report import Chart, Row
+
+class Chart(NamedTuple):
+    """Which columns to draw: a bar for each row or, if `x` is given, a line for each label."""
+
+    value: str
+    title: str
+    labels: tuple[str, ...]  # the columns that name a bar or a line
+    x: str | None = None
 
 
 def draw(rows: list[Row], chart: Chart, caption: str, path: Path) -> None:
+    from matplotlib.figure import Figure  # optional: only --plot needs it
+
     rows = [row for row in rows if row.get(chart.value) is not None]
 
     def label(row: Row) -> str:

@@ -1,0 +1,1 @@
+"""The other libraries that the suites compare fastq4 with."""

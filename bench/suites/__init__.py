@@ -1,0 +1,16 @@
+"""The benchmark suites, by their names on the command line."""
+
+from suites import encoders, formats, fusion, gpu, main, model, ops, peers, strategies, threads
+
+SUITES = {
+    "main": main.SUITE,
+    "formats": formats.SUITE,
+    "model": model.SUITE,
+    "peers": peers.SUITE,
+    "ops": ops.SUITE,
+    "encoders": encoders.SUITE,
+    "fusion": fusion.SUITE,
+    "strategies": strategies.SUITE,
+    "threads": threads.SUITE,
+    "gpu": gpu.SUITE,
+}
