@@ -1,8 +1,11 @@
 /* The matvec and expert_matvec steps. Each converts the activations to the form that the kernels
- * read, once, and then builds a list of products for products.c to run. */
+ * read, once, and then builds a list of products for products.c to run. A large batch is done in
+ * several passes, so that the converted activations take about a megabyte for each thread. */
 #include <string.h>
 
 #include "runtime/ops/products.h"
+
+enum { PASS_BYTES_PER_THREAD = 1 << 20 };
 
 /* A job that converts activations for one format's kernels. Prepared vector v comes from x[v], or
  * from x[slots[v] / slots_per_vector] if `slots` is not null. */
@@ -68,6 +71,13 @@ static int64_t split_product(fq_product whole, fq_product *out) {
   return count;
 }
 
+/* The most vectors in one pass, if each takes `bytes` in the workspace. Smaller passes would read
+ * the weights more often, so it is at least one whole product. */
+static int64_t max_pass_vectors(const fq_context *context, int64_t bytes) {
+  int64_t budget = (int64_t)context->threads * PASS_BYTES_PER_THREAD;
+  return FQ_PRODUCT_VECTORS * fq_max(budget / (FQ_PRODUCT_VECTORS * fq_max(bytes, 64)), 1);
+}
+
 /* Matrices of one format share their prepared activations, which the first of them owns. */
 static int64_t first_of_same_format(const fq_matvec *step, int64_t i) {
   int64_t first = 0;
@@ -86,12 +96,15 @@ static void profile_matvec(const fq_matvec *step, fq_context *context) {
                   fq_product_variant(context, step->w, rounded, step->vectors), bytes);
 }
 
-fq_status fq_run_matvec(const fq_matvec *step, fq_context *context) {
-  if (context->timing)
-    profile_matvec(step, context);
-  if (step->vectors == 0)
-    return FQ_OK;
+/* The workspace that matrix `i` needs for each vector. It is 0 if the kernels can read the step's
+ * floats, or the activations that were prepared for an earlier matrix. */
+static int64_t own_vector_bytes(const fq_matvec *step, int64_t i) {
+  const bool rounded = is_rounded(&step->w[i], step->x, step->round);
+  const bool needs_own = first_of_same_format(step, i) == i && (rounded || !step->x.floats);
+  return needs_own ? vector_bytes(step->w->cols, rounded) : 0;
+}
 
+static fq_status run_matvec_pass(const fq_matvec *step, fq_context *context) {
   /* The workspace holds the list of products, and then the prepared activations. */
   int64_t max_products = step->count * fq_ceil_div(step->vectors, FQ_PRODUCT_VECTORS);
   int64_t bytes = fq_round_up(max_products * (int64_t)sizeof(fq_product), 64);
@@ -100,10 +113,9 @@ fq_status fq_run_matvec(const fq_matvec *step, fq_context *context) {
   for (int64_t i = 0; i < step->count; i++) {
     operands[i] =
         (fq_operands){step->w[i], step->x.floats, is_rounded(&step->w[i], step->x, step->round)};
-    if (first_of_same_format(step, i) == i && (operands[i].rounded || !step->x.floats)) {
-      offsets[i] = bytes;
-      bytes += fq_round_up(step->vectors * vector_bytes(step->w->cols, operands[i].rounded), 64);
-    }
+    const int64_t own_bytes = own_vector_bytes(step, i);
+    offsets[i] = own_bytes ? bytes : 0;
+    bytes += fq_round_up(step->vectors * own_bytes, 64);
   }
   char *workspace = fq_thread_memory(FQ_WORKSPACE, bytes);
   if (!workspace)
@@ -129,6 +141,40 @@ fq_status fq_run_matvec(const fq_matvec *step, fq_context *context) {
   return FQ_OK;
 }
 
+/* The part of `step` that has vectors [first, first + count). */
+static fq_matvec take_vectors(const fq_matvec *step, int64_t first, int64_t count) {
+  fq_matvec part = *step;
+  part.vectors = count;
+  if (part.x.floats) {
+    part.x.floats += first * step->w->cols;
+  } else {
+    part.x.values += first * step->w->cols;
+    part.x.scales += first * step->w->cols / FQ_GROUP;
+  }
+  for (int64_t i = 0; i < (step->gate ? 1 : step->count); i++)
+    part.y[i] += first * step->w[i].rows;
+  return part;
+}
+
+fq_status fq_run_matvec(const fq_matvec *step, fq_context *context) {
+  if (context->timing)
+    profile_matvec(step, context);
+  if (step->vectors <= FQ_PRODUCT_VECTORS)
+    return step->vectors ? run_matvec_pass(step, context) : FQ_OK;
+
+  int64_t bytes = 0;
+  for (int64_t i = 0; i < step->count; i++)
+    bytes += own_vector_bytes(step, i);
+  const int64_t passes = fq_ceil_div(step->vectors, max_pass_vectors(context, bytes));
+  const int64_t size = fq_round_up(fq_ceil_div(step->vectors, passes), 4);
+  fq_status status = FQ_OK;
+  for (int64_t first = 0; first < step->vectors && status == FQ_OK; first += size) {
+    fq_matvec part = take_vectors(step, first, fq_min(size, step->vectors - first));
+    status = run_matvec_pass(&part, context);
+  }
+  return status;
+}
+
 /* A counting sort of the slots by expert. Afterwards, expert e has slots[ends[e - 1]:ends[e]]. */
 static void sort_slots(const fq_expert_matvec *step, const int64_t *ids, int64_t *slots,
                        int64_t *ends) {
@@ -152,9 +198,11 @@ fq_status fq_run_expert_matvec(const fq_expert_matvec *step, fq_context *context
                                        fq_ceil_div(step->slots, fq_max(max_experts, 1))),
                     4 * step->slots * (rows + cols / fq_max(step->slots_per_vector, 1)));
 
-  int64_t prepared_bytes = fq_round_up(step->slots * vector_bytes(cols, rounded), 64);
+  const int64_t bytes_each = vector_bytes(cols, rounded);
+  const int64_t pass_slots = fq_min(step->slots, max_pass_vectors(context, bytes_each));
+  int64_t prepared_bytes = fq_round_up(pass_slots * bytes_each, 64);
   int64_t index_count = 2 * step->slots + step->experts + 1;
-  int64_t max_products = max_experts + step->slots / FQ_PRODUCT_VECTORS;
+  int64_t max_products = max_experts + pass_slots / FQ_PRODUCT_VECTORS;
   char *prepared = fq_thread_memory(FQ_WORKSPACE, prepared_bytes + 8 * index_count +
                                                       max_products * (int64_t)sizeof(fq_product));
   if (!prepared)
@@ -169,22 +217,29 @@ fq_status fq_run_expert_matvec(const fq_expert_matvec *step, fq_context *context
   if (status != FQ_OK)
     return status;
   sort_slots(step, ids, slots, ends);
-  prepare(context,
-          (preparation){context->isa->kernels, &step->w, rounded, step->x, slots,
-                        step->slots_per_vector, prepared},
-          step->slots);
 
-  int64_t count = 0;
-  for (int64_t e = 0, first = 0; e < step->experts; first = ends[e++]) {
-    if (ends[e] == first)
-      continue;
-    fq_operands expert = {step->w, prepared + first * vector_bytes(cols, rounded), rounded};
-    expert.w.first_row += e * step->expert_step;
-    fq_product product = {expert, .vectors = ends[e] - first, .y = step->y, .slots = slots + first};
-    count += split_product(product, products + count);
-    if (context->timing)
-      context->timing->bytes += rows * fq_row_size(&step->w);
+  for (int64_t begin = 0, end; begin < step->slots; begin = end) {
+    end = fq_min(begin + pass_slots, step->slots);
+    /* End the pass between two experts, unless one expert fills all of it. */
+    while (end < step->slots && ids[slots[end - 1]] == ids[slots[end]] &&
+           ids[slots[begin]] != ids[slots[end]])
+      end--;
+    prepare(context,
+            (preparation){context->isa->kernels, &step->w, rounded, step->x, slots + begin,
+                          step->slots_per_vector, prepared},
+            end - begin);
+    int64_t count = 0;
+    for (int64_t first = begin, vectors; first < end; first += vectors) {
+      const int64_t e = ids[slots[first]];
+      vectors = fq_min(ends[e], end) - first;
+      fq_operands expert = {step->w, prepared + (first - begin) * bytes_each, rounded};
+      expert.w.first_row += e * step->expert_step;
+      fq_product product = {expert, .vectors = vectors, .y = step->y, .slots = slots + first};
+      count += split_product(product, products + count);
+      if (context->timing && first + vectors == ends[e])
+        context->timing->bytes += rows * fq_row_size(&step->w);
+    }
+    fq_run_products(context, products, count);
   }
-  fq_run_products(context, products, count);
   return FQ_OK;
 }
