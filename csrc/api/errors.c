@@ -33,9 +33,10 @@ fastq4_status fq_to_api_status(const char *function, fq_status status, const fq_
                  "row %" PRId64 " holds NaN, infinity, or a value too large for the format",
                  context->fault.value);
     return FASTQ4_UNQUANTIZABLE;
-  case FQ_BAD_INDEX: break;
+  case FQ_BAD_INDEX:
+  case FQ_INTERRUPTED: break; /* the C API passes no indices, and sets no fq_interrupt */
   }
-  fq_set_error(function, "an index is out of range");
+  fq_set_error(function, "unexpected internal status %d", (int)status);
   return FASTQ4_BAD_ARGUMENT;
 }
 

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "runtime/float_mode.h"
 #include "runtime/ops/weights.h"
 
 enum { TRAILER_BYTES = 32, DEFAULT_GROUP_SIZE = 64, CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
@@ -187,8 +188,11 @@ fastq4_status fastq4_quantize(const char *format, int group_size, const float *v
   FQ_TRY(fq_default_context(function, &context));
 
   fq_status status = allocate(&w);
-  if (status == FQ_OK && scaling_of(&w) == FQ_TENSOR_SCALE)
+  if (status == FQ_OK && scaling_of(&w) == FQ_TENSOR_SCALE) {
+    uint64_t float_mode = fq_enter_float_mode();
     memcpy((void *)w.matrix.scales, &(float){ternary_scale(values, count)}, sizeof(float));
+    fq_leave_float_mode(float_mode);
+  }
   if (status == FQ_OK)
     status = fq_encode(&w.matrix, values, &context);
   return finish_tensor(function, status, &context, &w, tensor);

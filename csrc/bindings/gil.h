@@ -15,12 +15,16 @@ struct ParkIfUnwound {
   }
 };
 
+inline void take_gil(PyThreadState *thread) {
+  ParkIfUnwound guard;
+  PyEval_RestoreThread(thread);
+  guard.unwound = false;
+}
+
 // `work` must not throw.
 template <typename Work> auto without_gil(Work work) {
   PyThreadState *thread = PyEval_SaveThread();
   auto result = work();
-  ParkIfUnwound guard;
-  PyEval_RestoreThread(thread);
-  guard.unwound = false;
+  take_gil(thread);
   return result;
 }

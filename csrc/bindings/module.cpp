@@ -2,6 +2,7 @@
 #include "bindings/gil.h"
 #include "bindings/native.h"
 #include "bindings/no_memory.h"
+#include "bindings/signals.h"
 
 namespace {
 
@@ -33,10 +34,13 @@ fq_context read_settings(const py::tuple &settings) {
 }
 
 // Runs `work(context)` without the GIL, and turns a failure into a Python exception.
-template <typename Work> void compute(fq_context &context, Work work) {
+template <typename Work> void compute(fq_context context, Work work) {
+  fq_interrupt interrupt = signals::make_interrupt();
+  context.interrupt = signals::on_main_thread() ? &interrupt : nullptr;
   switch (without_gil([&] { return work(&context); })) {
   case FQ_OK: return;
   case FQ_NO_MEMORY: throw std::bad_alloc();
+  case FQ_INTERRUPTED: break; // the signal handler's exception is already set
   case FQ_BAD_INDEX:
     py::set_error(PyExc_IndexError,
                   py::make_tuple(context.fault.what, context.fault.value, context.fault.limit));
@@ -185,6 +189,7 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
                                        "loaded libfastq4 ") +
                            fastq4_version());
   runtime = fastq4_internals();
+  signals::find_main_thread();
   // pybind11 looks up NumPy's API on first use, under a lock. Do it now, so that a later fork
   // cannot copy that lock while it is held.
   py::dtype::of<float>();

@@ -5,7 +5,8 @@
  *   no output, except that a function that creates a tensor sets the tensor pointer to null.
  * - Any thread may call any function, and several threads may use one tensor at once.
  * - Arrays are row-major and contiguous. Each is passed with its length, which is checked.
- * - Floating-point exceptions must be masked, as they are by default. */
+ * - On x86-64 and Arm64, a call rounds to nearest and does not trap, whatever the calling thread's
+ *   floating-point mode, and leaves that mode as it was. */
 #ifndef FASTQ4_H
 #define FASTQ4_H
 

@@ -1,11 +1,17 @@
-/* Per-thread buffers, and small helpers that the operations share. */
+/* Per-thread buffers, interruption of long calls, and small helpers that the operations share. */
 #include "runtime/context.h"
 
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MAX_KEPT_BYTES = 16 << 20 };
+#include "runtime/float_mode.h"
+
+enum {
+  MAX_KEPT_BYTES = 16 << 20,
+  MAX_UNTIMED_NS =
+      1000000, /* a call with less estimated work never reads the clock for interrupts */
+};
 
 typedef struct {
   void *start[FQ_MEMORY_KINDS];
@@ -63,14 +69,60 @@ void *fq_kept_thread_memory(fq_memory_kind kind) {
 
 fq_status fq_begin_call(fq_context *context) {
   context->scratch = fq_thread_memory(FQ_SCRATCH, FQ_SCRATCH_BYTES);
-  return context->scratch ? FQ_OK : FQ_NO_MEMORY;
+  if (!context->scratch)
+    return FQ_NO_MEMORY;
+  context->float_mode = fq_enter_float_mode();
+  return FQ_OK;
 }
 
-void fq_end_call(void) {
+fq_status fq_end_call(const fq_context *context, fq_status status) {
+  fq_leave_float_mode(context->float_mode);
   thread_memory *memory = pthread_getspecific(memory_key);
   for (int kind = 0; kind < FQ_MEMORY_KINDS; kind++)
     if (memory->bytes[kind] > MAX_KEPT_BYTES)
       release(memory, kind);
+  return fq_is_interrupted(context) ? FQ_INTERRUPTED : status;
+}
+
+/* `should_stop` runs the application's code, which may call the runtime on this same thread. Such
+ * a nested call must not reuse this call's buffers, so they are hidden until it returns. */
+static bool ask_to_stop(const fq_context *context) {
+  thread_memory *memory = pthread_getspecific(memory_key), ours = *memory;
+  for (int kind = 0; kind < FQ_MESSAGE; kind++)
+    memory->start[kind] = NULL, memory->bytes[kind] = 0;
+
+  bool stop = context->interrupt->should_stop(context->interrupt->argument);
+
+  for (int kind = 0; kind < FQ_MESSAGE; kind++) {
+    release(memory, kind);
+    memory->start[kind] = ours.start[kind], memory->bytes[kind] = ours.bytes[kind];
+  }
+  return stop;
+}
+
+/* Pauses the loop whenever a check is due. */
+static void run_with_checks(const fq_context *context, const fq_work *work) {
+  fq_interrupt *interrupt = context->interrupt;
+  interrupt->untimed_ns = 0;
+  if (!interrupt->next_check_ns)
+    interrupt->next_check_ns = fq_now_ns() + interrupt->period_ns;
+  for (int64_t done = 0; done < work->items && !interrupt->stopped;) {
+    done = fq_pool_run(work, done, interrupt->next_check_ns, context->threads, context->scratch);
+    if (fq_now_ns() >= interrupt->next_check_ns) {
+      interrupt->stopped = ask_to_stop(context);
+      interrupt->next_check_ns = fq_now_ns() + interrupt->period_ns;
+    }
+  }
+}
+
+void fq_parallel(const fq_context *context, fq_work work) {
+  if (fq_is_interrupted(context))
+    return;
+  fq_interrupt *interrupt = context->interrupt;
+  if (interrupt && (interrupt->untimed_ns += (double)work.items * work.item_ns) > MAX_UNTIMED_NS)
+    run_with_checks(context, &work);
+  else
+    fq_pool_run(&work, 0, FQ_NO_DEADLINE, context->threads, context->scratch);
 }
 
 fq_status fq_check_indices(fq_context *context, const char *what, const int64_t *indices,

@@ -11,6 +11,7 @@ typedef enum {
   FQ_NO_MEMORY,
   FQ_BAD_INDEX,     /* fault.value is outside [0, fault.limit) */
   FQ_UNQUANTIZABLE, /* fault.value is the first row that cannot be encoded */
+  FQ_INTERRUPTED,   /* should_stop returned true; the outputs are incomplete */
 } fq_status;
 
 /* The profiler's record of one step. */
@@ -19,12 +20,28 @@ typedef struct {
   int64_t ns, bytes;
 } fq_timing;
 
+/* Lets a caller end a long call. About every `period_ns`, the calling thread calls `should_stop`.
+ * No worker is running this call's tasks at that time, and the thread's buffers are set aside, so
+ * `should_stop` may take any time, call the runtime again, or fork. */
+typedef struct {
+  bool (*should_stop)(void *argument);
+  void *argument;
+  int64_t period_ns;
+
+  /* The runtime's own state, which starts as zero. */
+  double untimed_ns; /* the estimated work since the clock was last read */
+  int64_t next_check_ns;
+  bool stopped;
+} fq_interrupt;
+
 typedef struct {
   const fq_isa *isa;
   int threads;
   fq_strategy strategy;
-  fq_timing *timing; /* the record that the next step fills; null unless profiling */
-  void *scratch;     /* the calling thread's scratch buffer */
+  fq_timing *timing;       /* the record that the next step fills; null unless profiling */
+  void *scratch;           /* the calling thread's scratch buffer */
+  fq_interrupt *interrupt; /* null if the call cannot be interrupted */
+  uint64_t float_mode;     /* the caller's, which fq_end_call restores */
   struct {
     int64_t value, limit;
     const char *what;
@@ -36,7 +53,7 @@ typedef enum {
   FQ_SCRATCH,   /* used by the tasks that the calling thread runs itself */
   FQ_WORKSPACE, /* shared by all the tasks of one step */
   FQ_ARENA,     /* a program's intermediate values */
-  FQ_MESSAGE,   /* the C API's last error message */
+  FQ_MESSAGE,   /* the C API's last error message; the only one that outlives a call */
   FQ_MEMORY_KINDS,
 } fq_memory_kind;
 
@@ -47,12 +64,18 @@ void *fq_thread_memory(fq_memory_kind kind, int64_t bytes);
 /* Returns the buffer of this kind without resizing it, or null if there is none. */
 void *fq_kept_thread_memory(fq_memory_kind kind);
 
-/* Every entry point calls these first and last. fq_end_call frees buffers too large to keep. */
+/* Every entry point calls these first and last. fq_end_call frees buffers too large to keep, and
+ * returns `status`, or FQ_INTERRUPTED if the call was interrupted. */
 fq_status fq_begin_call(fq_context *context);
-void fq_end_call(void);
+fq_status fq_end_call(const fq_context *context, fq_status status);
 
-static inline void fq_parallel(const fq_context *context, fq_work work) {
-  fq_pool_run(&work, context->threads, context->scratch);
+/* Runs a parallel loop. Once the call has been interrupted, it skips the remaining items and all
+ * later loops. So code outside the tasks must not use their results as sizes or indices. An
+ * interrupt takes effect between items, so keep each item to a few milliseconds. */
+void fq_parallel(const fq_context *context, fq_work work);
+
+static inline bool fq_is_interrupted(const fq_context *context) {
+  return context->interrupt && context->interrupt->stopped;
 }
 
 /* Returns FQ_BAD_INDEX unless every index is in [0, limit). `what` is their name in the error. */

@@ -18,11 +18,13 @@
 
 #include "formats/format.h"
 #include "runtime/cpu_count.h"
+#include "runtime/float_mode.h"
 
 enum {
   MIN_THREAD_WORK_NS = 4000, /* another thread pays off only if it gets this much work */
   MIN_CHUNK_NS = 1000,
-  MAX_CHUNK_NS = 400000, /* limits the work that is stuck behind a preempted worker */
+  MAX_CHUNK_NS = 400000,     /* limits the work that is stuck behind a preempted worker */
+  SERIAL_CHUNK_NS = 2000000, /* how often a caller that runs alone looks at its deadline */
   IDLE_SPIN_NS = 100000,
   KEEP_AWAKE_SPIN_NS = 2000000,
   YIELD_AFTER_NS = 20000, /* a thread that has spun for this long starts to call sched_yield */
@@ -56,7 +58,7 @@ static struct {
   atomic_int wanted_workers; /* workers with an index below this may join */
   fq_work work;
   int64_t min_chunk, max_chunk;
-  uint64_t float_mode;
+  uint64_t float_mode; /* the caller's; results would otherwise depend on which thread ran */
 
   _Alignas(128) _Atomic int64_t next_item;
 
@@ -75,26 +77,17 @@ int64_t fq_now_ns(void) {
   return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* Workers copy the caller's rounding and flush-to-zero mode. Otherwise a result would depend on
- * which thread computed it. */
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-static void spin_pause(void) { _mm_pause(); }
-static uint64_t get_float_mode(void) { return _mm_getcsr(); }
-static void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
-#elif defined(__aarch64__)
-static void spin_pause(void) { __asm__ volatile("isb"); }
-static uint64_t get_float_mode(void) {
-  uint64_t mode;
-  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
+static bool has_passed(int64_t deadline_ns) {
+  return deadline_ns != FQ_NO_DEADLINE && fq_now_ns() >= deadline_ns;
 }
-static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
-#else
-static void spin_pause(void) {}
-static uint64_t get_float_mode(void) { return 0; }
-static void set_float_mode(uint64_t mode) {}
+
+static void spin_pause(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
 #endif
+}
 
 /* ---- Waiting ---- */
 
@@ -151,8 +144,9 @@ static void sleep_until(condition *is_met, uint64_t seen, sleeper *s) {
 /* ---- Working ---- */
 
 /* Guided scheduling: early chunks are large, for long sequential reads, and late ones are small, so
- * that the threads finish together. */
-static void run_chunks(void *scratch) {
+ * that the threads finish together. Runs at least one chunk, if there is one, whatever the
+ * deadline. */
+static void run_chunks(void *scratch, int64_t deadline_ns) {
   const fq_work *work = &pool.work;
   int64_t divisor = 2 * fq_pool_concurrency(atomic_load(&pool.wanted_workers) + 1);
   int64_t begin = atomic_load(&pool.next_item);
@@ -161,6 +155,8 @@ static void run_chunks(void *scratch) {
     int64_t end = fq_min(begin + fq_round_up(size, work->grain), work->items);
     if (atomic_compare_exchange_weak(&pool.next_item, &begin, end)) {
       work->task(work->job, begin, end, scratch);
+      if (has_passed(deadline_ns))
+        return;
       begin = atomic_load(&pool.next_item);
     }
   }
@@ -187,9 +183,9 @@ static bool try_to_join(worker *self, uint64_t state) {
     if (!(state & STATE_OPEN))
       return true;
   } while (!atomic_compare_exchange_weak(&pool.state, &state, state + 1));
-  set_float_mode(pool.float_mode);
+  fq_set_float_mode(pool.float_mode);
   wake_children(self->index);
-  run_chunks(self->scratch);
+  run_chunks(self->scratch, FQ_NO_DEADLINE);
   if ((atomic_fetch_sub(&pool.state, 1) & (STATE_OPEN | STATE_JOINED)) == 1)
     wake(&pool.caller);
   return true;
@@ -270,35 +266,51 @@ static int start_workers(int wanted) {
   return (int)fq_min(wanted, pool.worker_count);
 }
 
-void fq_pool_run(const fq_work *work, int threads, void *scratch) {
-  if (work->items <= 0)
-    return;
-  int64_t grain = fq_max(work->grain, 1);
-  double useful_threads = (double)work->items * work->item_ns / MIN_THREAD_WORK_NS;
+static int64_t run_serially(const fq_work *work, int64_t begin, int64_t deadline_ns,
+                            void *scratch) {
+  int64_t chunk = work->items;
+  if (deadline_ns != FQ_NO_DEADLINE)
+    chunk = fq_round_up(1 + (int64_t)(SERIAL_CHUNK_NS / work->item_ns), fq_max(work->grain, 1));
+  do {
+    int64_t end = fq_min(begin + chunk, work->items);
+    work->task(work->job, begin, end, scratch);
+    begin = end;
+  } while (begin < work->items && !has_passed(deadline_ns));
+  return begin;
+}
+
+int64_t fq_pool_run(const fq_work *work, int64_t begin, int64_t deadline_ns, int threads,
+                    void *scratch) {
+  const int64_t items = work->items - begin, grain = fq_max(work->grain, 1);
+  if (items <= 0)
+    return begin;
+  double useful_threads = (double)items * work->item_ns / MIN_THREAD_WORK_NS;
   if (useful_threads < threads)
     threads = (int)useful_threads;
   if (threads > 1)
-    threads = (int)fq_min(threads, fq_ceil_div(work->items, grain));
-  if (threads <= 1 || atomic_exchange(&pool.in_use, true)) {
-    work->task(work->job, 0, work->items, scratch);
-    return;
-  }
+    threads = (int)fq_min(threads, fq_ceil_div(items, grain));
+  if (threads <= 1 || atomic_exchange(&pool.in_use, true))
+    return run_serially(work, begin, deadline_ns, scratch);
 
   atomic_store(&pool.wanted_workers, start_workers(threads - 1));
   pool.work = *work;
   pool.work.grain = grain;
   pool.min_chunk = 1 + (int64_t)(MIN_CHUNK_NS / work->item_ns);
   pool.max_chunk = 1 + (int64_t)(MAX_CHUNK_NS / work->item_ns);
-  pool.float_mode = get_float_mode();
-  atomic_store(&pool.next_item, 0);
+  pool.float_mode = fq_get_float_mode();
+  atomic_store(&pool.next_item, begin);
   atomic_fetch_add(&pool.state, STATE_GENERATION + STATE_OPEN);
   wake_children(-1);
 
-  run_chunks(scratch);
+  run_chunks(scratch, deadline_ns);
+  int64_t end = work->items;
+  if (deadline_ns != FQ_NO_DEADLINE) /* take the unclaimed items away from the workers */
+    end = atomic_exchange(&pool.next_item, work->items);
   atomic_fetch_and(&pool.state, ~STATE_OPEN);
   if (!spin_until(all_have_left, 0))
     sleep_until(all_have_left, 0, &pool.caller);
   atomic_store(&pool.in_use, false);
+  return end;
 }
 
 int fq_pool_concurrency(int threads) {
@@ -306,4 +318,10 @@ int fq_pool_concurrency(int threads) {
   return cpus > 0 && cpus < threads ? cpus : threads;
 }
 
-void fq_pool_keep_awake(int change) { atomic_fetch_add(&pool.keep_awake, change); }
+/* The count stops at zero, because a fork in the middle of a program resets it in the child. */
+void fq_pool_keep_awake(int change) {
+  int count = atomic_load(&pool.keep_awake);
+  while (count + change >= 0 &&
+         !atomic_compare_exchange_weak(&pool.keep_awake, &count, count + change))
+    continue;
+}

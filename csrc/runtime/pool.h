@@ -18,9 +18,15 @@ typedef struct {
   double item_ns; /* estimated time for one item, which sets the thread count and chunk size */
 } fq_work;
 
-/* Runs the loop on the calling thread and up to `threads - 1` workers, and returns when it is
- * done. If another thread is using the pool, or no worker can start, the caller runs it all. */
-void fq_pool_run(const fq_work *work, int threads, void *scratch);
+#define FQ_NO_DEADLINE INT64_MAX
+
+/* Runs items [begin, work->items) on the calling thread and up to `threads - 1` workers. If another
+ * thread is using the pool, or no worker can start, the caller runs them all.
+ *
+ * Once fq_now_ns passes `deadline_ns`, no more chunks are started. Returns the first item that was
+ * not run, from which a later call can continue. Every chunk that started has finished by then. */
+int64_t fq_pool_run(const fq_work *work, int64_t begin, int64_t deadline_ns, int threads,
+                    void *scratch);
 
 /* From a call with +1 until the matching call with -1, idle workers spin for longer before they
  * sleep. A program uses this so that the workers need waking only once, not for every step. */

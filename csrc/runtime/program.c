@@ -26,9 +26,7 @@ fq_status fq_run_step(const fq_step *step, fq_context *context) {
   fq_status status = fq_begin_call(context);
   if (status != FQ_OK)
     return status;
-  status = timed_dispatch(step, context);
-  fq_end_call();
-  return status;
+  return fq_end_call(context, timed_dispatch(step, context));
 }
 
 fq_status fq_run_program(const fq_program *program, void *const *buffers, fq_context *context) {
@@ -49,8 +47,9 @@ fq_status fq_run_program(const fq_program *program, void *const *buffers, fq_con
       memcpy((char *)&step + binding->field, &pointer, sizeof pointer);
     }
     status = timed_dispatch(&step, context);
+    if (fq_is_interrupted(context))
+      break;
   }
   fq_pool_keep_awake(-1);
-  fq_end_call();
-  return status;
+  return fq_end_call(context, status);
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -187,6 +188,38 @@ def test_the_instruction_set_variable(value, printed, run_python):
     script += "print(c.get_isa(i), i.value, c.last_error())"
     variables = {"FASTQ4_ISA": value, "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
     assert re.match(printed, run_python(script, **variables))
+
+
+@pytest.mark.skipif(
+    (platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64"),
+    reason="needs glibc on x86-64",
+)
+def test_the_callers_rounding_mode_and_traps_change_nothing(run_python):
+    script = """
+        from ctypes import CDLL, c_void_p, create_string_buffer
+        from support.c_api import UNQUANTIZABLE, c, floats
+        libm, UPWARD, TRAPS = CDLL("libm.so.6"), 0x800, 0x0D  # invalid, divide by zero, overflow
+        values = np.random.default_rng(0).normal(size=(512, 512)).astype("f4")
+        x, bad = values[:8].copy(), np.full(128, np.nan, "f4")
+        x[1], x[2, 0] = 0, np.inf
+
+        def compute():
+            y, w = np.empty((2, 8, 512), "f4"), c_void_p()
+            for format, part in zip((b"q4_0", b"i2_s"), y):
+                assert c.quantize(format, 0, *floats(bad), 128, w) == UNQUANTIZABLE
+                assert c.quantize(format, 0, *floats(values), 512, w) == 0
+                assert c.matvec(w, *floats(x), *floats(part), 0) == 0
+            return y.tobytes()
+
+        expected = compute()
+        libm.fesetround(UPWARD), libm.feenableexcept(TRAPS)
+        same, after = compute() == expected, create_string_buffer(8)
+        libm.fegetmode(after), libm.fedisableexcept(TRAPS)
+        mxcsr = int.from_bytes(after[4:], "little")
+        print(same, hex(mxcsr >> 3 & 0xC00), hex(~mxcsr >> 7 & 0x3F))
+    """
+    path = os.pathsep.join([str(TESTS), *sys.path])
+    assert run_python(script, PYTHONPATH=path, FASTQ4_THREADS="2") == "True 0x800 0xd"
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("nm"), reason="needs GNU nm")

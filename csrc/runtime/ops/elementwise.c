@@ -12,14 +12,18 @@ typedef struct {
   const void *step;
 } job;
 
-/* `name` and `bytes` are for the profiler. */
+/* `name` and `bytes` are for the profiler. A step that overwrites its input is not interrupted,
+ * because that would leave the caller with neither the input nor the result. */
 static fq_status run_parallel(fq_context *context, const char *name, int64_t bytes, fq_task *task,
-                              const void *step, fq_work work) {
+                              const void *step, bool overwrites_input, fq_work work) {
   if (context->timing)
     fq_profile_step(context, name, NULL, 0, NULL, bytes);
   work.task = task;
   work.job = &(job){context->isa->kernels, step};
-  fq_parallel(context, work);
+  if (overwrites_input)
+    fq_pool_run(&work, 0, FQ_NO_DEADLINE, context->threads, context->scratch);
+  else
+    fq_parallel(context, work);
   return FQ_OK;
 }
 
@@ -40,7 +44,7 @@ static void quantize_groups(const void *argument, int64_t begin, int64_t end, vo
 
 fq_status fq_run_quantize_q8(const fq_quantize_q8 *s, fq_context *context) {
   return run_parallel(context, "quantize_q8", s->groups * (5 * FQ_GROUP + 4), quantize_groups, s,
-                      rows_of(s->groups, FQ_GROUP, 0.2));
+                      false, rows_of(s->groups, FQ_GROUP, 0.2));
 }
 
 static void gate_elements(const void *argument, int64_t begin, int64_t end, void *scratch) {
@@ -50,7 +54,8 @@ static void gate_elements(const void *argument, int64_t begin, int64_t end, void
 }
 
 fq_status fq_run_geglu(const fq_geglu *s, fq_context *context) {
-  return run_parallel(context, "geglu", 12 * s->size, gate_elements, s, elements(s->size, 0.4));
+  return run_parallel(context, "geglu", 12 * s->size, gate_elements, s,
+                      s->y == s->gate || s->y == s->up, elements(s->size, 0.4));
 }
 
 static void combine_elements(const void *argument, int64_t begin, int64_t end, void *scratch) {
@@ -66,7 +71,8 @@ static void combine_elements(const void *argument, int64_t begin, int64_t end, v
 
 fq_status fq_run_combine(const fq_combine *s, fq_context *context) {
   return run_parallel(context, s->multiply ? "multiply" : "add", 4 * (2 * s->rows + 1) * s->cols,
-                      combine_elements, s, elements(s->rows * s->cols, 0.12));
+                      combine_elements, s, s->y == s->a || s->y == s->b,
+                      elements(s->rows * s->cols, 0.12));
 }
 
 static void scale_elements(const void *argument, int64_t begin, int64_t end, void *scratch) {
@@ -76,7 +82,8 @@ static void scale_elements(const void *argument, int64_t begin, int64_t end, voi
 }
 
 fq_status fq_run_scale(const fq_scale *s, fq_context *context) {
-  return run_parallel(context, "scale", 8 * s->size, scale_elements, s, elements(s->size, 0.1));
+  return run_parallel(context, "scale", 8 * s->size, scale_elements, s, s->y == s->x,
+                      elements(s->size, 0.1));
 }
 
 static void normalize_rows(const void *argument, int64_t begin, int64_t end, void *scratch) {
@@ -88,7 +95,7 @@ static void normalize_rows(const void *argument, int64_t begin, int64_t end, voi
 
 fq_status fq_run_rms_norm(const fq_rms_norm *s, fq_context *context) {
   return run_parallel(context, "rms_norm", 4 * (2 * s->rows + (s->weight != NULL)) * s->cols,
-                      normalize_rows, s, rows_of(s->rows, s->cols, 0.25));
+                      normalize_rows, s, s->y == s->x, rows_of(s->rows, s->cols, 0.25));
 }
 
 /* Angles are in turns (1 turn = 2 pi). Whole turns are removed in double precision, so large
@@ -119,7 +126,7 @@ static void rotate_rows(const void *argument, int64_t begin, int64_t end, void *
 
 fq_status fq_run_rope(const fq_rope *s, fq_context *context) {
   return run_parallel(context, "rope", 8 * s->rows * s->heads * s->dim, rotate_rows, s,
-                      rows_of(s->rows, (s->heads + 4) * s->dim, 0.2));
+                      s->y == s->x, rows_of(s->rows, (s->heads + 4) * s->dim, 0.2));
 }
 
 /* The number of consecutive elements of y that are also consecutive in x. */
@@ -149,5 +156,5 @@ fq_status fq_run_copy(const fq_copy *s, fq_context *context) {
     count *= s->shape[axis];
   return run_parallel(context, "copy",
                       count * (fq_type_size(s->from_type) + fq_type_size(s->to_type)),
-                      copy_elements, s, elements(count, copy_run_length(s) > 1 ? 0.1 : 8));
+                      copy_elements, s, false, elements(count, copy_run_length(s) > 1 ? 0.1 : 8));
 }

@@ -31,9 +31,8 @@ fq_status fq_encode(const fq_matrix *w, const float *x, fq_context *context) {
   _Atomic int64_t first_bad_row = w->rows;
   encoding job = {fq_kernels_for(context->isa->kernels, w), w, x, &first_bad_row};
   fq_parallel(context, (fq_work){encode_rows, &job, w->rows, .item_ns = 10 + (double)w->cols / 2});
-  fq_end_call();
   context->fault.value = first_bad_row;
-  return first_bad_row < w->rows ? FQ_UNQUANTIZABLE : FQ_OK;
+  return fq_end_call(context, first_bad_row < w->rows ? FQ_UNQUANTIZABLE : FQ_OK);
 }
 
 typedef struct {
@@ -140,6 +139,5 @@ fq_status fq_repack(const fq_matrix *from, const fq_matrix *to, fq_context *cont
   fq_parallel(context,
               (fq_work){repack_rows, &(repacking){from, to}, from->rows, .grain = FQ_PANEL_ROWS,
                         .item_ns = 10 + (double)to->row_bytes / 3});
-  fq_end_call();
-  return FQ_OK;
+  return fq_end_call(context, FQ_OK);
 }

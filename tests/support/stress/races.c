@@ -36,13 +36,15 @@ static void run_chunk(const void *argument, int64_t begin, int64_t end, void *sc
   job->work->task(job->work->job, begin, end, scratch);
 }
 
-void __real_fq_pool_run(const fq_work *work, int threads, void *scratch);
+int64_t __real_fq_pool_run(const fq_work *work, int64_t begin, int64_t deadline_ns, int threads,
+                           void *scratch);
 
 /* Sanitized kernels are far slower than the cost estimates say, so we split even small work. */
-void __wrap_fq_pool_run(const fq_work *work, int threads, void *scratch) {
+int64_t __wrap_fq_pool_run(const fq_work *work, int64_t begin, int64_t deadline_ns, int threads,
+                           void *scratch) {
   fq_work slowed = {run_chunk, &(watched){work, scratch}, work->items, work->grain,
                     work->item_ns * SLOWDOWN};
-  __real_fq_pool_run(&slowed, threads, scratch);
+  return __real_fq_pool_run(&slowed, begin, deadline_ns, threads, scratch);
 }
 
 /* ---- Direct calls ---- */
@@ -165,11 +167,23 @@ static void make_program(const fq_matrix w) {
   STEP(scale, arena.x, 0.5, output.y, ALL);
 }
 
+/* Stands for a signal handler that calls the library, and lets the program go on. */
+static bool call_in_a_pause(void *argument) {
+  fq_interrupt *interrupt = argument;
+  interrupt->untimed_ns = INFINITY; /* the next loop is paused too, however short it is */
+  float y[ROWS];
+  CHECK(multiply(tensors[0], 1, FASTQ4_FAST, y) == FASTQ4_OK);
+  return false;
+}
+
+/* A timed run is also paused as often as possible. */
 static fq_status run_program(result *into, bool timed) {
+  fq_interrupt interrupt = {call_in_a_pause, &interrupt, .untimed_ns = INFINITY};
   fq_context context;
   fq_timing timings[COUNT(steps)];
   CHECK(fq_default_context("races", &context) == FASTQ4_OK);
   context.timing = timed ? timings : NULL;
+  context.interrupt = timed ? &interrupt : NULL;
   return fq_run_program(&program, (void *[]){NULL, into}, &context);
 }
 
