@@ -93,7 +93,8 @@ def test_what_generate_tells_the_user(folder, generate, monkeypatch):
     assert "top_p must be" in generate(folder, "Hi", "--top-p", 2, status=1).err
 
     write_folder(folder, "{{ raise_exception('no') }}")
-    assert "template failed: no; --raw" in generate(folder, "Hi", status=1).err
+    error = generate(folder, "Hi", status=1).err
+    assert error == "the chat template failed: no; --raw goes without it\n"  # before any weights
     (folder / "tokenizer_config.json").unlink()
     assert "no chat template" in generate(folder, "Hi", "-n", 1).err
     assert "--system needs" in generate(folder, "Hi", "--system", "Be", status=1).err

@@ -68,6 +68,14 @@ def test_llama_cpp_adapts_the_messages_to_the_template(body, expected):
     assert messages[0] == {"role": "developer", "content": "S"}
 
 
+def test_translategemma_gets_llama_cpps_default_languages():
+    source = (
+        "{% set part = messages[0].content[0] %}{% set source_lang_code = part.source_lang_code %}"
+    )
+    source += "{{ {'en-GB': 'English'}[source_lang_code] }}: {{ part.text }}"
+    assert render(source, chat("x"), True) == "English: x"
+
+
 @pytest.mark.parametrize(
     ("source", "llama_cpp", "message"),
     [

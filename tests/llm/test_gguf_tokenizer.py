@@ -78,7 +78,7 @@ def test_symbols_that_are_no_token(from_gguf):
 
 
 def test_a_sentencepiece_vocabulary(from_gguf):
-    scores = {"ab": -2.0, "bc": -1.0, "▁a": -3.0, "yz": -5.0, "xy": -5.0}
+    scores = {"ab": -2.0, "bc": -1.0, "▁a": -3.0, "yz": -5.0, "xy": -5.0, "q▁": 0.0}
     vocabulary = sentencepiece(scores, {"[1": USER_DEFINED, "1]]": USER_DEFINED})
     tokenizer = from_gguf(vocabulary)
     ids = tokenizer.encode("abc ab\u00e9 a")
@@ -88,6 +88,7 @@ def test_a_sentencepiece_vocabulary(from_gguf):
     # Of equal scores the leftmost wins, and every special token is followed by a space prefix.
     assert spelled(vocabulary, tokenizer.encode("xyz</s>a")) == "<s>|▁|xy|z|</s>|▁a"
     assert spelled(vocabulary, tokenizer.encode("[1]]")) == "<s>|▁|[|1]]"  # the longest wins
+    assert spelled(vocabulary, tokenizer.encode("q a")) == "<s>|▁|q▁|a"  # a merge across a space
     bare = from_gguf(vocabulary | {"add_space_prefix": False, "add_bos_token": False})
     assert spelled(vocabulary, bare.encode("abc")) == "a|bc"
     phi3 = from_gguf(vocabulary, more={"general.name": "Phi-3 mini"})

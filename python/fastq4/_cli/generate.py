@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..llm._load import load_with_progress
+    from ..llm._load import default_context, load_with_progress, open_checkpoint
     from ..llm._sampling import Sampler
     from ..llm._sources import locate, require
 
@@ -61,16 +61,19 @@ def run(arguments: argparse.Namespace) -> None:
     messages = _read_messages(arguments)
 
     path = locate(arguments.model)
-    model = load_with_progress(
-        path, arguments.format, True, arguments.context, "fast", None, _show_progress
-    )
+    config = open_checkpoint(path)[1]
+    context = arguments.context or default_context(config)
     with contextlib.closing(_load_tokenizer(arguments.tokenizer or path)) as tokenizer:
         is_raw = arguments.raw or tokenizer.template is None
         if is_raw and not arguments.raw:
             if arguments.system is not None:
                 raise ValueError("--system needs a chat template, and this model has none")
             _note("This model has no chat template, so it continues the text.")
-        prompt = _encode(tokenizer, messages, is_raw, model.context)
+        # Preparing the weights can take minutes, so a bad template or prompt is refused first.
+        prompt = _encode(tokenizer, messages, is_raw, context)
+        model = load_with_progress(
+            path, arguments.format, True, context, "fast", None, _show_progress
+        )
         if max(prompt) >= model.vocab_size:
             raise ValueError(
                 f"the tokenizer is not this model's: it gives the token {max(prompt)}, "

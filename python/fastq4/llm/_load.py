@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from .. import load as load_tensors
 from .._backends.dispatch import device_for
 from .._core.checks import choice, integer
 from .._core.formats import find_format
 from .._core.settings import for_call
+from .._files.checkpoint import Checkpoint
 from .._ops.products import ROUNDS
 from . import _gguf, _transformers
 from ._config import MAX_CONTEXT, Config
@@ -48,6 +51,25 @@ def _count_layer_weights(config: Config) -> int:
     return len(config.layers) * config.hidden * widths
 
 
+def open_checkpoint(path: Path, mmap: bool = True) -> tuple[Checkpoint, Config]:
+    """A model's tensors and configuration, before any weights are prepared."""
+    if path.is_dir():
+        # An unsupported model is reported first, since that explains any error in its tensors.
+        _transformers.read_config(path)
+        tensors = load_tensors(path, mmap=mmap)
+        config = _transformers.read_config(path, tensors, tensors.metadata.get("format") == "mlx")
+    elif path.suffix in (".safetensors", ".json"):
+        raise ValueError(f"{path} is only part of a model; give its folder, {path.parent}")
+    else:
+        tensors = load_tensors(path, mmap=mmap)
+        config = _gguf.read_config(path, tensors, tensors.metadata)
+    return tensors, config
+
+
+def default_context(config: Config) -> int:
+    return min(config.trained_context, _DEFAULT_CONTEXT)
+
+
 def load_with_progress(
     source: Source,
     format: str | None,
@@ -68,22 +90,13 @@ def load_with_progress(
     device_for("load", runs_on, 0)  # fails before any download if the back end is unavailable
 
     path = locate(source)
-    if path.is_dir():
-        # An unsupported model is reported first, since that explains any error in its tensors.
-        _transformers.read_config(path)
-        tensors = load_tensors(path, mmap=mmap)
-        config = _transformers.read_config(path, tensors, tensors.metadata.get("format") == "mlx")
-    elif path.suffix in (".safetensors", ".json"):
-        raise ValueError(f"{path} is only part of a model; give its folder, {path.parent}")
-    else:
-        tensors = load_tensors(path, mmap=mmap)
-        config = _gguf.read_config(path, tensors, tensors.metadata)
+    tensors, config = open_checkpoint(path, mmap)
 
     if runs_on == "auto" and not device_for("load", runs_on, _count_layer_weights(config)):
         # Prompts stay on the CPU too: a GPU would need a second, unpacked copy of the weights.
         backend = runs_on = "cpu"
     pack = pack and runs_on == "cpu"
-    context = context or min(config.trained_context, _DEFAULT_CONTEXT)
+    context = context or default_context(config)
     if config.has_dynamic_rope and context > config.trained_context:
         raise ValueError(
             f"load: context is {context}, but fastq4 supports this model's 'dynamic' RoPE scaling "

@@ -104,6 +104,10 @@ class SentencePiece(_GgufTokenizer):
     def __init__(self, scores: list[float], add_space_prefix: bool, **vocabulary: Any) -> None:
         super().__init__(**vocabulary)
         self._scores, self._prefix = scores, " " if add_space_prefix else ""
+        # No merge can cross a space that follows a character which precedes a space in no token.
+        # Merging the words between those spaces separately keeps the heap small.
+        joining = set(re.findall(f"(?s).(?={_SPACE})", "\0".join(self._ids)))
+        self._word_start = re.compile(f"(?<![{re.escape(''.join(joining))}\0])(?={_SPACE})")
 
     def decode(self, ids: list[int]) -> str:
         return super().decode(ids).removeprefix(self._prefix)
@@ -112,7 +116,8 @@ class SentencePiece(_GgufTokenizer):
         return _to_bytes(text.replace(_SPACE, " "))
 
     def _encode_fragment(self, text: str) -> Iterator[int]:
-        for symbol in self._merge(list((self._prefix + text).replace(" ", _SPACE))):
+        words = self._word_start.split((self._prefix + text).replace(" ", _SPACE))
+        for symbol in (symbol for word in words for symbol in self._merge(list(word))):
             if symbol in self._ids:
                 yield self._ids[symbol]
                 continue

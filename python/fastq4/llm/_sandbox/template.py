@@ -258,7 +258,12 @@ class Template:
         if self._lacks_system and messages[0]["role"] == "system" and len(messages) > 1:
             system = messages.pop(0)
             messages[0]["content"] = f"{system['content']}\n{messages[0]['content']}"
-        if self._takes_parts:
+        if "[source_lang_code]" in self._source:  # TranslateGemma, with llama.cpp's defaults
+            languages = {"source_lang_code": "en-GB", "target_lang_code": "en-GB"}
+            for message in messages:
+                if message["role"] == "user":
+                    message["content"] = [_as_parts(message["content"])[0] | languages]
+        elif self._takes_parts:
             messages = [each | {"content": _as_parts(each["content"])} for each in messages]
         return messages
 
