@@ -23,7 +23,8 @@ _MEMORY_BOUND_VECTORS = 16
 _TOLERANCE = 0.1  # Results are about 1, and both libraries round x to int8.
 
 
-def _measure(w: fastq4.QTensor, x: Any, threads: int) -> Row:
+def _measure(w: fastq4.QTensor, x: Any, threads: int) -> tuple[Row, Row]:
+    """Returns the columns to print, and those that are only saved."""
     from_memory = len(x) <= _MEMORY_BOUND_VECTORS
     copies = copies_to_overflow_cache(w.nbytes) if from_memory else 1
     workloads, results = {}, []
@@ -59,7 +60,7 @@ def _measure(w: fastq4.QTensor, x: Any, threads: int) -> Row:
         "packed speed-up": theirs and theirs / packed.seconds,
         "packed, of limit": limit.seconds / packed.seconds if limit else None,
         "limit": limit.kind if limit else "-",
-    }
+    }, {"limit rate": limit.rate if limit else None}
 
 
 def run(request: Request) -> None:
@@ -74,7 +75,8 @@ def run(request: Request) -> None:
             request.report.progress(done, len(_FORMATS), format)
             x = rng.standard_normal((vectors, COLS), dtype=np.float32)
             row = {"weights": format, "vectors": vectors, "threads": threads}
-            request.report.add(row | _measure(w, x, threads))
+            figures, details = _measure(w, x, threads)
+            request.report.add(row | figures, details)
 
 
 def _result(rows: list[Row]) -> str:
