@@ -83,10 +83,10 @@ def test_settings_that_transformers_does_not_use(name, changes, tmp_path):
 
 
 def test_spellings_that_only_transformers_4_accepts(tmp_path):
-    changes = {"max_position_embeddings": 512.0, "tie_word_embeddings": 0}
+    changes = {"max_position_embeddings": 512.0, "tie_word_embeddings": 0, "eos_token_id": 7.0}
     config = tiny("qwen2").write_folder(tmp_path, max_window_layers=None, **changes) / "config.json"
     config.write_text(config.read_text(), "utf-8-sig")
-    assert is_unchanged(our_logits(tmp_path), "qwen2")
+    assert is_unchanged(our_logits(tmp_path), "qwen2") and llm.load(tmp_path).end_tokens == {7}
 
 
 def test_dynamic_rope_is_refused_past_the_trained_length(tmp_path):

@@ -110,9 +110,7 @@ class Settings:
         return default if value is None else value
 
     def integer(self, key: str, default: Any = REQUIRED, least: int = 1, most: int = 2**31) -> int:
-        value = self.get(key, default)
-        if isinstance(value, float) and value.is_integer():  # such as 8192.0 or 1e6
-            value = int(value)
+        value = _whole_float_to_int(self.get(key, default))
         if not (is_integer(value) and least <= value <= most):
             raise self.refusal(key, f"an integer from {least} to {most}")
         return int(value)
@@ -147,7 +145,7 @@ class Settings:
 
     def token_ids(self, key: str) -> set[int]:
         value = self.get(key, [])
-        ids = value if isinstance(value, list) else [value]
+        ids = list(map(_whole_float_to_int, value if isinstance(value, list) else [value]))
         if not all(map(is_integer, ids)):
             raise self.refusal(key, "a token id or a list of them")
         return set(map(int, ids))
@@ -169,6 +167,11 @@ class Settings:
     def unread(self) -> list[str]:
         """The keys that have not been read."""
         return [key for key in self._values if key not in self._read]
+
+
+def _whole_float_to_int(value: Any) -> Any:
+    """JSON files also spell integers as 8192.0 or 1e6."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
