@@ -1,7 +1,7 @@
-# Sourced by .ci/run: each way of getting fastq4, used from a folder that is not the repository.
+# Sourced by .ci/run. It tests each way to install fastq4, from outside the repository.
 
-# runs_the_main_job REQUIREMENT
-runs_the_main_job() {
+# install_and_multiply REQUIREMENT: installs it in a new environment, and checks one product.
+install_and_multiply() {
   local home
   home=$(mktemp -d -p "$work")
   python -m venv --without-pip "$home"
@@ -19,13 +19,16 @@ PYTHON
   )
 }
 
-packages() {
-  step "A wheel from the sdist, an install from git, and the C library with no Python"
-  pip install -q build
+python_packages() {
+  step "A wheel from the sdist, and an install from git"
   building pip "" python -m build -qq --outdir "$work/dist"
-  runs_the_main_job "$work"/dist/*.whl
-  runs_the_main_job "git+file://$PWD"
+  install_and_multiply "$work"/dist/*.whl
+  install_and_multiply "git+file://$PWD"
+}
 
+c_library() {
+  step "The C library, without Python or C++, and a program that links to it"
+  rm -rf build/c
   cmake -G Ninja -S . -B build/c -DFASTQ4_WERROR=ON -DCMAKE_DISABLE_FIND_PACKAGE_Python=ON \
     -DCMAKE_CXX_COMPILER=false --log-level=WARNING
   cmake --build build/c -- --quiet
