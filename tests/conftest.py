@@ -1,5 +1,6 @@
-"""Fixtures and helpers that the test files share."""
+"""Fixtures that the test files share, the choice of tests for slow targets, and the summary."""
 
+import collections
 import gc
 import os
 import subprocess
@@ -13,11 +14,12 @@ from hypothesis import HealthCheck, settings
 import fastq4
 from support.builds import SANITIZED
 from support.cross import runner
-from support.sampling import is_in_sample
+from support.sampling import EVERYTHING, cover, is_quick_to_encode, parameter_features
 
 pytest_plugins = ["support.gpus"]
 
-NATIVE = list(fastq4._core.settings._USABLE_ISAS)  # as in info(), which would open the GPU
+# From slowest to fastest. info() has the same list, but would load the GPU driver.
+NATIVE = list(fastq4._core.settings._USABLE_ISAS)
 
 settings.register_profile(
     "seeded",
@@ -41,34 +43,56 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def pytest_terminal_summary(terminalreporter):
+    """Prints a line for each reason to skip. pytest's own -rs has one for each place."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(each.longrepr[2].removeprefix("Skipped: ") for each in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count} skipped: {reason}", yellow=True)
+
+
 def wants_cross(config):
-    """Cross builds take minutes, so they happen only for `-m cross`."""
+    """Cross builds take minutes, so they happen only if the -m expression starts with "cross"."""
     return config.getoption("markexpr").startswith("cross")
 
 
 def pytest_generate_tests(metafunc):
     if "isa" in metafunc.fixturenames:
-        emulated = [pytest.param(name, marks=pytest.mark.cross) for name in runner.EMULATED]
-        if metafunc.definition.get_closest_marker("native") or not wants_cross(metafunc.config):
-            emulated = []
-        metafunc.parametrize("isa", NATIVE + emulated, indirect=True)
+        emulated = runner.EMULATED if wants_cross(metafunc.config) else []
+        marked = [pytest.param(name, marks=pytest.mark.cross) for name in emulated]
+        metafunc.parametrize("isa", NATIVE + marked, indirect=True)
 
 
+def sample_of(tests, isa):
+    """Which of a function's tests run on an instruction set. `isa` is None if it takes none."""
+    parameters, seed = tests[0].callspec.params, f"{tests[0].originalname} {isa}"
+    if isa in runner.EMULATED:
+        if tests[0].get_closest_marker("heavy"):
+            return cover(tests, lambda _: {"any"}, seed)
+        tests = [test for test in tests if is_quick_to_encode(test.callspec.params.get("case"))]
+    elif not ((SANITIZED or isa in NATIVE[:-1]) and parameters.keys() & {"case", "format"}):
+        return tests
+    return cover(tests, lambda test: parameter_features(test.callspec.params), seed)
+
+
+def keep_sample(items):
+    groups = collections.defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec"):
+            groups[item.nodeid.partition("[")[0], item.callspec.params.get("isa")].append(item)
+    dropped = set()
+    for (_, isa), tests in groups.items():
+        dropped |= set(tests) - set(sample_of(tests, isa))
+        # The discrete GPU runs the same shaders on the same driver as the other Vulkan device.
+        discrete = [t for t in tests if "vulkan-discrete" in t.name and "case" in t.callspec.params]
+        dropped |= set(discrete) - set(discrete[::3])
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.hookimpl(trylast=True)  # so that it samples the tests that -m and -k have selected
 def pytest_collection_modifyitems(config, items):
-    def is_kept(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        if params.get("isa") in runner.EMULATED:
-            format = params.get("format") or getattr(params.get("case"), "format", None)
-            is_built = format in (None, *runner.formats(runner.EMULATED[params["isa"]]))
-            return is_built and is_in_sample(item.nodeid, one_in=12)
-        if "case" in params and "vulkan-discrete" in item.name:
-            return is_in_sample(item.nodeid, one_in=3)
-        is_generated = "case" in params or "format" in params
-        if is_generated and (SANITIZED or params.get("isa") in NATIVE[:-1]):  # the slow ways
-            return is_in_sample(item.nodeid, one_in=4)
-        return True
-
-    items[:] = filter(is_kept, items)
+    if not EVERYTHING:
+        keep_sample(items)
     for item in items:
         if item.get_closest_marker("cross") and not wants_cross(config):
             reason = runner.missing() or "cross builds take minutes: run pytest -m cross"
@@ -76,20 +100,23 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    """Tests of leaks call gc.collect, which would go through every test and PyTorch each time."""
+    """Leak tests call gc.collect, which without this would scan every test and all of PyTorch."""
     gc.freeze()
 
 
 @pytest.fixture
 def isa(request, monkeypatch):
-    """Each instruction set of this CPU, and with `-m cross` each emulated one."""
+    """Runs a test on each instruction set of this CPU, and with `-m cross` on each emulated one.
+
+    Its value is the name of the set.
+    """
     name = request.param
-    if name in runner.EMULATED:
-        if runner.missing():
-            pytest.skip(runner.missing())
-        runner.take_over(name, monkeypatch)
     with fastq4.options(isa=name if name in NATIVE else NATIVE[-1]):
-        yield name
+        if name in runner.EMULATED:
+            if runner.missing():
+                pytest.skip(runner.missing())
+            runner.take_over(name, monkeypatch)
+        yield name.partition("@")[0]
 
 
 @pytest.fixture(params=fastq4.formats())
@@ -99,7 +126,7 @@ def format(request):
 
 @pytest.fixture(params=[False, True], ids=["in-place", "packed"])
 def layout(request):
-    """Puts a tensor in the layout under test."""
+    """A function that puts a tensor in the layout under test."""
     return lambda w: w.pack() if request.param else w
 
 
@@ -110,12 +137,13 @@ def rng():
 
 @pytest.fixture
 def normal(rng):
+    """A function from a shape to seeded, normally distributed float32 values."""
     return lambda *shape: rng.standard_normal(shape, dtype=np.float32)
 
 
 @pytest.fixture
 def run_python(tmp_path):
-    """Runs a script in a new process, which must succeed, and returns what it printed."""
+    """A function that runs a script in a new process, and returns its output. It must succeed."""
 
     def run(script, **variables):
         environment = {k: v for k, v in os.environ.items() if not k.startswith("FASTQ4_")}

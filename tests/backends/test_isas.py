@@ -1,7 +1,9 @@
-"""Which instruction sets are built and detected. `pytest -m cross` also runs every test that takes
-the `isa` fixture on the emulated ones."""
+"""Building and detecting the instruction sets, and the emulation of those that this CPU lacks."""
 
+import json
 import platform
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,11 +15,12 @@ import pytest
 import fastq4
 from fastq4 import _fastq4
 from fastq4.testing import cases
-from support import ROOT
+from support import ROOT, builds
 from support.cross import runner
 from support.sampling import EVERYTHING
 
-NEEDS = {
+# The flags in /proc/cpuinfo that each set needs.
+CPU_FLAGS = {
     "avx2": "avx2 fma f16c",
     "avxvnni": "avx2 fma f16c avx_vnni",
     "avx512vnni": "avx2 fma f16c avx512f avx512bw avx512dq avx512vl avx512_vnni",
@@ -28,22 +31,22 @@ NEEDS = {
 
 
 @pytest.fixture
-def tools():
+def emulators():
     if runner.missing():
         pytest.skip(runner.missing())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
-def test_detection_agrees_with_the_system():
+def test_detection_agrees_with_proc_cpuinfo():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     detected = {name for name, _, cpu_has in _fastq4.isas() if cpu_has}
     assert detected == {"scalar"} | {
-        name for name in NEEDS if flags.issuperset(NEEDS[name].split())
+        name for name in CPU_FLAGS if flags.issuperset(CPU_FLAGS[name].split())
     }
 
 
-def test_a_set_that_is_not_usable_raises():
-    for name in NEEDS.keys() - fastq4.info()["isas"]:
+def test_asking_for_an_unusable_set_raises():
+    for name in CPU_FLAGS.keys() - fastq4.info()["isas"]:
         with pytest.raises(ValueError, match=f"'{name}', but this (CPU|build)"):
             fastq4.configure(isa=name)
 
@@ -53,34 +56,52 @@ def test_a_set_that_is_not_usable_raises():
     ("cpu", "sets"),
     [("cortex-a53", "neon"), ("neoverse-n1", "neon dotprod"), ("max", "neon dotprod i8mm")],
 )
-def test_detection_on_arm(cpu, sets, tools):
-    listed = subprocess.run(runner.command("arm", cpu), capture_output=True, text=True, check=True)
+def test_detection_on_arm(cpu, sets, emulators):
+    listed = subprocess.run(
+        runner.command("arm-quick", cpu), capture_output=True, text=True, check=True
+    )
     assert listed.stdout.split() == sets.split()
 
 
 @pytest.mark.cross
-def test_the_emulated_set_does_the_work_and_traps_on_an_older_cpu(tools, monkeypatch, normal):
+def test_an_emulated_set_does_the_work_and_traps_on_a_cpu_that_lacks_it(
+    emulators, monkeypatch, normal
+):
     w = fastq4.quantize(normal(32, 64))
     emulated = runner.take_over("dotprod@neoverse-n1", monkeypatch)
     before = emulated.requests
     assert np.isfinite(w @ normal(64)).all() and emulated.requests == before + 1
-    runner.take_over("dotprod@cortex-a53", monkeypatch, "arm")
+    runner.take_over("dotprod@cortex-a53", monkeypatch)
     with pytest.raises(AssertionError, match="the runner died with status -4"):
         w @ normal(64)
+
+
+@pytest.mark.cross
+def test_gcc_accepts_the_arm_kernels(emulators, tmp_path):
+    """GCC is stricter about vector types than Clang, which builds the quick runner."""
+    options = [*runner.BUILD_OPTIONS["arm-gcc"], "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
+    builds.run("cmake", "-G", "Ninja", "-S", runner.HERE, "-B", tmp_path, *options)
+    commands = json.loads((tmp_path / "compile_commands.json").read_text())
+    assert len(commands) > len(runner.ARM) * len(fastq4.formats())
+    for each in commands:  # every set and every format, but not every pair
+        if re.search(
+            r"FQ_ISA=dotprod|FQ_FORMAT_NAME=q4_0|common_kernels|runtime/", each["command"]
+        ):
+            builds.run(*shlex.split(each["command"]), "-fsyntax-only")
 
 
 if EVERYTHING:
 
     @pytest.mark.cross
-    @pytest.mark.parametrize("name", [name for name in runner.EMULATED if "simde" not in name])
-    def test_arm_as_clang_builds_it(name, tools, monkeypatch):
+    @pytest.mark.parametrize("name", runner.ARM)
+    def test_the_arm_sets_as_clang_optimizes_them(name, emulators, monkeypatch):
         runner.take_over(name, monkeypatch, "arm-clang")
         for case in [variant for one in cases() for variant in one.variants()][::7]:
             case.verify(case.call())
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
-def test_a_compiler_that_lacks_a_set_leaves_it_out(tmp_path):
+def test_the_build_leaves_out_a_set_that_the_compiler_lacks(tmp_path):
     if not shutil.which("cmake"):
         pytest.skip("needs cmake")
     compiler = tmp_path / "old-cc"

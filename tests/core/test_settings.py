@@ -167,7 +167,6 @@ class TestDefaultThreads:
         return _fastq4.usable_cpus(str(root))
 
 
-@pytest.mark.native
 def test_profile_reports_each_kernel_inside_programs_too(isa):
     compiled = fastq4.compile(lambda x: fastq4.rms_norm(W @ x))
     with fastq4.profile() as outer:

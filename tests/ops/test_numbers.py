@@ -26,6 +26,7 @@ def test_tiny_blocks_give_nearly_zero(tiny, format, normal, layout, isa):
     assert np.abs(fastq4.quantize_q8(small).values.astype(int)).max() <= 127
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinity"), (1e300, "too large")]
 )
@@ -177,6 +178,7 @@ def test_rows_whose_factor_is_zero_do_not_reach_vecmat_but_do_reach_matmul(norma
         assert np.isnan(fastq4.matmul(a[batch], b)).all()
 
 
+@pytest.mark.heavy
 def test_a_vector_has_the_same_bits_alone_in_any_batch_and_layout(format, normal, isa):
     w, x, a = fastq4.quantize(normal(70, 1280), format), normal(140, 1280), normal(140, 70)
     for product, inputs, strategies in (

@@ -55,5 +55,5 @@ def cmake_project(name, source, options):
     with locked(folder):
         if not (folder / "build.ninja").exists():
             run("cmake", "-G", "Ninja", "-S", source, "-B", folder, *options)
-        run("cmake", "--build", folder)
+        run("cmake", "--build", folder, "--", "--quiet")
     return folder

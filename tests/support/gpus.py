@@ -9,11 +9,20 @@ import pytest
 import fastq4
 from fastq4._backends.gpu import Unusable, device
 from support.metal import rig
+from support.sampling import EVERYTHING
 from support.vulkan import rig as vulkan_rig
 
 ON_MAC = sys.platform == "darwin"
 
-# Devices stay open between tests, with their compiled kernels.
+# Each format costs a shader compilation, so most tests take only these three, which store their
+# scales in different ways: in each block, in a block of several groups, and in separate arrays.
+FEW_FORMATS = list(fastq4.formats()) if EVERYTHING else ["q4_0", "q4_k", "affine4"]
+ALL_FORMATS = [
+    pytest.param(name, marks=[] if name in FEW_FORMATS else pytest.mark.slow)
+    for name in fastq4.formats()
+]
+
+# Devices stay open between tests, so that their kernels are compiled once.
 _shared_devices = collections.defaultdict(dict)
 
 
@@ -23,7 +32,7 @@ def pytest_unconfigure():
 
 @pytest.fixture
 def double(monkeypatch):
-    """The Metal double, to configure before its device is first used. Any misuse of it fails."""
+    """The test double of Metal. Configure it before its first use. Misusing it fails the test."""
     if rig.missing():
         pytest.skip(rig.missing())
 
@@ -43,14 +52,14 @@ def double(monkeypatch):
 
 @pytest.fixture
 def validated(monkeypatch):
-    """Vulkan starts afresh, and any message from the validation layer fails the test."""
+    """Starts a new Vulkan instance. Any message from its validation layer fails the test."""
     if vulkan_rig.missing():
         pytest.skip(vulkan_rig.missing())
     for name, value in vulkan_rig.validation.environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(device, "_known", own := {})
     yield vulkan_rig.validation
-    if own:  # closing a device is checked too
+    if own:  # close the devices now, so that the layer checks that too
         own.clear()
         gc.collect()
     messages = vulkan_rig.validation.messages()
@@ -59,7 +68,7 @@ def validated(monkeypatch):
 
 @pytest.fixture
 def stand_in(validated, monkeypatch):
-    """A discrete GPU made of lavapipe, to configure before it is first used."""
+    """A driver that poses as a discrete GPU, and runs on lavapipe. Configure it before use."""
     if vulkan_rig.missing(stand_in=True):
         pytest.skip(vulkan_rig.missing(stand_in=True))
     monkeypatch.setenv(
@@ -86,24 +95,26 @@ def _make_default(name, request, monkeypatch):
 
 @pytest.fixture
 def metal(request, monkeypatch):
-    """Makes Metal the default."""
+    """Makes Metal the default back end."""
     yield from _make_default("metal", request, monkeypatch)
 
 
-# lavapipe takes a part of a second to compile each kernel.
+# They are slow because lavapipe compiles each kernel with LLVM.
 _VULKAN = [
     pytest.param(name, marks=[pytest.mark.vulkan, pytest.mark.slow])
     for name in ([] if ON_MAC else ["vulkan", "vulkan-discrete"])
 ]
+BACKENDS = ["metal", *_VULKAN[:1]]  # values for the `gpu` fixture, with one device of each back end
 
 
 @pytest.fixture(params=["metal", *_VULKAN])
 def gpu(request, monkeypatch):
-    """Makes each GPU back end the default in turn, and gives its name."""
+    """Runs a test with each GPU as the default back end. Its value is the back end's name."""
     yield from _make_default(request.param, request, monkeypatch)
 
 
 @pytest.fixture(params=["metal", *["metal-reversed"] * (not ON_MAC), *_VULKAN])
 def gpu_in_any_order(request, monkeypatch):
-    """The same. A missing barrier shows in only one order of the Metal emulator's SIMD groups."""
+    """Like `gpu`, but the Metal emulator also runs its simdgroups in reverse order, because a
+    missing barrier changes the result in only one of the two orders."""
     yield from _make_default(request.param, request, monkeypatch)

@@ -69,6 +69,7 @@ def test_mxfp4_exponents_next_to_each_power_of_two(isa):
 
 @pytest.mark.parametrize("name", GGML_ERRORS)
 class TestSearchingEncoders:
+    @pytest.mark.heavy
     def test_the_error_is_below_that_of_ggml(self, name, normal, isa):
         w = normal(128, 2048)
         assert relative_error(fastq4.quantize(w, name).data, name, w) < 0.99 * GGML_ERRORS[name]

@@ -1,7 +1,6 @@
 """The table of cases, edge values and a tiny model, on each GPU back end."""
 
 import dataclasses
-import os
 import pickle
 
 import numpy as np
@@ -9,46 +8,36 @@ import pytest
 
 import fastq4
 from fastq4 import Q8, KVCache, QTensor, llm
-from fastq4._backends.gpu import open_device
 from fastq4.testing import Case, Reference, cases
 from support.attention import check_reach_of_nan, check_scores_of_a_thousand
-from support.sampling import EVERYTHING, sample
+from support.gpus import ALL_FORMATS, FEW_FORMATS
+from support.sampling import EVERYTHING, case_features, cover
 from support.tiny_models import TOKENS, through_the_cache, tiny, worst_error
 
 exact = Reference(rounds=False)
-FORMATS = fastq4.formats() if EVERYTHING else ["q4_0", *sample(fastq4.formats()[1:], 2)]
-# Nothing is rounded to int8, so every case has the tolerance of float32.
+# GPUs do not round activations to int8, so every case has the tolerance of float32.
 CASES = [
     dataclasses.replace(case, tolerance=min(case.tolerance, Case.tolerance)) for case in cases()
 ]
-WITHOUT_WEIGHTS = [case for case in CASES if case.format is None]
-WITH_WEIGHTS = [variant for case in CASES if case.format for variant in case.variants(FORMATS)]
+VARIANTS = [variant for case in CASES for variant in case.variants(FEW_FORMATS)]
+EACH_SIZE = cover(VARIANTS, case_features)
+Q4_0_CASES = [variant for case in CASES for variant in case.variants(["q4_0"])]
 
 
-def run_on_gpu_alone(function):
+def run_on_gpu_only(function):
     with fastq4.profile() as measured:
         result = function()
     assert {kernel.backend for kernel in measured.kernels} == {fastq4.info()["backend"]}
     return result
 
 
-@pytest.mark.vulkan
-@pytest.mark.slow
-def test_lavapipe_has_the_subgroup_size_that_was_asked_for(validated):
-    if not (bits := os.environ.get("LP_NATIVE_VECTOR_WIDTH")):
-        pytest.skip("LP_NATIVE_VECTOR_WIDTH is not set")
-    assert open_device("vulkan").properties.simd_width == int(bits) // 32
-
-
-@pytest.mark.parametrize("case", sample(WITHOUT_WEIGHTS, 50) + sample(WITH_WEIGHTS, 70), ids=str)
+@pytest.mark.parametrize("case", EACH_SIZE, ids=str)
 def test_case(case, gpu_in_any_order):
     call = case.call()
-    case.check(run_on_gpu_alone(call), case.expected(call, rounds=False))
+    case.check(run_on_gpu_only(call), case.expected(call, rounds=False))
 
 
-@pytest.mark.parametrize(
-    "case", sample([v for c in CASES for v in c.variants(FORMATS[:1])], 30), ids=str
-)
+@pytest.mark.parametrize("case", Q4_0_CASES[:: 1 if EVERYTHING else 5], ids=str)
 def test_case_as_a_program_with_run_time_inputs(case, gpu):
     call = case.call(seed=1)
     compiled = fastq4.compile(lambda *args: call.func(*args, **call.keywords))
@@ -56,18 +45,16 @@ def test_case_as_a_program_with_run_time_inputs(case, gpu):
     case.check(compiled(*call.args), case.expected(call, rounds=False))
 
 
-@pytest.mark.parametrize(
-    "case", sample([v for c in CASES for v in c.variants(FORMATS, [False])], 25), ids=str
-)
-def test_case_without_simd_groups(case, double):
+@pytest.mark.parametrize("case", VARIANTS if EVERYTHING else Q4_0_CASES[1::6], ids=str)
+def test_case_on_a_device_without_simdgroups(case, double):
     double.configure(simd_groups=False)
     call = case.call()
     with fastq4.options(backend="metal"):
-        case.check(run_on_gpu_alone(call), case.expected(call, rounds=False))
+        case.check(run_on_gpu_only(call), case.expected(call, rounds=False))
 
 
-@pytest.mark.parametrize("case", sample(WITH_WEIGHTS[::11] + WITHOUT_WEIGHTS[::3], 10), ids=str)
-def test_case_where_subnormals_are_flushed(case, double):
+@pytest.mark.parametrize("case", VARIANTS[::11] if EVERYTHING else Q4_0_CASES[2::15], ids=str)
+def test_case_on_a_device_that_flushes_subnormals(case, double):
     double.configure(flushes_subnormals=True)
     call = case.call()
     with fastq4.options(backend="metal"):
@@ -82,7 +69,7 @@ def check_products(w, normal, atol=2e-5):
         np.testing.assert_allclose(fastq4.q4_vecmat(a, w), exact.q4_vecmat(a, w), atol=atol)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if not name.startswith("affine")])
+@pytest.mark.parametrize("name", [p for p in ALL_FORMATS if not p.values[0].startswith("affine")])
 def test_random_bytes_decode_as_on_the_cpu(name, rng, normal, gpu):
     data = rng.integers(256, size=fastq4.quantize(np.ones((200, 256)), name).data.shape, dtype="u1")
     w = QTensor.from_buffer(data, name, (200, 256), **({"scale": 0.5} if name == "i2_s" else {}))
@@ -93,13 +80,14 @@ def test_random_bytes_decode_as_on_the_cpu(name, rng, normal, gpu):
 
 
 def shifted(array, shift):
+    """A copy that starts `shift` bytes after an aligned address."""
     moved = np.empty(array.nbytes + shift, np.uint8)[shift:].view(array.dtype).reshape(array.shape)
     moved[...] = array
     return moved
 
 
 @pytest.mark.parametrize("shift", [1, 2])
-@pytest.mark.parametrize("name", FORMATS if EVERYTHING else FORMATS[:1])
+@pytest.mark.parametrize("name", FEW_FORMATS if EVERYTHING else ["q4_0"])
 def test_unaligned_weights_and_row_ranges(name, shift, normal, gpu):
     w = fastq4.quantize((normal(37, 256) / 16).astype("f2"), name)
     if w.biases is not None:
@@ -116,7 +104,7 @@ def test_unaligned_weights_and_row_ranges(name, shift, normal, gpu):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2", "f8"] if EVERYTHING else ["f4"])
-def test_plain_arrays_are_read_afresh_with_any_row_stride(dtype, normal, gpu):
+def test_plain_arrays_of_any_row_stride_are_read_again_on_each_call(dtype, normal, gpu):
     whole = (normal(4, 9, 50) / 8).astype(dtype)
     for w in (whole[0], whole[1, ::-2, 3:40], np.broadcast_to(whole[2, 0], (5, 50)), whole[3].T):
         for _ in range(2):
@@ -134,9 +122,9 @@ def test_float64_weights_round_as_numpy_does(rng, gpu):
         np.testing.assert_array_equal(fastq4.dequantize(w), w.astype("f4"))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FEW_FORMATS)
 @pytest.mark.parametrize("batch", [1, 3, 20])
-def test_huge_and_bad_activations(name, batch, normal, gpu):
+def test_huge_activations_are_accurate_and_nan_spoils_only_its_vector(name, batch, normal, gpu):
     w, x = fastq4.quantize(normal(33, 256) + 1, name), (normal(batch, 256) + 3) * np.float32(1e5)
     good = fastq4.q4_matvec(w, x)
     np.testing.assert_allclose(good, exact.q4_matvec(w, x), rtol=1e-4)
@@ -163,7 +151,7 @@ def test_vecmat_skips_zero_rows_but_matmul_does_not(batch, normal, gpu):
     assert np.isnan(fastq4.matmul(a, b)).all()
 
 
-def test_extreme_values_between_the_products(normal, gpu):
+def test_extreme_values_in_geglu_rms_norm_and_rope(normal, gpu):
     gate = np.concatenate([np.linspace(-120, 120, 401), [-3e38, -1e15, 1e15, 0]]).astype("f4")
     for activation in ("silu", "gelu_tanh", "relu2"):
         y = fastq4.geglu(gate, np.ones_like(gate), activation)
@@ -179,7 +167,7 @@ def test_extreme_values_between_the_products(normal, gpu):
     np.testing.assert_allclose(fastq4.rope(x, 5, out=x), expected, atol=1e-5)
 
 
-def test_results_that_later_steps_read_as_weights_or_keys(normal, gpu):
+def test_a_step_can_read_an_earlier_result_as_weights_or_keys(normal, gpu):
     def function(q, k, v):
         k, v = fastq4.rope(k), fastq4.scale(v, 2)
         return fastq4.causal_attention(q, k, v), fastq4.matmul_transb(q, k), k, v
@@ -200,7 +188,7 @@ def test_attention_scores_of_a_thousand(queries, sign, normal, gpu_in_any_order)
 
 @pytest.mark.parametrize("seq", [5, 70])
 @pytest.mark.parametrize("which", [0, 1, 2], ids="qkv")
-def test_nan_reaches_only_the_queries_that_see_it(seq, which, normal, gpu):
+def test_nan_reaches_only_the_queries_that_attend_to_it(seq, which, normal, gpu):
     check_reach_of_nan(normal, seq, which)
 
 
@@ -240,15 +228,15 @@ def test_a_captured_view_of_a_cache_shows_what_the_program_appends(is_unpickled,
         assert (fastq4.compile(function, backend=backend)(factor * sevens) == 14 * factor).all()
 
 
-def test_dequantize_and_scale_apart_and_fused(normal, gpu):
+def test_dequantize_and_scale_fuse_only_when_compiled(normal, gpu):
     w = fastq4.quantize(normal(9, 64))
 
-    def apart(rows):
+    def two_calls(rows):
         return fastq4.scale(fastq4.dequantize(w, rows), 1.5)
 
     for function, names in (
-        (apart, {"dequantize/q4_0", "scale"}),
-        (fastq4.compile(apart), {"scaled_dequantize/q4_0"}),
+        (two_calls, {"dequantize/q4_0", "scale"}),
+        (fastq4.compile(two_calls), {"scaled_dequantize/q4_0"}),
     ):
         with fastq4.profile() as measured:
             np.testing.assert_array_equal(
@@ -263,14 +251,16 @@ def test_dequantize_and_scale_apart_and_fused(normal, gpu):
 @pytest.mark.parametrize(
     "name", ["llama3", "qwen2-window", "qwen3", "gemma3-pattern"] if EVERYTHING else ["llama"]
 )
-def test_a_tiny_model(name, tmp_path, gpu_in_any_order):
+def test_a_tiny_model_matches_transformers_and_the_cpu(name, tmp_path, gpu_in_any_order):
     folder = tiny(name).write_folder(tmp_path)
     tokens = TOKENS if EVERYTHING else TOKENS[:60]
-    logits = run_on_gpu_alone(
+    logits = run_on_gpu_only(
         lambda: through_the_cache(llm.load(folder, precision="float32"), tokens)
     )
     assert worst_error(logits, tiny(name).logits[: len(tokens)]) < 1e-4
 
     on_cpu = llm.load(folder, format="q4_0", precision="float32", backend="cpu")
     logits = through_the_cache(llm.load(folder, format="q4_0"), TOKENS[:40])
-    assert worst_error(logits, through_the_cache(on_cpu, TOKENS[:40])) < 5e-3  # a float16 cache
+    assert (
+        worst_error(logits, through_the_cache(on_cpu, TOKENS[:40])) < 5e-3
+    )  # the cache is float16

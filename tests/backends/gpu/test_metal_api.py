@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from fastq4 import _fastq4
 from support import ROOT, builds
 from support.metal import api, compiler
-from support.sampling import sample
+from support.sampling import EVERYTHING
 
 # ---- The stand-in headers against Apple's ----
 
@@ -70,14 +71,10 @@ def test_a_planted_mistake_is_caught(published, header, right, wrong, name):
 
 # ---- Compiling for arm64 macOS, with Apple's C library but the stand-in frameworks ----
 
+# `pytest -m cross` compiles every format for Arm with Clang, so here one of each kind is enough.
+FORMATS = [name for name, *_ in _fastq4.formats()] if EVERYTHING else ["q4_0", "f16"]
 LANGUAGES = ["C", "CXX", "OBJCXX"]
 MACHO_ARM64 = struct.pack("<II", 0xFEEDFACF, 0x0100000C)
-
-
-def sampled_formats():
-    listed = (ROOT / "csrc/formats/formats.def").read_text()
-    formats = re.findall(r"(?m)^FQ_FORMAT\((\w+)\)", listed)
-    return sample(formats, 2)
 
 
 def write_compiler(folder, driver):
@@ -146,7 +143,7 @@ def test_it_compiles_for_macos(mac_build, part):
 
 
 @pytest.mark.cross
-@pytest.mark.parametrize("name", sampled_formats())
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_format_compiles_for_macos(mac_build, name):
     compile_matching(mac_build, f"-DFQ_FORMAT_NAME={name} ")
 

@@ -18,7 +18,7 @@ from fastq4._backends.gpu import device, plan
 from fastq4._cli import main
 from fastq4.testing import Reference, cases
 from support import ROOT
-from support.sampling import EVERYTHING, sample
+from support.sampling import EVERYTHING
 from support.tiny_models import tiny
 from support.vulkan import rig
 
@@ -226,7 +226,7 @@ class TestMemory:
 @slow
 class TestLimits:
     @pytest.mark.parametrize("kind", [rig.DISCRETE, rig.INTEGRATED])
-    @pytest.mark.parametrize("format", sample(["q4_0", "affine4", "q6_k", "i2_s", "f16"], 2))
+    @pytest.mark.parametrize("format", ["q4_0", "affine4", *["q6_k", "i2_s", "f16"] * EVERYTHING])
     def test_tensors_over_the_limits_are_split(self, kind, format, stand_in, normal):
         stand_in.configure(device_type=kind, max_range=1 << 14)
         w = fastq4.quantize(normal(301, 256) / 16, format)

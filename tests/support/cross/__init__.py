@@ -1,1 +1,1 @@
-"""Runs the kernels of instruction sets that this CPU lacks."""
+"""Runs the kernels of instruction sets that this CPU lacks: Arm under qemu, VNNI through SIMDe."""

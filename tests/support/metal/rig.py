@@ -56,9 +56,7 @@ def missing():
     absent = [tool for tool in (CLANG, "cmake", "ninja") if not shutil.which(tool)]
     if not importlib.util.find_spec("pybind11"):
         absent.append("pybind11")
-    return (
-        f"the Metal emulator needs {', '.join(absent)}: see .ci/metal-tools.sh" if absent else None
-    )
+    return f"the Metal emulator needs {', '.join(absent)}: see .ci/setup.sh" if absent else None
 
 
 @functools.cache
