@@ -1,8 +1,10 @@
 """Seeded random shapes and settings, against the references."""
 
 import dataclasses
+import tracemalloc
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -82,3 +84,17 @@ def test_quantizing_stays_within_a_step(values, options):
         assert np.abs(fastq4.dequantize(fastq4.quantize(w)) - w).max() <= peak / 7.9 + 5e-7
         rounded, scales = fastq4.quantize_q8(w)
     assert np.abs(rounded * scales.astype(float) - w).max() <= peak / 253.9 + 2e-36
+
+
+def test_rows_of_a_transpose_are_looked_up_in_little_memory(normal):
+    w, rows = fastq4.quantize(normal(1100, 2048)), [[2047, 0], [5, 5]]
+    expected = 2 * fastq4.dequantize(w).T[rows]
+    tracemalloc.start()
+    try:
+        np.testing.assert_array_equal(fastq4.dequantize(w.T, rows, scale=2), expected)
+        assert tracemalloc.get_traced_memory()[1] < 3e6  # the decoded matrix is 9 MB
+    finally:
+        tracemalloc.stop()
+    for bad in (-1, 2048):
+        with pytest.raises(ValueError, match=rf"rows holds {bad}, but must be in range\(2048\)"):
+            fastq4.dequantize(w.T, bad)

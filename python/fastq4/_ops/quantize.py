@@ -21,7 +21,8 @@ from .._core.formats import (
     is_float,
     type_letter,
 )
-from .._core.primitives import GROUP, Dequantize, QuantizeQ8
+from .._core.primitives import GROUP, Dequantize, Matrix, QuantizeQ8
+from .._core.tracing import tracing
 from .._tensor.buffers import read_group_size
 from .._tensor.matrix import row_chunks, standard_matrix, take_rows
 from .._tensor.q8 import Q8
@@ -140,6 +141,8 @@ def dequantize(
     call = begin("dequantize", backend)
     weights = read_weights(call, "w", w)
     matrix, factor = weights.matrix, number(call.function, "scale", scale)
+    if weights.transposed and tracing.tracer is None:
+        return _dequantize_transposed(call, matrix, rows, factor, out)
     if weights.transposed:
         stored = call.new(weights.shape[::-1])
         call.run(Dequantize(matrix, None, matrix.rows, factor, stored))
@@ -155,6 +158,22 @@ def dequantize(
         shape, count = (*ids.shape, matrix.cols), ids.size
     y: Floats = call.result(shape, out)
     call.run(Dequantize(matrix, ids, count, factor, y))
+    return y
+
+
+def _dequantize_transposed(
+    call: Call, stored: Matrix, rows: Any, scale: float, out: Floats | None
+) -> Floats:
+    """The wanted rows are columns of `stored`, which is decoded a megabyte at a time."""
+    ids = np.arange(stored.cols) if rows is None else call.integers("rows", rows)
+    if (outside := ids[(ids < 0) | (ids >= stored.cols)]).size:
+        raise call.error(f"rows holds {outside[0]}, but must be in range({stored.cols})")
+    y: Floats = call.result((*ids.shape, stored.rows), out)
+    step = max(2**18 // max(stored.cols, 1), 1)
+    for first in range(0, stored.rows, step):
+        chunk = call.new((min(step, stored.rows - first), stored.cols))
+        call.run(Dequantize(stored, np.arange(first, first + len(chunk)), len(chunk), scale, chunk))
+        y[..., first : first + step] = chunk.T[ids]
     return y
 
 
