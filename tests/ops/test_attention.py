@@ -1,11 +1,18 @@
 """Attention at its edges, and the KV cache."""
 
+import copy
+
 import numpy as np
 import pytest
 
 import fastq4
 from fastq4 import KVCache
-from support.attention import check_reach_of_nan, check_scores_of_a_thousand
+from support.attention import (
+    APPEND_ROUTES,
+    check_cache_overflow,
+    check_reach_of_nan,
+    check_scores_of_a_thousand,
+)
 
 
 @pytest.mark.parametrize("queries", [1, 40])
@@ -81,3 +88,55 @@ def test_cache(dtype, normal, isa):
     np.testing.assert_array_equal(keys, k[[0, 0, 1, 2]].astype(dtype))
     cache.reset()
     assert cache.position == 0
+
+
+@pytest.mark.parametrize("route", APPEND_ROUTES)
+@pytest.mark.parametrize("which", [0, 1], ids="kv")
+def test_a_value_too_large_for_a_float16_cache_is_refused(route, which, isa):
+    check_cache_overflow(APPEND_ROUTES[route], which)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, fastq4.compile], ids=["direct", "compiled"])
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("float16", 10**5), ("float16", 1e300), ("float32", 1e300)]
+)
+def test_integers_and_float64_that_are_too_large_are_refused(dtype, value, wrap):
+    cache, rows = KVCache(2, 1, 4, dtype), np.full((1, 4), value)
+    with pytest.raises(ValueError, match="float16"):
+        wrap(lambda cache, rows: cache.append(rows, rows) and None)(cache, rows)
+    assert cache.position == 0
+
+
+def test_a_layer_that_overflows_its_cache_is_right_with_a_float32_one(normal):
+    weights = dict(
+        zip(["q", "k", "v", "o", "gate", "up", "down"], normal(7, 32, 32) / 6, strict=True)
+    )
+    layer = fastq4.Layer(**weights, heads=1, kv_heads=1, v_bias=np.full(32, 1e5))
+    cache, x = KVCache(4, 1, 32), normal(2, 32)
+    with pytest.raises(ValueError, match="full_layer: a value is larger than 65504"):
+        fastq4.full_layer(layer, x, cache)
+    assert cache.position == 0
+    y = fastq4.full_layer(layer, x, KVCache(4, 1, 32, "float32"))
+    np.testing.assert_array_equal(y, fastq4.full_layer(layer, x))
+
+
+def test_a_cache_that_changes_during_a_call_is_an_error():
+    cache, row = KVCache(4, 1, 4), np.ones((1, 4), "f4")
+
+    class AppendsWhenRead:
+        def __array__(self, *_, **__):
+            cache.append(row, row)
+            return row
+
+    with pytest.raises(RuntimeError, match="only one thread at a time"):
+        cache.append(AppendsWhenRead(), row)
+    assert cache.position == 1
+
+
+def test_a_copy_of_a_cache_has_its_own_rows():
+    cache, row = KVCache(4, 1, 4), np.ones((1, 4), "f4")
+    cache.append(row, row)
+    twin = copy.copy(cache)
+    keys, _ = cache.append(2 * row, row)
+    assert twin.append(3 * row, row)[0][:, 0, 0].tolist() == [1, 3]
+    assert keys[:, 0, 0].tolist() == [1, 2]

@@ -1,6 +1,7 @@
 """Checks of attention that the CPU and GPU tests share."""
 
 import numpy as np
+import pytest
 
 import fastq4
 from fastq4.testing import reference
@@ -12,6 +13,29 @@ def check_scores_of_a_thousand(normal, queries, sign, keys, atol):
     np.testing.assert_allclose(
         fastq4.causal_attention(q, k, v), reference.causal_attention(q, k, v), atol=atol
     )
+
+
+def check_cache_overflow(route, which):
+    """`route(cache, k, v)` appends. 65519 still rounds to 65504, and 65520 is too large."""
+    cache, rows = fastq4.KVCache(9, 3, 33), np.ones((2, 2, 3, 33), "f4")
+    for fits in (65519, -np.inf, np.nan):
+        rows[which, -1, -1, -1] = fits
+        route(cache, *rows)
+    for too_large in (65520, -3e38):
+        rows[which, -1, -1, -1] = too_large
+        with pytest.raises(ValueError, match=f"a {('key', 'value')[which]} is larger than 65504"):
+            route(cache, *rows)
+        assert cache.position == 6
+    cache.truncate(2)
+    route(cache, *np.ones_like(rows))
+    stored = cache.append(*rows[:, :0])[which]
+    assert stored.shape[0] == 4 and stored.sum(dtype="f8") == 65504 + stored.size - 1
+
+
+APPEND_ROUTES = {
+    "direct": fastq4.KVCache.append,
+    "compiled": fastq4.compile(lambda cache, k, v: cache.append(k * 1, v * 1) and None),
+}
 
 
 def check_reach_of_nan(normal, seq, which):

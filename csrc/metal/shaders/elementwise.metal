@@ -179,7 +179,7 @@ struct CopyArguments {
 // element. `shape` and `strides` list the last axis first, and unused axes have length 1.
 kernel void copy(constant CopyArguments &a [[buffer(0)]], device const uchar *x [[buffer(1)]],
                  device const uint *position [[buffer(2)]], device uchar *y [[buffer(3)]],
-                 uint i [[thread_position_in_grid]]) {
+                 device uint *overflowed [[buffer(4)]], uint i [[thread_position_in_grid]]) {
   if (i >= a.items)
     return;
   long from = 0;
@@ -187,6 +187,9 @@ kernel void copy(constant CopyArguments &a [[buffer(0)]], device const uchar *x 
     from += long(rest % a.shape[axis]) * a.strides[axis];
   const float value = load_float(x + a.x_start, from, a.from_half != 0);
   const ulong to = i + (a.has_position ? ulong(load_index(position, 0)) * a.position_stride : 0);
+  const uint magnitude = as_type<uint>(value) & 0x7fffffffu;
+  if (a.to_half && magnitude >= 0x477ff000u && magnitude < 0x7f800000u)
+    *overflowed = 1; // a finite value rounds to infinity; every thread that writes it writes 1
   if (a.to_half)
     ((device half *)(y + a.y_start))[to] = half(value);
   else

@@ -134,6 +134,13 @@ static int64_t copy_run_length(const fq_copy *s) {
   return s->axes > 0 && s->strides[s->axes - 1] == 1 ? s->shape[s->axes - 1] : 1;
 }
 
+static bool overflows_float16(const float *x, int64_t count) {
+  int found = 0;
+  for (int64_t i = 0; i < count; i++) /* 65520 is the least value that rounds to infinity */
+    found |= (fabsf(x[i]) >= 65520.0f) & (fabsf(x[i]) < INFINITY);
+  return found;
+}
+
 static void copy_elements(const void *argument, int64_t begin, int64_t end, void *scratch) {
   const job *in = argument;
   const fq_copy *s = in->step;
@@ -147,6 +154,8 @@ static void copy_elements(const void *argument, int64_t begin, int64_t end, void
     count = fq_min(run - begin % run, end - begin);
     in->kernels->convert((const char *)s->x + from * fq_type_size(s->from_type), s->from_type,
                          y + begin * fq_type_size(s->to_type), s->to_type, count);
+    if (s->overflowed && overflows_float16((const float *)s->x + from, count))
+      __atomic_store_n(s->overflowed, 1, __ATOMIC_RELAXED);
   }
 }
 

@@ -12,6 +12,7 @@ ARGUMENTS {
 INPUT(0, uint, x);
 INPUT(1, uint, position);
 OUTPUT(2, uint, y);
+OUTPUT(3, uint, overflowed); // bound only in a copy from float32 to float16
 
 float load(uint index) {
   int from = 0;
@@ -25,6 +26,8 @@ float load(uint index) {
 uint to_half(float value) {
   const uint bits = floatBitsToUint(value), size = bits & 0x7fffffffu;
   uint rounded = min(size - 0x38000000u + 0xfff + (size >> 13 & 1) >> 13, 0x7c00);
+  if (size >= 0x477ff000u && size < 0x7f800000u) // finite, but rounds to infinity
+    atomicOr(overflowed[BASE(3)], 1);
   if (size < 0x38800000u)
     rounded = uint(roundEven(uintBitsToFloat(size) * 16777216.0));
   return bits >> 16 & 0x8000 | (size > 0x7f800000u ? 0x7e00 : rounded);

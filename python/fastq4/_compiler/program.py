@@ -14,8 +14,7 @@ from .._core.primitives import Operand
 from .._core.tracing import tracing
 from .._ops.call import Call
 from .._ops.elementwise import copy_into
-from .._ops.kv_cache import KVCache, TracedRows
-from .._tensor.kv_state import KVState
+from .._ops.kv_cache import Append, KVCache, TracedRows, commit_appends
 from .arena import plan_arena
 from .arguments import Signature, fields_of, make_record, rebuild, sequence_maker
 from .captures import Captures
@@ -49,10 +48,11 @@ class TracedProgram:
         self._program = Program(steps, self._slots.locate, arena_bytes)
         self._result_layouts = [(value.shape, value.dtype) for value in results.written.values()]
 
-        self._backend, self._checks = trace.backend, list(trace.checks.values())
-        read = (*steps, *results.passed_through, *self._checks)
+        self._backend = trace.backend
+        read = (*steps, *results.passed_through, *trace.checks.values())
         self._fetches = trace.buffers.fetches_for(buffers_in(read))
         self._empty_slots = [None] * (trace.buffers.slot_count - inputs)
+        self._flags = [(flag.buffer.slot, fail) for fail, flag in trace.flags.items()]
         self._captured_caches = trace.captured_caches
         self._appends = [(slot, cache._state.length) for slot, cache in trace.stand_ins.items()]
         # Its reference cycles would keep captured weights alive until the next collection.
@@ -68,11 +68,9 @@ class TracedProgram:
             settings = settings._replace(backend=self._backend)
         argument_count = len(inputs)
         inputs += self._empty_slots
-        appends = self._read_caches(call, inputs, argument_count) if self._appends else ()
+        appends = self._read_caches(call, inputs, argument_count) if self._appends else []
         for slot, fetch in self._fetches:
             inputs[slot] = fetch(inputs)
-        for check, operand in self._checks:
-            check(read_view(operand, inputs))
 
         arrays = self._slots.arrays.copy()
         for index, (shape, dtype) in enumerate(self._result_layouts):
@@ -80,19 +78,15 @@ class TracedProgram:
         for index, slot in self._slots.fetched:
             arrays[index] = inputs[slot]
         self._program.run(call.function, settings, arrays)
+        for slot, fail in self._flags:
+            if inputs[slot][0]:
+                fail(call.function)
         result = self._build_result(arrays, inputs)
-        try:  # last of all, so that a call that fails leaves its caches as they were
-            for cache, state, rows in appends:
-                cache._state = state.advanced(rows)
-        except BaseException:  # Ctrl-C
-            for cache, state, _ in appends:
-                cache._state = state
-            raise
+        if appends:
+            commit_appends(call.function, appends)
         return result
 
-    def _read_caches(
-        self, call: Call, inputs: Inputs, argument_count: int
-    ) -> list[tuple[KVCache, KVState, int]]:
+    def _read_caches(self, call: Call, inputs: Inputs, argument_count: int) -> list[Append]:
         """Replaces each cache in `inputs` by its state. Returns the caches that will grow."""
         for value in inputs[:argument_count] if self._captured_caches else ():
             if isinstance(value, KVCache) and value in self._captured_caches:

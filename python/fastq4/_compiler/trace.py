@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from .._core.arrays import FLOAT32, INT64, Array, Shape, as_array, check_real, clean
 from .._core.primitives import Operand, Step
-from .._ops.call import Call
+from .._ops.call import Call, Fail
 from .._ops.elementwise import copy_into
 from .._ops.kv_cache import KVCache
 from .._tensor.kv_state import KVState
@@ -26,7 +26,8 @@ class Trace:
         self.backend: str | None = None  # set if an operation names one
         self.stand_ins: dict[int, KVCache] = {}  # by the slot of the real cache
         self.captured_caches: dict[KVCache, int] = {}  # to their slots
-        self.checks: dict[object, tuple[Callable[[Any], None], Operand]] = {}  # see Call.check
+        self.checks: dict[object, Traced] = {}  # see Call.check
+        self.flags: dict[Fail, Traced] = {}  # see Call.run_flagged
         self.captured_arrays: list[Any] = []  # the arrays and tensors that are not arguments
         self.has_array_settings = False
 
@@ -116,8 +117,22 @@ class TracedCall(Call):
         return super().broadcast(array, shape)
 
     def check(self, check: Callable[[Any], None], array: Operand) -> None:
-        if not isinstance(array, Traced) or array.buffer.fetch is not None:
-            self.trace.checks[check, id(array)] = check, array  # once, however many layers ask
+        """A check is a fetch whose value is unused. One array gets each check only once."""
+
+        def fetch(inputs: Inputs) -> Array:
+            check(contents := read_view(array, inputs))
+            return contents
+
+        is_input = not isinstance(array, Traced) or array.buffer.fetch is not None
+        if is_input and (check, id(array)) not in self.trace.checks:
+            self.trace.checks[check, id(array)] = self.buffers.fetched(fetch, (), INT64, [array])
+
+    def run_flagged(self, make_step: Callable[[Operand], Step], fail: Fail) -> None:
+        """Steps that fail in the same way share a flag, which each call checks at its end."""
+        flags, int32 = self.trace.flags, np.dtype(np.int32)
+        if fail not in flags:
+            flags[fail] = self.buffers.fetched(lambda _: np.zeros(1, int32), (1,), int32)
+        self.run(make_step(flags[fail]))
 
     def new(self, shape: Shape, dtype: np.dtype[Any] = FLOAT32) -> Operand:
         return self.buffers.new(shape, dtype)

@@ -154,6 +154,7 @@ class Copy(NamedTuple):
     to_type: int
     position: Operand = None
     position_stride: int = 0
+    overflowed: Operand = None
 
 
 Step = tuple[Any, ...]

@@ -5,7 +5,7 @@ operation gets the compiler's subclass instead, which records the steps.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from .._core.arrays import (
 from .._core.primitives import Operand, Step
 from .._core.settings import for_call
 from .._core.tracing import tracing
+
+Fail = Callable[[str], NoReturn]  # raises an error, given the name of the function
 
 
 class Call:
@@ -79,6 +81,13 @@ class Call:
     def check(self, check: Callable[[Any], None], array: Operand) -> None:
         """Calls `check` on the array's contents. A compiled function does so on each call."""
         check(array)
+
+    def run_flagged(self, make_step: Callable[[Operand], Step], fail: Fail) -> None:
+        """Runs a step that reports a fault by setting an int32 flag. If it does, calls `fail`."""
+        flag = np.zeros(1, np.int32)
+        self.run(make_step(flag))
+        if flag[0]:
+            fail(self.function)
 
     def new(self, shape: Shape, dtype: np.dtype[Any] = FLOAT32) -> Operand:
         """Allocates an array for a step to write."""

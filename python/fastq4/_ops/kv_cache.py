@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,14 +10,18 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .._core import _fastq4
 from .._core.arrays import FLOAT16, FLOAT32, INT64, Array
-from .._core.checks import integer
+from .._core.checks import FLOAT32_MAX, integer
 from .._core.primitives import F16, F32, Copy, Operand
 from .._core.tracing import refuse_while_tracing, tracing
 from .._tensor.kv_state import KVState
-from .call import Call, begin
+from .call import Call, Fail, begin
 from .elementwise import split_heads
 
 ELEMENT_TYPES = {FLOAT16: F16, FLOAT32: F32}
+
+
+class CacheOverflow(ValueError):
+    """A key or value is too large for a float16 cache."""
 
 
 class KVCache:
@@ -72,11 +77,16 @@ class KVCache:
         """Stores keys and values of shape `(seq, kv_heads, head_dim)`.
 
         Returns read-only views of all keys and values so far: `(position, kv_heads, head_dim)`.
+        A finite value too large for the cache's type raises ValueError, and nothing is appended.
         """
         call = begin("KVCache.append", None)
         cache = call.cache(self)
         state = cache._state
-        keys, values = read_keys_and_values(call, k, v)
+        k_rows, v_rows = call.reals("k", k), call.reals("v", v)
+        for given in (k_rows, v_rows):
+            if given.dtype.itemsize > FLOAT32.itemsize and given.dtype.kind == "f":
+                call.check(_check_fits_float32, given)
+        keys, values = read_keys_and_values(call, k_rows, v_rows)
         rows, kv_heads, head_dim = split_heads(call, "k", keys.shape)
         if (kv_heads, head_dim) != state.keys.shape[1:]:
             raise call.error(
@@ -89,11 +99,10 @@ class KVCache:
             keys, values = _copy_if_inside(state, keys), _copy_if_inside(state, values)
             position = np.array(position, INT64)
 
-        for new, stored in ((keys, state.keys), (values, state.values)):
-            source = new, ELEMENT_TYPES[new.dtype], (new.size,), (1,)
-            target = stored, ELEMENT_TYPES[stored.dtype], position, kv_heads * head_dim
-            call.run(Copy(*source, *target))
-        cache._state = state = state.advanced(rows)
+        _write_rows(call, keys, state.keys, position, _key_overflow)
+        _write_rows(call, values, state.values, position, _value_overflow)
+        commit_appends(call.function, [(cache, state, rows)])
+        state = cache._state
         return _rows_in_use(state, state.keys), _rows_in_use(state, state.values)
 
     def truncate(self, n: int) -> None:
@@ -142,6 +151,25 @@ class TracedRows:
     __array__ = __getitem__ = __len__ = __add__ = __mul__ = __matmul__ = reshape = refuse
 
 
+Append = tuple[KVCache, KVState, int]  # a cache, its state before the call, and the new rows
+
+
+def commit_appends(function: str, appends: list[Append]) -> None:
+    """Advances all of the caches or none. It is the last thing that a call does."""
+    if any(cache._state is not state for cache, state, _ in appends):
+        raise RuntimeError(
+            f"{function}: the cache was changed during this call; "
+            "only one thread at a time may use a KVCache"
+        )
+    try:
+        for cache, state, rows in appends:
+            cache._state = state.advanced(rows)
+    except BaseException:  # Ctrl-C
+        for cache, state, _ in appends:
+            cache._state = state
+        raise
+
+
 def read_keys_and_values(call: Call, k: Any, v: Any) -> tuple[Operand, Operand]:
     """Both as contiguous float16 if they are both float16, and otherwise as float32."""
     keys, values = call.reals("k", k), call.reals("v", v)
@@ -149,6 +177,31 @@ def read_keys_and_values(call: Call, k: Any, v: Any) -> tuple[Operand, Operand]:
         raise call.error(f"k has shape {keys.shape}, but v has {values.shape}")
     dtype = FLOAT16 if keys.dtype == values.dtype == FLOAT16 else FLOAT32
     return call.convert(keys, dtype), call.convert(values, dtype)
+
+
+def _write_rows(call: Call, rows: Operand, stored: Operand, position: Operand, fail: Fail) -> None:
+    source = rows, ELEMENT_TYPES[rows.dtype], (rows.size,), (1,)
+    target = stored, ELEMENT_TYPES[stored.dtype], position, stored.shape[1] * stored.shape[2]
+    if (rows.dtype, stored.dtype) == (FLOAT32, FLOAT16):
+        call.run_flagged(functools.partial(Copy, *source, *target), fail)
+    else:
+        call.run(Copy(*source, *target))
+
+
+def _overflow(what: str, function: str) -> NoReturn:
+    raise CacheOverflow(
+        f"{function}: a {what} is larger than 65504, the most that a float16 cache can hold; "
+        'use KVCache(..., dtype="float32")'
+    )
+
+
+_key_overflow, _value_overflow = (functools.partial(_overflow, what) for what in ("key", "value"))
+
+
+def _check_fits_float32(rows: Array) -> None:
+    """The conversion to float32 would make such a value infinite before any step saw it."""
+    if (largest := np.abs(rows).max(initial=0, where=np.isfinite(rows))) > FLOAT32_MAX:
+        raise ValueError(f"KVCache.append: {largest:g} is too large for float16 or float32")
 
 
 def _next_position(state: KVState) -> Operand:

@@ -13,6 +13,7 @@ import numpy as np
 from .. import compile
 from .._core.arrays import Floats
 from .._core.checks import integer
+from .._ops.kv_cache import CacheOverflow
 from ._decoder import Decoder, Ids
 from ._sampling import Sampler
 
@@ -153,9 +154,8 @@ class Model:
     def _run(self, ids: Ids, all_logits: bool) -> Floats:
         try:
             return self._runner.run(ids, all_logits)
-        except ValueError as error:
-            if self._decoder.caches[0].dtype != np.float16 or "float16" not in str(error):
-                raise
+        except CacheOverflow:
+            pass
         # A key or value is too large for float16, so the sequence starts again in float32. Copying
         # the old rows would be faster, but the logits would depend on how the prompt was split.
         wide = _Runner.of(self._decoder.with_empty_caches("float32"))

@@ -9,7 +9,12 @@ import pytest
 import fastq4
 from fastq4 import Q8, KVCache, QTensor, llm
 from fastq4.testing import Case, Reference, cases
-from support.attention import check_reach_of_nan, check_scores_of_a_thousand
+from support.attention import (
+    APPEND_ROUTES,
+    check_cache_overflow,
+    check_reach_of_nan,
+    check_scores_of_a_thousand,
+)
 from support.gpus import ALL_FORMATS, FEW_FORMATS
 from support.sampling import EVERYTHING, case_features, cover
 from support.tiny_models import TOKENS, through_the_cache, tiny, worst_error
@@ -264,3 +269,9 @@ def test_a_tiny_model_matches_transformers_and_the_cpu(name, tmp_path, gpu_in_an
     assert (
         worst_error(logits, through_the_cache(on_cpu, TOKENS[:40])) < 5e-3
     )  # the cache is float16
+
+
+@pytest.mark.parametrize("route", APPEND_ROUTES)
+@pytest.mark.parametrize("which", [0, 1], ids="kv")
+def test_a_value_too_large_for_a_float16_cache_is_refused(route, which, gpu):
+    check_cache_overflow(APPEND_ROUTES[route], which)

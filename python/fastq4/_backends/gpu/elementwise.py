@@ -114,10 +114,14 @@ def copy(plan: Plan, step: steps.Copy) -> None:
     axes = *step.shape[::-1], *[1] * spare, *step.strides[::-1], *[0] * spare
     types, nbytes = (step.from_type == F16, step.to_type == F16), size * step.y.dtype.itemsize
 
+    plan.bind(step.overflowed)  # also an input, since the kernel never clears it
+    overflowed = plan.bind_result(step.overflowed)
+
     def copy_to(y: Binding, position: Binding) -> None:
         destination = y.start, position is not UNUSED, step.position_stride
         arguments = "5Iq8I8q", *types, *destination, x.start, *axes
-        launch_kernel(plan, "copy", size, arguments, x, position, y._replace(moved_bytes=nbytes))
+        operands = x, position, y._replace(moved_bytes=nbytes), overflowed
+        launch_kernel(plan, "copy", size, arguments, *operands)
 
     copy_to(plan.bind(step.y, writes=True, in_place=is_append), plan.bind(step.position))
     if is_append and plan.placement.reads_back_appends:
