@@ -156,11 +156,12 @@ Append = tuple[KVCache, KVState, int]  # a cache, its state before the call, and
 
 def commit_appends(function: str, appends: list[Append]) -> None:
     """Advances all of the caches or none. It is the last thing that a call does."""
-    if any(cache._state is not state for cache, state, _ in appends):
-        raise RuntimeError(
-            f"{function}: the cache was changed during this call; "
-            "only one thread at a time may use a KVCache"
-        )
+    for cache, state, _ in appends:
+        if cache._state is not state:
+            raise RuntimeError(
+                f"{function}: the cache was changed during this call; "
+                "only one thread at a time may use a KVCache"
+            )
     try:
         for cache, state, rows in appends:
             cache._state = state.advanced(rows)

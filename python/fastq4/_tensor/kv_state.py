@@ -44,7 +44,8 @@ class KVState(NamedTuple):
                 f"{capacity} positions, and {rows} more do not fit"
             )
         for array in (self.keys, self.values):
-            for copy in array.base.device_copies.copy().values():
+            copies = array.base.device_copies
+            for copy in list(copies.values()) if copies else ():
                 copy.valid_bytes = min(copy.valid_bytes, self.length * array.strides[0])
 
 
