@@ -22,7 +22,7 @@ LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% end
 def test_a_template_that_never_ends(source, monkeypatch):
     template = ChatTemplate(f"{{% if messages[1] %}}{source}{{% endif %}}ok", {}, llama_cpp=False)
     assert template.render(chat("a")) == ["ok"]
-    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"limit of 0\.1 s"):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"limit of 0\.14 s"):
         patch.setattr(_limits, "TEMPLATE_SECONDS", 0.1)
         template.render(chat("a", "b"))
     assert template.render(chat("a")) == ["ok"]

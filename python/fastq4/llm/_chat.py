@@ -59,8 +59,9 @@ class ChatTemplate:
         if len(self.source.encode(errors="replace")) > _limits.TEMPLATE_BYTES:
             raise TemplateError(f"it is longer than its limit of {_limits.TEMPLATE_BYTES} bytes")
         request = [dict(message) for message in messages], list(markers)
+        seconds = _limits.TEMPLATE_SECONDS + len(messages) * _limits.TEMPLATE_SECONDS_PER_MESSAGE
         try:
-            return self._sandbox.call("render", *request, seconds=_limits.TEMPLATE_SECONDS)
+            return self._sandbox.call("render", *request, seconds=seconds)
         except SandboxError as error:
             raise TemplateError(str(error)) from None
 
