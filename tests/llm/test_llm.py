@@ -22,6 +22,7 @@ from support.tiny_models import (
     TOKENS,
     VOCAB,
     Tiny,
+    logits_of,
     through_the_cache,
     tiny,
     worst_error,
@@ -184,6 +185,26 @@ def test_without_mmap_each_tensor_is_freed_once_it_is_packed(tmp_path):
     finally:
         tracemalloc.stop()
     assert 1 < peak / path.stat().st_size < 1.5
+
+
+@pytest.mark.parametrize("lengths", [[6], [3, 3], [1] * 6], ids=str)
+def test_a_value_too_large_for_float16_widens_the_cache(lengths, tmp_path):
+    """The first layer's values are huge for token 7, and only for it."""
+    source = Tiny("qwen2")
+    embedding = source.weights["model.embed_tokens.weight"]
+    embedding[:, 0], embedding[7, 0] = 0, 1
+    source.weights["model.layers.0.self_attn.v_proj.weight"][:, 0] = 1e6
+    tokens = [3, 4, 5, 6, 7, 8]
+    model = llm.load(source.write_folder(tmp_path))
+    before = model.forward(tokens[:4])
+    model.reset()
+
+    for part in np.split(tokens, np.cumsum(lengths)[:-1]):
+        logits = model.forward(part)
+    assert worst_error(logits, logits_of(source.model, tokens)[-1]) < 1e-4
+    assert np.array_equal(copy.copy(model).forward([9]), model.forward([9])) and model.position == 7
+    model.reset()
+    assert np.array_equal(model.forward(tokens[:4]), before)
 
 
 def test_the_default_context_and_a_full_cache(folder, tmp_path):
