@@ -3,10 +3,8 @@
 
 set(format_list ${fastq4_root}/csrc/formats/formats.def)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${format_list})
-if(NOT DEFINED FASTQ4_FORMATS) # the tests of emulated sets may build only some formats
-  file(STRINGS ${format_list} FASTQ4_FORMATS REGEX "^FQ_FORMAT")
-  list(TRANSFORM FASTQ4_FORMATS REPLACE "^FQ_FORMAT\\((.*)\\)$" "\\1")
-endif()
+file(STRINGS ${format_list} FASTQ4_FORMATS REGEX "^FQ_FORMAT")
+list(TRANSFORM FASTQ4_FORMATS REPLACE "^FQ_FORMAT\\((.*)\\)$" "\\1")
 
 # fastq4_add_isa(NAME FLAGS...) adds the kernels of csrc/cpu/isa/NAME.h to fastq4_core. If the
 # toolchain cannot compile them, they are left out with a warning (an error with FASTQ4_WERROR).
