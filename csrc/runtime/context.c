@@ -118,7 +118,7 @@ static void run_with_checks(const fq_context *context, const fq_work *work) {
 void fq_parallel(const fq_context *context, fq_work work) {
   if (fq_is_interrupted(context))
     return;
-  fq_interrupt *interrupt = context->interrupt;
+  fq_interrupt *interrupt = work.overwrites_input ? NULL : context->interrupt;
   if (interrupt && (interrupt->untimed_ns += (double)work.items * work.item_ns) > MAX_UNTIMED_NS)
     run_with_checks(context, &work);
   else

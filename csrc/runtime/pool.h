@@ -1,6 +1,7 @@
 /* The process's thread pool, which runs parallel loops. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum { FQ_MAX_THREADS = 1024, FQ_SCRATCH_BYTES = 1 << 20 };
@@ -16,6 +17,8 @@ typedef struct {
   int64_t items;
   int64_t grain;  /* a chunk is a multiple of this many items; 0 means 1 */
   double item_ns; /* estimated time for one item, which sets the thread count and chunk size */
+  /* fq_parallel does not interrupt such a loop, which would lose both its input and its result. */
+  bool overwrites_input;
 } fq_work;
 
 #define FQ_NO_DEADLINE INT64_MAX

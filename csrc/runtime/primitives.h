@@ -5,7 +5,13 @@
 
 #include "runtime/context.h"
 
-enum { FQ_MAX_PRODUCTS = 3, FQ_MAX_AXES = 8, FQ_MAX_HEAD_DIM = 512, FQ_MAX_ROPE_DIM = 65536 };
+enum {
+  FQ_MAX_PRODUCTS = 3,
+  FQ_MAX_AXES = 8,
+  FQ_MAX_BROADCAST_AXES = 40, /* axes of length 1 are left out, so more would take over 4 TiB */
+  FQ_MAX_HEAD_DIM = 512,
+  FQ_MAX_ROPE_DIM = 65536,
+};
 
 /* Activations: `floats`, or if that is null, int8 `values` with one of `scales` for each group. */
 typedef struct {

@@ -27,14 +27,33 @@ kernel void geglu(constant GegluArguments &a [[buffer(0)]], device const float *
 }
 
 struct CombineArguments {
-  uint items, cols, multiplies;
+  uint items, multiplies, axes;
+  uint left_broadcast, right_broadcast; // bit n is set if the operand is broadcast along axis n
+  uint shape[20];                       // of y, last axis first
 };
 
-kernel void combine(constant CombineArguments &a [[buffer(0)]], device const float *x [[buffer(1)]],
-                    device const float *row [[buffer(2)]], device float *y [[buffer(3)]],
-                    uint i [[thread_position_in_grid]]) {
-  if (i < a.items)
-    y[i] = a.multiplies ? x[i] * row[i % a.cols] : x[i] + row[i % a.cols];
+// The element of an operand that element `i` of y uses.
+inline uint broadcast_index(constant CombineArguments &a, uint broadcast, uint i) {
+  if (broadcast == 0)
+    return i;
+  uint index = 0;
+  for (uint axis = 0, stride = 1; axis < a.axes; i /= a.shape[axis++])
+    if ((broadcast >> axis & 1) == 0) {
+      index += i % a.shape[axis] * stride;
+      stride *= a.shape[axis];
+    }
+  return index;
+}
+
+// Adds or multiplies two arrays, with broadcasting. One thread computes one element of y.
+kernel void combine(constant CombineArguments &a [[buffer(0)]],
+                    device const float *left [[buffer(1)]], device const float *right [[buffer(2)]],
+                    device float *y [[buffer(3)]], uint i [[thread_position_in_grid]]) {
+  if (i >= a.items)
+    return;
+  const float l = left[broadcast_index(a, a.left_broadcast, i)];
+  const float r = right[broadcast_index(a, a.right_broadcast, i)];
+  y[i] = a.multiplies ? l * r : l + r;
 }
 
 struct ScaleArguments {

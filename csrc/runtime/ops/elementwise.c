@@ -12,18 +12,15 @@ typedef struct {
   const void *step;
 } job;
 
-/* `name` and `bytes` are for the profiler. A step that overwrites its input is not interrupted,
- * because that would leave the caller with neither the input nor the result. */
+/* `name` and `bytes` are for the profiler. */
 static fq_status run_parallel(fq_context *context, const char *name, int64_t bytes, fq_task *task,
                               const void *step, bool overwrites_input, fq_work work) {
   if (context->timing)
     fq_profile_step(context, name, NULL, 0, NULL, bytes);
   work.task = task;
   work.job = &(job){context->isa->kernels, step};
-  if (overwrites_input)
-    fq_pool_run(&work, 0, FQ_NO_DEADLINE, context->threads, context->scratch);
-  else
-    fq_parallel(context, work);
+  work.overwrites_input = overwrites_input;
+  fq_parallel(context, work);
   return FQ_OK;
 }
 
@@ -56,23 +53,6 @@ static void gate_elements(const void *argument, int64_t begin, int64_t end, void
 fq_status fq_run_geglu(const fq_geglu *s, fq_context *context) {
   return run_parallel(context, "geglu", 12 * s->size, gate_elements, s,
                       s->y == s->gate || s->y == s->up, elements(s->size, 0.4));
-}
-
-static void combine_elements(const void *argument, int64_t begin, int64_t end, void *scratch) {
-  const job *in = argument;
-  const fq_combine *s = in->step;
-  for (int64_t count; begin < end; begin += count) {
-    int64_t col = begin % s->cols;
-    count = fq_min(s->cols - col, end - begin);
-    (s->multiply ? in->kernels->multiply : in->kernels->add)(s->a + begin, s->b + col, s->y + begin,
-                                                             count);
-  }
-}
-
-fq_status fq_run_combine(const fq_combine *s, fq_context *context) {
-  return run_parallel(context, s->multiply ? "multiply" : "add", 4 * (2 * s->rows + 1) * s->cols,
-                      combine_elements, s, s->y == s->a || s->y == s->b,
-                      elements(s->rows * s->cols, 0.12));
 }
 
 static void scale_elements(const void *argument, int64_t begin, int64_t end, void *scratch) {

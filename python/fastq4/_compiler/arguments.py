@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .._core.arrays import INT64, Array, Shape, as_array, check_real, clean
+from .._core import _fastq4
+from .._core.arrays import INT64, Array, Shape, as_array, check_real, clean, unbroadcast
 from .._core.primitives import Matrix
 from .._ops.kv_cache import KVCache
 from .._tensor.qtensor import QTensor, Transposed, wrap
@@ -76,6 +77,10 @@ class Arguments:
                 return (_rows, self._function, array.shape, array.dtype, strides, flags.aligned)
             if array.ndim == 2 and strides[0] == array.itemsize and strides[1] >= 0:
                 return (_transposed, self._describe_array(array.T))
+        if not flags.c_contiguous and array.ndim <= _fastq4.MAX_AXES:
+            stored = unbroadcast(array)
+            if stored.size < array.size:
+                return (_broadcast, self._describe_array(stored), array.shape)
         self.inputs.append(array)
         return (_array, self._function, array.shape, array.dtype)
 
@@ -162,6 +167,10 @@ def _rows(
 
 def _transposed(trace: Trace, slots: _Slots, original: Signature) -> Any:
     return rebuild(original, trace, slots).T
+
+
+def _broadcast(trace: Trace, slots: _Slots, stored: Signature, shape: Shape) -> Any:
+    return rebuild(stored, trace, slots).broadcast_to(shape)
 
 
 def _tensor(

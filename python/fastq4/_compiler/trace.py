@@ -111,11 +111,6 @@ class TracedCall(Call):
             lambda inputs: clean(read_view(array, inputs), dtype), array.shape, dtype, [array]
         )
 
-    def broadcast(self, array: Operand, shape: Shape) -> Operand:
-        if isinstance(array, Traced):
-            return self.convert(array.broadcast_to(shape), FLOAT32)
-        return super().broadcast(array, shape)
-
     def check(self, check: Callable[[Any], None], array: Operand) -> None:
         """A check is a fetch whose value is unused. One array gets each check only once."""
 

@@ -58,6 +58,12 @@ def owner_of(array: Array) -> object:
     return owner
 
 
+def unbroadcast(array: Any) -> Any:
+    """Undoes `np.broadcast_to`: returns a view in which each axis with stride 0 has length 1."""
+    strides = array.strides
+    return array[tuple(slice(None if step else 1) for step in strides)] if 0 in strides else array
+
+
 def clean(array: Array, dtype: DTypeLike) -> Array:
     """Returns `array` as contiguous, aligned `dtype`. Copies only if it is not that already."""
     flags = array.flags

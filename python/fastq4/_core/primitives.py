@@ -95,9 +95,10 @@ class Combine(NamedTuple):
     a: Operand
     b: Operand
     y: Operand
-    rows: int
-    cols: int
     multiply: bool
+    shape: tuple[int, ...]
+    a_is_broadcast: tuple[bool, ...]
+    b_is_broadcast: tuple[bool, ...]
 
 
 class Scale(NamedTuple):

@@ -74,10 +74,6 @@ class Call:
         """Makes `array` contiguous and of `dtype`, copying only if it must."""
         return clean(array, dtype)
 
-    def broadcast(self, array: Operand, shape: Shape) -> Operand:
-        """Expands `array` to `shape`, as contiguous float32."""
-        return self.convert(np.broadcast_to(array, shape), FLOAT32)
-
     def check(self, check: Callable[[Any], None], array: Operand) -> None:
         """Calls `check` on the array's contents. A compiled function does so on each call."""
         check(array)

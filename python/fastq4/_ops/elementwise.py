@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from .._core import _fastq4
 from .._core.arrays import FLOAT32, Floats
 from .._core.checks import choice, number
-from .._core.primitives import ACTIVATIONS, F32, Combine, Copy, Geglu, Operand, RmsNorm, Rope, Scale
+from .._core.primitives import ACTIVATIONS, F32, Copy, Geglu, Operand, RmsNorm, Rope, Scale
 from .._core.tracing import tracing
+from .broadcasting import combine
 from .call import Call, begin
 
 ROPE_STYLES = {"half": False, "interleaved": True}
@@ -44,14 +45,14 @@ def add(
     a: ArrayLike, b: ArrayLike, *, out: Floats | None = None, backend: str | None = None
 ) -> Floats:
     """Computes `a + b` in float32. The shapes broadcast as in NumPy."""
-    return _combine(begin("add", backend), a, b, False, out)
+    return combine(begin("add", backend), a, b, False, out)
 
 
 def multiply(
     a: ArrayLike, b: ArrayLike, *, out: Floats | None = None, backend: str | None = None
 ) -> Floats:
     """Computes `a * b` in float32. The shapes broadcast as in NumPy."""
-    return _combine(begin("multiply", backend), a, b, True, out)
+    return combine(begin("multiply", backend), a, b, True, out)
 
 
 def scale(
@@ -132,29 +133,6 @@ def rope(
 def _check_freq_factors(factors: Floats) -> None:
     if not (least := factors.min(initial=1)) > 0:
         raise ValueError(f"rope: freq_factors must be positive, but holds {least}")
-
-
-def _combine(call: Call, a: Any, b: Any, multiplies: bool, out: Floats | None) -> Floats:
-    whole, part = call.floats("a", a), call.floats("b", b)
-    shape = whole.shape
-    if part.shape != shape:
-        try:
-            shape = np.broadcast_shapes(shape, part.shape)
-        except ValueError:
-            raise call.error(f"a has shape {shape}, but b has {part.shape}") from None
-    y: Floats = call.result(shape, out, ("a", "b"))
-    if whole.size < part.size:
-        whole, part = part, whole
-    if whole.size != y.size:
-        whole = call.broadcast(whole, shape)
-    # The step repeats `part` down the leading axes; it is expanded along the others.
-    first = next((axis for axis, length in enumerate(part.shape) if length > 1), part.ndim - 1)
-    tail = shape[first - part.ndim :] if y.size else shape
-    cols = math.prod(tail)
-    if part.size != cols and y.size:
-        part = call.broadcast(part.reshape(part.shape[max(first, 0) :]), tail)
-    call.run(Combine(whole, part, y, y.size // max(cols, 1), cols, multiplies))
-    return y
 
 
 def is_run_time_value(value: object) -> bool:

@@ -252,6 +252,8 @@ class TestLimits:
             (fastq4.geglu(x, y, "silu"), exact.geglu(x, y, "silu")),
             (fastq4.add(x, y), x + y),
             (fastq4.add(x, y[0]), x + y[0]),
+            (fastq4.add(x[:, :1], y[0]), x[:, :1] + y[0]),
+            (fastq4.add(x[:3, :1, None], y), x[:3, :1, None] + y),  # too large even for one index
             (fastq4.scale(x, 3), 3 * x),
             (fastq4.rms_norm(x, y[0]), exact.rms_norm(x, y[0])),
             (fastq4.quantize_q8(x).values, fastq4.quantize_q8(x, backend="cpu").values),

@@ -159,11 +159,11 @@ static void make_program(const fq_matrix w) {
   STEP(matvec, 2, {w, w}, {arena.a, arena.b}, rounded, VECTORS);
   STEP(matvec, 2, {w, w}, {arena.c}, {arena.x}, VECTORS, true, FQ_SILU);
   STEP(expert_matvec, expert, 2, ROWS / 2, ids, VECTORS, 2, {arena.x}, arena.a, true);
-  STEP(combine, arena.a, arena.b, arena.a, 1, VECTORS * ROWS);
-  STEP(combine, arena.a, arena.c, arena.a, 1, VECTORS * ROWS);
+  STEP(combine, arena.a, arena.b, arena.a, false, 1, {VECTORS * ROWS});
+  STEP(combine, arena.a, arena.c, arena.a, false, 1, {VECTORS * ROWS});
   STEP(vecmat, w, arena.a, arena.x, VECTORS, true);
   STEP(geglu, arena.x, arena.mixed, arena.normed, ALL, FQ_RELU2);
-  STEP(combine, arena.normed, values, arena.x, VECTORS, COLS);
+  STEP(combine, arena.normed, values, arena.x, false, 2, {VECTORS, COLS}, {0}, {false, true});
   STEP(scale, arena.x, 0.5, output.y, ALL);
 }
 

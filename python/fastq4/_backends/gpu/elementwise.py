@@ -1,15 +1,17 @@
 """Plans the element-wise and row-wise steps. The argument layouts must match the shaders."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..._core import primitives as steps
 from ..._core.primitives import F16, GROUP, Activations
-from .plan import UNUSED, Binding, Plan
+from .plan import UNUSED, Binding, Plan, split_range
 
 _MAX_AXES = 8
+_MAX_COMBINE_AXES = 20  # as many as Vulkan's 128 bytes of push constants have room for
 
 
 def launch_kernel(plan: Plan, kernel: str, items: int, arguments: Any, *operands: Binding) -> None:
@@ -67,12 +69,36 @@ def quantize_q8(plan: Plan, step: steps.QuantizeQ8) -> None:
 
 
 def combine(plan: Plan, step: steps.Combine) -> None:
-    operands = plan.bind(step.a), plan.bind(step.b), plan.bind_result(step.y)
-    arguments = "II", step.cols, step.multiply
-    if step.rows == 1:  # nothing is broadcast, so the arrays can be split at any element
-        _launch_by_rows(plan, "combine", (step.cols, 1), arguments, *operands)
-    else:
-        _launch_by_rows(plan, "combine", (step.rows, step.cols), arguments, *operands, shared=1)
+    if 0 not in step.shape:
+        operands = plan.bind(step.a), plan.bind(step.b), plan.bind_result(step.y)
+        axes = zip(step.shape, step.a_is_broadcast, step.b_is_broadcast, strict=True)
+        _launch_combine(plan, step.multiply, list(axes), operands)
+
+
+def _launch_combine(
+    plan: Plan, multiplies: bool, axes: list[tuple[int, bool, bool]], operands: Sequence[Binding]
+) -> None:
+    """Each of `axes` is (length, whether a is broadcast along it, the same for b).
+
+    The first axis is split if y is too large to bind, or if there are too many axes.
+    """
+    (length, *is_broadcast), inner = axes[0], axes[1:]
+    row_items = math.prod(axis[0] for axis in inner)
+    rows_fit = 4 * row_items + 4 <= plan.max_binding_bytes and len(axes) <= _MAX_COMBINE_AXES
+    parts = plan.split_to_fit(length, 4 * row_items) if rows_fit else split_range(length, 1)
+    for first, count in parts:
+        slices = []
+        for binding, is_shared in zip(operands, (*is_broadcast, False), strict=True):
+            size = binding.moved_bytes // length
+            slices.append(binding if is_shared else binding.slice(first * size, count * size))
+        if not rows_fit:
+            _launch_combine(plan, multiplies, inner, slices)
+            continue
+        lengths, *flags = zip(*axes[::-1], strict=True)
+        masks = (sum(flag << axis for axis, flag in enumerate(each)) for each in flags)
+        shape = *lengths, *[1] * (_MAX_COMBINE_AXES - len(axes))
+        arguments = f"4I{_MAX_COMBINE_AXES}I", multiplies, len(axes), *masks, *shape
+        launch_kernel(plan, "combine", count * row_items, arguments, *slices)
 
 
 def scale(plan: Plan, step: steps.Scale) -> None:
