@@ -33,7 +33,7 @@ def peak_bytes(function, *arguments, **keywords):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("shape", [(7, 100, 5), (3, 2, 130), (2, 3, 2100), (2, 0, 3)])
+@pytest.mark.parametrize("shape", [(7, 500, 5), (3, 2, 260), (2, 3, 2100), (2, 0, 3)])
 def test_every_pattern_of_three_axes(shape, normal):
     shapes = list(itertools.product(*[(1, length) for length in shape]))
     for a_shape, b_shape in itertools.product(shapes, repeat=2):
@@ -93,5 +93,6 @@ def test_no_operand_is_expanded(pattern, as_views, rng):
 def test_a_large_operand_is_converted_in_parts(spoil, normal):
     x, column = spoil(normal(1, 3, 301, 1000)), normal(301, 1)
     out = np.empty(x.shape, "f4")
-    assert peak_bytes(fastq4.add, x, column, out=out, backend="cpu") < 1 << 20
+    with fastq4.options(threads=1, backend="cpu"):
+        assert peak_bytes(fastq4.add, x, column, out=out) < 1.1 * 2**20
     np.testing.assert_array_equal(out, x.astype("f4") + column)

@@ -11,7 +11,7 @@
 
 enum {
   PIECE_FLOATS = 2048,
-  MIN_ROW_PIECE = 128, /* for shorter rows, one kernel call for each costs more than copying them */
+  MIN_ROW_PIECE = 256, /* shorter rows are not worth a kernel call each */
 };
 
 typedef struct {
@@ -70,19 +70,33 @@ static const float *values_for(const job *in, const operand *x, int64_t begin, i
   return buffer;
 }
 
+/* Whether the operand is one row, or one number, that is repeated all over y. */
+static bool repeats_each_row(const fq_combine *s, const operand *x) {
+  return x->size == (x->strides[s->axes - 1] ? s->shape[s->axes - 1] : 1);
+}
+
+/* A piece is several short rows, or a part of one long row. */
 static void combine_pieces(const void *argument, int64_t begin, int64_t end, void *scratch) {
   const job *in = argument;
   const fq_combine *s = in->step;
   const int64_t cols = s->shape[s->axes - 1];
-  float *a_buffer = scratch, *b_buffer = a_buffer + PIECE_FLOATS;
+  const bool has_short_rows = cols < MIN_ROW_PIECE;
+  const int64_t piece = PIECE_FLOATS - (has_short_rows ? PIECE_FLOATS % cols : 0);
+  /* Pieces of short rows all start at the same column, so a repeated row is expanded only once. */
+  const bool reuses_a = has_short_rows && repeats_each_row(s, &in->a);
+  const bool reuses_b = has_short_rows && repeats_each_row(s, &in->b);
+
+  const float *a = NULL, *b = NULL;
   for (int64_t count, col = begin % cols; begin < end; begin += count) {
-    count = fq_min(PIECE_FLOATS, end - begin);
-    if (cols >= MIN_ROW_PIECE) { /* stop at the row's end, so that a repeated row needs no copy */
+    count = fq_min(piece, end - begin);
+    if (!has_short_rows) { /* stop at the row's end, so that a repeated row needs no copy */
       count = fq_min(count, cols - col);
       col = col + count < cols ? col + count : 0;
     }
-    const float *a = values_for(in, &in->a, begin, count, a_buffer);
-    const float *b = values_for(in, &in->b, begin, count, b_buffer);
+    if (!a || !reuses_a)
+      a = values_for(in, &in->a, begin, count, scratch);
+    if (!b || !reuses_b)
+      b = values_for(in, &in->b, begin, count, (float *)scratch + PIECE_FLOATS);
     (s->multiply ? in->kernels->multiply : in->kernels->add)(a, b, s->y + begin, count);
   }
 }

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .._core import _fastq4
 from .._core.arrays import FLOAT32, Floats, Shape, unbroadcast
 from .._core.primitives import Combine, Operand
 from .._core.tracing import tracing
 from .call import Call
 
-_MAX_CONVERTED = 1 << 17  # elements of an operand that are converted to float32 at one time
+_MAX_CONVERTED = 1 << 18  # elements converted to float32 at one time, for each thread: 1 MiB
 
 
 def combine(call: Call, a: Any, b: Any, multiplies: bool, out: Floats | None) -> Floats:
@@ -29,7 +30,7 @@ def combine(call: Call, a: Any, b: Any, multiplies: bool, out: Floats | None) ->
 
 def _run(call: Call, a: Operand, b: Operand, multiplies: bool, y: Operand) -> None:
     a, b = unbroadcast(a), unbroadcast(b)
-    if y.size > _MAX_CONVERTED and _should_split(call, a, b, y):
+    if a.size + b.size > _MAX_CONVERTED and _should_split(call, a, b, y):
         arrays = np.broadcast_to(a, y.shape), np.broadcast_to(b, y.shape), np.asarray(y)
         axis = next(axis for axis, length in enumerate(y.shape) if length > 1)
         for half in slice(y.shape[axis] // 2), slice(y.shape[axis] // 2, None):
@@ -48,12 +49,14 @@ def _should_split(call: Call, a: Operand, b: Operand, y: Operand) -> bool:
     """
     if tracing.tracer is not None or call.settings.backend not in ("cpu", "auto"):
         return False
-    converts_much = any(
-        x.size > _MAX_CONVERTED
-        and not (x.dtype == FLOAT32 and x.flags.c_contiguous and x.flags.aligned)
+    converted = sum(
+        x.size
         for x in (a, b)
+        if not (x.dtype == FLOAT32 and x.flags.c_contiguous and x.flags.aligned)
     )
-    return converts_much and not (np.may_share_memory(a, y) or np.may_share_memory(b, y))
+    if converted <= _MAX_CONVERTED * (call.settings.threads or _fastq4.threads()):
+        return False
+    return y.size > 0 and not (np.may_share_memory(a, y) or np.may_share_memory(b, y))
 
 
 _broadcast_shapes = functools.lru_cache(256)(np.broadcast_shapes)
