@@ -1,6 +1,7 @@
 """Allocates device buffers, and caches each for as long as the array that it serves is alive."""
 
 import ctypes
+import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
@@ -40,6 +41,15 @@ def _is_heap_memory(array: Array) -> bool:
     return isinstance(owner_of(array), np.ndarray | bytes | bytearray | CacheMemory)
 
 
+def _evict_when_freed(owner: T, cache: dict[Any, Any], key: Hashable) -> "weakref.ref[T]":
+    """Removes `key` from `cache` when `owner` is freed, provided that the result is still alive.
+
+    The callback runs no Python code, because an exception in a weakref callback is discarded, and
+    that would swallow a Ctrl-C. The reference that it is called with becomes `pop`'s default.
+    """
+    return weakref.ref(owner, functools.partial(cache.pop, key))
+
+
 class Memory:
     """One device's buffers. Arguments named `low` and `high` give a range of an array's bytes,
     counted from its first element."""
@@ -59,10 +69,9 @@ class Memory:
 
     def cached_for(self, array: Array, key: Hashable, make: Callable[[], T]) -> T:
         """Caches `make()` until the array is freed. The result must not refer to the array."""
-        identity, per_array = id(array), self._per_array
-        if identity not in per_array:
-            per_array[identity] = weakref.ref(array, lambda _: per_array.pop(identity, None)), {}
-        entries = per_array[identity][1]
+        if id(array) not in self._per_array:
+            self._per_array[id(array)] = _evict_when_freed(array, self._per_array, id(array)), {}
+        entries = self._per_array[id(array)][1]
         if key not in entries:
             if len(entries) >= _MAX_ENTRIES_PER_ARRAY:
                 del entries[next(iter(entries))]
@@ -79,11 +88,7 @@ class Memory:
         if scratch_bytes > _MAX_CACHED_SCRATCH_BYTES:
             return
         recordings = self._recordings
-
-        def evict(_: object) -> None:
-            recordings.pop(key, None)
-
-        recordings[key] = recording, [weakref.ref(owner, evict) for owner in owners]
+        recordings[key] = recording, [_evict_when_freed(owner, recordings, key) for owner in owners]
         if len(recordings) > _MAX_RECORDINGS:
             recordings.popitem(last=False)
 
