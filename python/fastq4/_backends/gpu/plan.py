@@ -19,6 +19,10 @@ from .shaders import Pipeline
 Resource = tuple[int, tuple[int, int] | None]
 SCRATCH: Resource = (0, None)
 
+# Each launch is checked for hazards against all those since the last barrier. A barrier after this
+# many bindings (dozens of launches) keeps planning linear, and costs the device almost no overlap.
+_MAX_BINDINGS_BETWEEN_BARRIERS = 128
+
 
 class Placement(NamedTuple):
     """The facts about a run's actual arrays that change its launches. Each has its own plan."""
@@ -142,8 +146,7 @@ class Plan:
         self._locate_argument, self._misalignments = locate, dict(placement.misalignments)
         self._table_slots: dict[int, int] = {}  # by the id of the table
         self._tables: dict[Any, Array] = {}
-        self._temporaries: list[Binding] = []
-        self._temporaries_in_use = 0
+        self._temporaries_start = self._temporaries_end = self.scratch_bytes
         self._since_barrier: list[Binding] = []
 
     def bind(
@@ -210,19 +213,13 @@ class Plan:
 
     def temporary(self, floats: int) -> Binding:
         """Scratch memory that is valid until `end_step`."""
-        free = self._temporaries[self._temporaries_in_use :]
-        found = next((binding for binding in free if binding.moved_bytes >= 4 * floats), None)
-        if found:
-            self._temporaries.remove(found)
-        else:
-            found = Binding(SCRATCH, self.scratch_bytes, moved_bytes=4 * floats, writes=True)
-            self.scratch_bytes += round_up_to_64(4 * floats + 1)
-        self._temporaries.insert(self._temporaries_in_use, found)
-        self._temporaries_in_use += 1
-        return found.slice(0, 4 * floats)
+        offset, size = self._temporaries_end, 4 * floats
+        self._temporaries_end += round_up_to_64(size + 1)
+        self.scratch_bytes = max(self.scratch_bytes, self._temporaries_end)
+        return Binding(SCRATCH, offset, 0, size, size, writes=True)
 
     def end_step(self) -> None:
-        self._temporaries_in_use = 0
+        self._temporaries_end = self._temporaries_start
 
     def alignment(self, binding: Binding) -> int:
         """The largest power of two, up to 16, that divides the address of the first element."""
@@ -268,8 +265,10 @@ class Plan:
             ) from None
 
         used = [binding for binding in operands if binding.size]
-        needs_barrier = self.placement.has_aliases or any(
-            binding.conflicts_with(other) for binding in used for other in self._since_barrier
+        needs_barrier = (
+            self.placement.has_aliases
+            or len(self._since_barrier) >= _MAX_BINDINGS_BETWEEN_BARRIERS
+            or any(new.conflicts_with(old) for new in used for old in self._since_barrier)
         )
         self._since_barrier = used if needs_barrier else self._since_barrier + used
         ranges = [(self.resources[b.resource], b.offset, b.size) for b in operands]
