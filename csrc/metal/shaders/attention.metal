@@ -57,7 +57,12 @@ inline float softmax_weight(float value, float max_score) {
   return value == -INFINITY ? 0 : exp(value - max_score);
 }
 
-enum { LANE_DIMS = DIM / LANES, SIMDGROUP_ROWS = LANES == 1 ? 1 : DIM > 256 ? 2 : 4 };
+enum { SPAN = 16, LANE_DIMS = DIM / LANES, SIMDGROUP_ROWS = LANES == 1 ? 1 : DIM > 256 ? 2 : 4 };
+
+// The next key of the same part.
+inline uint next_key(uint key, uint parts) {
+  return key + 1 + ((key + 1) % SPAN == 0 ? (parts - 1) * SPAN : 0);
+}
 
 // Attention for a few queries, with the keys split into parts so that enough threads have work.
 //
@@ -66,8 +71,12 @@ enum { LANE_DIMS = DIM / LANES, SIMDGROUP_ROWS = LANES == 1 ? 1 : DIM > 256 ? 2 
 //       score = dot(query, key)                 a lane has every LANES-th dimension
 //       update the row's maximum score, denominator and weighted sum of values
 //
+// Span s is keys 16s to 16s + 15, and belongs to part s % parts. A row's sums therefore do not
+// depend on the other rows, or on the capacity of the cache.
+//
 // With one part, y is the result. Otherwise y is (queries, heads, parts, dim + 2): each part's sum,
-// maximum score and denominator, for `merge_attention`.
+// maximum score and denominator, for `merge_attention`. If the denominator is zero, as in a part
+// without keys, the sum is not written.
 kernel void attention(ATTENTION_OPERANDS, uint id [[thread_position_in_grid]]) {
   const uint simdgroup = id / LANES, lane = id % LANES;
   if (simdgroup >= a.items)
@@ -78,7 +87,7 @@ kernel void attention(ATTENTION_OPERANDS, uint id [[thread_position_in_grid]]) {
   locate_query_rows(rows, a, position, simdgroup / a.parts % a.kv_heads);
   const uint begin = first_key(rows, a, first_row),
              end = end_key(rows, first_row + SIMDGROUP_ROWS - 1);
-  const uint keys_per_part = ceil_div(end - begin, a.parts);
+  const uint first_span = begin / SPAN + (part + a.parts - begin / SPAN % a.parts) % a.parts;
 
   float query[SIMDGROUP_ROWS][LANE_DIMS], sums[SIMDGROUP_ROWS][LANE_DIMS],
       max_score[SIMDGROUP_ROWS], denominator[SIMDGROUP_ROWS];
@@ -93,8 +102,7 @@ kernel void attention(ATTENTION_OPERANDS, uint id [[thread_position_in_grid]]) {
     firsts[r] = first_key(rows, a, first_row + r);
     ends[r] = first_row + r < rows.count ? end_key(rows, first_row + r) : 0;
   }
-  for (uint key = begin + part * keys_per_part; key < min(begin + (part + 1) * keys_per_part, end);
-       key++) {
+  for (uint key = max(first_span * SPAN, begin); key < end; key = next_key(key, a.parts)) {
     float keys[LANE_DIMS], values[LANE_DIMS];
     for (uint i = 0; i < LANE_DIMS; i++) {
       keys[i] = load_cached(k + a.k_start, a, key, rows.kv_head, i * LANES + lane);
@@ -123,7 +131,7 @@ kernel void attention(ATTENTION_OPERANDS, uint id [[thread_position_in_grid]]) {
     device float *to =
         y + (head_index(rows, a, first_row + r) * a.parts + part) * (a.dim + (is_unsplit ? 0 : 2));
     for (uint i = 0, d = lane; i < LANE_DIMS; i++, d += LANES)
-      if (d < a.dim)
+      if (d < a.dim && (is_unsplit || denominator[r] != 0))
         to[d] = is_unsplit ? sums[r][i] / denominator[r] : sums[r][i];
     if (!is_unsplit && lane == 0) {
       to[a.dim] = max_score[r];
@@ -148,6 +156,8 @@ kernel void merge_attention(constant MergeArguments &a [[buffer(0)]],
   for (uint part = 0; part < a.parts; part++)
     max_score = fmax(max_score, parts[part * stride + a.dim]);
   for (uint part = 0; part < a.parts; part++, parts += stride) {
+    if (parts[a.dim + 1] == 0) // the part has no keys
+      continue;
     const float weight = softmax_weight(parts[a.dim], max_score);
     sum += weight * parts[i % a.dim];
     denominator += weight * parts[a.dim + 1];

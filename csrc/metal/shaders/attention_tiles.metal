@@ -73,7 +73,8 @@ kernel void attention_tiled(ATTENTION_OPERANDS, uint id [[thread_position_in_gri
   }
 
   float max_score = -INFINITY, denominator = 0; // this lane's quarter of the denominator
-  for (uint first = first_key(rows, a, first_row); first < end; first += TILE) {
+  // Tiles start at multiples of 32, so that a row's result does not depend on the other rows.
+  for (uint first = first_key(rows, a, first_row) / TILE * TILE; first < end; first += TILE) {
     load_tile(tile, nan_flags, k + a.k_start, a, first, end, rows.kv_head, tid);
     denominator += nan_if_attended(nan_flags, tid, first, row_first, row_end);
     for (uint key = 0; key < TILE; key += 8) {

@@ -48,10 +48,12 @@ kernel void matvec(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
     sums[r] = 0;
   }
   for (uint piece = lane; piece < ceil_div(a.w.cols, 16); piece += LANES) {
-    XRegisters registers;
-    LaneDot<FORMAT>::load_x(registers, x, piece, a.w.cols);
+    XRegisters activations;
+    LaneDot<FORMAT>::load_x(activations, x, piece, a.w.cols);
     EACH(r, MATVEC_ROWS) {
-      sums[r] += LaneDot<FORMAT>::dot(registers, rows[r], piece);
+      WRegisters weights;
+      LaneDot<FORMAT>::load_w(weights, rows[r], piece);
+      sums[r] += LaneDot<FORMAT>::dot(weights, activations);
     }
   }
   EACH(r, MATVEC_ROWS) {
@@ -62,7 +64,7 @@ kernel void matvec(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
 }
 
 // The same for a small batch. A simdgroup computes BATCH_ROWS rows for BATCH_VECTORS vectors, and
-// decodes each weight once for all of them.
+// decodes each weight once for all of them. Each vector gets the same bits as from `matvec`.
 kernel void matvec_batch(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
                          device const float *x [[buffer(4)]], device float *y [[buffer(6)]],
                          uint id [[thread_position_in_grid]]) {
@@ -84,21 +86,21 @@ kernel void matvec_batch(constant ProductArguments &a [[buffer(0)]], MATRIX_OPER
       sums[r][v] = 0;
     }
   }
-  for (uint piece = lane; piece < ceil_div(a.w.cols, 16); piece += LANES)
-    EACH(i, 4) {
-      float4 weights[BATCH_ROWS];
+  for (uint piece = lane; piece < ceil_div(a.w.cols, 16); piece += LANES) {
+    WRegisters weights[BATCH_ROWS];
+    EACH(r, BATCH_ROWS) {
+      LaneDot<FORMAT>::load_w(weights[r], rows[r], piece);
+    }
+    EACH(v, BATCH_VECTORS) {
+      if (v >= vectors)
+        continue;
+      XRegisters activations;
+      LaneDot<FORMAT>::load_x(activations, x + ulong(v) * a.w.cols, piece, a.w.cols);
       EACH(r, BATCH_ROWS) {
-        weights[r] = FORMAT::decode(rows[r], piece, i);
-      }
-      EACH(v, BATCH_VECTORS) {
-        if (v >= vectors)
-          continue;
-        float4 activations = load_padded(x + ulong(v) * a.w.cols, 16 * piece + 4 * i, a.w.cols);
-        EACH(r, BATCH_ROWS) {
-          sums[r][v] += dot(activations, weights[r]);
-        }
+        sums[r][v] += LaneDot<FORMAT>::dot(weights[r], activations);
       }
     }
+  }
   EACH(v, BATCH_VECTORS)
     EACH(r, BATCH_ROWS) {
       if (v >= vectors || first + r >= a.w.rows)

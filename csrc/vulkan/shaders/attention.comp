@@ -1,13 +1,16 @@
 // Attention for a few queries, with the keys split into parts so that enough threads have work.
 //
 //   for each KV head, each 4 query rows and each part:    one workgroup of 64 threads
-//     for each 64 keys of the part:
+//     for each span of 64 keys in the part:
 //       compute the scores, and update each row's maximum and denominator (online softmax)
 //       add the weighted values to the sums
 //
+// Span s is keys 64s to 64s + 63, and belongs to part s % parts. A row's sums therefore do not
+// depend on the other rows, or on the capacity of the cache.
+//
 // The four rows are the components of each vec4. With one part, y is the result. Otherwise y is
 // (queries, heads, parts, dim + 2): each part's sum, maximum score and denominator, for
-// merge_attention.comp.
+// merge_attention.comp. A part without keys has a denominator of zero, and its sum is not written.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -45,9 +48,21 @@ void main() {
   const uint part = workgroup_id() % a.parts, first_row = workgroup_id() / a.parts / a.kv_heads * 4;
   locate_query_rows(workgroup_id() / a.parts % a.kv_heads);
   const uvec4 firsts = first_keys(first_row), ends = end_keys(first_row);
-  const uint keys_per_part = ceil_div(ceil_div(ends.w - firsts.x, a.parts), 16) * 16;
-  const uint begin = firsts.x + part * keys_per_part, end = min(begin + keys_per_part, ends.w);
+  const uint first_span = firsts.x / KEYS, end = ends.w;
+  const uint begin = (first_span + (part + a.parts - first_span % a.parts) % a.parts) * KEYS;
   const uint slice = TID / COLUMNS, column = TID % COLUMNS;
+
+  const bool is_unsplit = a.parts == 1;
+  const uint stride = is_unsplit ? a.dim : a.dim + 2, row = TID % 4;
+  const uint to = BASE(4) + (head_index(first_row + row) * a.parts + part) * stride;
+  const bool is_stored = first_row + row < row_count;
+  if (begin >= end) {
+    if (TID < 4 && is_stored) {
+      y[to + a.dim] = LOWEST;
+      y[to + a.dim + 1] = 0;
+    }
+    return;
+  }
 
   for (uint d = TID; d < DIM; d += KEYS)
     queries[d] = vec4(load_query(first_row, d), load_query(first_row + 1, d),
@@ -59,9 +74,9 @@ void main() {
     sums[i] = mat4(0);
   }
   vec4 max_score = vec4(LOWEST), denominator = vec4(0); // this thread's part of the denominator
-  for (uint first = begin; first < end; first += KEYS) {
+  for (uint first = begin; first < end; first += a.parts * KEYS) {
     const vec4 scores = score(first, end);
-    const bvec4 is_attended = attends_to(first + TID < end ? first + TID : ends.w, firsts, ends);
+    const bvec4 is_attended = attends_to(first + TID, firsts, ends);
     const vec4 new_max = max(max_score, workgroup_max(mix(vec4(LOWEST), scores, is_attended)));
     const vec4 rescale = exp(max_score - new_max),
                weight = mix(vec4(0), exp(scores - new_max), is_attended);
@@ -88,10 +103,6 @@ void main() {
   }
   denominator = workgroup_sum(denominator);
 
-  const bool is_unsplit = a.parts == 1;
-  const uint stride = is_unsplit ? a.dim : a.dim + 2, row = TID % 4;
-  const uint to = BASE(4) + (head_index(first_row + row) * a.parts + part) * stride;
-  const bool is_stored = first_row + row < row_count;
   EACH(i, QUADS) { // the slices are added up in shared memory
     barrier();
     EACH(d, 4) {

@@ -59,7 +59,7 @@ float load_query(uint row, uint d) {
     vec4 values;                                                                                   \
     if (LOADS_VEC4 && IS_HALF) {                                                                   \
       const uvec2 words = array##_uvec2[first / 8 + min(d, a.dim - 4) / 4];                        \
-      values = vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));                             \
+      values = vec4(unpack_f16x2(words.x), unpack_f16x2(words.y));                                 \
     } else if (LOADS_VEC4) {                                                                       \
       values = uintBitsToFloat(array##_uvec4[first / 16 + min(d, a.dim - 4) / 4]);                 \
     } else {                                                                                       \

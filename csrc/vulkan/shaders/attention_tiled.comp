@@ -73,7 +73,9 @@ void main() {
     sums[span] = mat4(0);
   }
   vec4 max_score = vec4(LOWEST), denominator = vec4(0); // this thread's part of the denominator
-  for (uint first = first_keys(first_row).x; first < end; first += TILE_RIGHT) {
+  // Tiles start at multiples of 64, so that a row's result does not depend on the other rows.
+  const uint begin = first_keys(first_row).x / TILE_RIGHT * TILE_RIGHT;
+  for (uint first = begin; first < end; first += TILE_RIGHT) {
     mat4 weights = score(first_row, first, end);
     vec4 new_max = max_score;
     EACH(i, 4) {

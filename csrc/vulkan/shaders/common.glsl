@@ -44,7 +44,19 @@ uint thread_id() { return workgroup_id() * WORKGROUP_SIZE + TID; }
 
 uint ceil_div(uint x, uint y) { return (x + y - 1) / y; }
 
-float sum4(vec4 values) { return (values.x + values.y) + (values.z + values.w); }
+float sum4(vec4 values) {
+  precise const float sum = (values.x + values.y) + (values.z + values.w);
+  return sum;
+}
+
+// Two float16 values. A driver's unpackHalf2x16 may flush subnormals to zero, which would erase
+// every block with a scale below 6e-5, so those are converted as integers.
+vec2 unpack_f16x2(uint word) {
+  const uvec2 halves = uvec2(word, word >> 16);
+  const uvec2 magnitudes = floatBitsToUint(vec2(halves & 0x3ff) * (1.0 / 16777216.0));
+  const vec2 subnormals = uintBitsToFloat(magnitudes | (halves & 0x8000) << 16);
+  return mix(unpackHalf2x16(word), subnormals, equal(halves & 0x7c00, uvec2(0)));
+}
 
 // The float16 at byte offset `at` of a buffer, given the aligned word that contains it.
-float extract_half(uint word, uint at) { return unpackHalf2x16(word >> 8 * (at & 2)).x; }
+float extract_half(uint word, uint at) { return unpack_f16x2(word >> 8 * (at & 2)).x; }

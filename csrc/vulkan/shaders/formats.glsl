@@ -82,7 +82,7 @@ Piece decode_legacy(Row row, uint piece) {
     const uvec4 bits = uvec4(load_u32(block + header - 4) >> piece % 2 * 8) >> uvec4(0, 4, 16, 20);
     codes |= ((bits & 15) * 0x00204081u & 0x01010101u) << 4;
   }
-  const vec2 scale_bias = HAS_BIAS ? unpackHalf2x16(load_u32(block)) : vec2(load_f16(block), 0);
+  const vec2 scale_bias = HAS_BIAS ? unpack_f16x2(load_u32(block)) : vec2(load_f16(block), 0);
   return Piece(as_codes(codes), scale_bias.xx, scale_bias.yy);
 }
 
@@ -134,7 +134,7 @@ Piece decode_iq4_xs(Row row, uint piece) {
   const uint block = block_of(row, piece), group = piece / 2 % 8;
   const uvec2 header = load_8_bytes(block);
   const uint sub_scale = (header.x >> 16 + 2 * group & 3) << 4 | header.y >> 4 * group & 15;
-  const float scale = unpackHalf2x16(header.x).x * (float(sub_scale) - 32);
+  const float scale = unpack_f16x2(header.x).x * (float(sub_scale) - 32);
   return Piece(iq4_levels(nibbles(block + 8 + piece % 16 * 8)), vec2(scale), vec2(0));
 }
 
@@ -152,7 +152,7 @@ Piece decode_k(Row row, uint piece) {
   const uvec2 sub_scales = pair < 2
                                ? fields.xy & 0x3f3f
                                : uvec2(fields.z, fields.z >> 4) & 0x0f0f | fields.xy >> 2 & 0x3030;
-  const vec2 block_scales = unpackHalf2x16(header.x);
+  const vec2 block_scales = unpack_f16x2(header.x);
   return Piece(as_codes(codes), block_scales.x * unpack_u8x4(sub_scales.x).xy,
                -block_scales.y * unpack_u8x4(sub_scales.y).xy);
 }
@@ -200,7 +200,7 @@ float from_f64(uvec2 bits) {
 }
 
 vec2 from_halves(uint word) {
-  return IS(f16) ? unpackHalf2x16(word) : uintBitsToFloat(uvec2(word << 16, word & 0xffff0000u));
+  return IS(f16) ? unpack_f16x2(word) : uintBitsToFloat(uvec2(word << 16, word & 0xffff0000u));
 }
 
 float load_dense(uint at) {

@@ -5,6 +5,9 @@
 //       decode that piece of each row into registers
 //       for each vector: load 16 activations; for each row: sum += dot(piece, activations)
 //     add the threads' sums
+//
+// Both variants must give a vector the same bits. So the sums are `precise`, which stops a driver
+// from reordering or fusing them differently in each.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -26,13 +29,31 @@ OUTPUT(5, float, y);
 const bool IS_BATCH = VARIANT == 1;
 const uint ROWS = IS_BATCH ? 2 : 4, VECTORS = IS_BATCH ? 8 : 1;
 
-// The scale is applied once to each run's sum, and not to each weight. The zero point and the bias
-// are multiplied by `x_sums`, the sum of each run's activations.
-float dot_piece(Piece piece, mat4 activations, vec2 x_sums) {
-  const vec2 sums = vec2(dot(piece.codes[0], activations[0]) + dot(piece.codes[1], activations[1]),
-                         dot(piece.codes[2], activations[2]) + dot(piece.codes[3], activations[3]));
-  const float sum = dot(piece.scale, ZERO_POINT == 0 ? sums : sums - float(ZERO_POINT) * x_sums);
-  return HAS_BIAS ? sum + dot(piece.bias, x_sums) : sum;
+float dot_run(vec4 first_codes, vec4 last_codes, vec4 first_x, vec4 last_x) {
+  precise float sum = first_codes.x * first_x.x;
+  EACH(i, 3) {
+    sum = fma(first_codes[i + 1], first_x[i + 1], sum);
+  }
+  EACH(i, 4) {
+    sum = fma(last_codes[i], last_x[i], sum);
+  }
+  return sum;
+}
+
+// Adds dot(piece, x) to `sum`. The scale is applied once to each run's sum, and not to each weight.
+// The zero point and the bias are multiplied by `x_sums`, the sum of each run's activations.
+float add_dot(float sum, Piece piece, mat4 x, vec2 x_sums) {
+  precise float result = sum;
+  EACH(run, 2) {
+    float run_sum =
+        dot_run(piece.codes[2 * run], piece.codes[2 * run + 1], x[2 * run], x[2 * run + 1]);
+    if (ZERO_POINT != 0)
+      run_sum = fma(-float(ZERO_POINT), x_sums[run], run_sum);
+    result = fma(piece.scale[run], run_sum, result);
+    if (HAS_BIAS)
+      result = fma(piece.bias[run], x_sums[run], result);
+  }
+  return result;
 }
 
 // Rows past the end read the last row again, and are not stored.
@@ -75,10 +96,10 @@ void main() {
         const uint col = column_of(piece, i);
         activations[i] = load_x4(first_x + v * a.cols, col, IS_DENSE ? a.cols : col + 4);
       }
-      const vec2 x_sums =
+      precise const vec2 x_sums =
           vec2(sum4(activations[0] + activations[1]), sum4(activations[2] + activations[3]));
       EACH(r, ROWS) {
-        sums[v][r] += dot_piece(pieces[r], activations, x_sums);
+        sums[v][r] = add_dot(sums[v][r], pieces[r], activations, x_sums);
       }
     }
   }

@@ -19,6 +19,8 @@ void main() {
   for (uint at = first; at < end; at += stride)
     max_score = max(max_score, parts[at + a.dim]);
   for (uint at = first; at < end; at += stride) {
+    if (parts[at + a.dim + 1] == 0) // the part has no keys
+      continue;
     const float weight = exp(parts[at + a.dim] - max_score);
     sum += weight * parts[at + i % a.dim];
     denominator += weight * parts[at + a.dim + 1];

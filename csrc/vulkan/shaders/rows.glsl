@@ -38,7 +38,7 @@ uint funnel_shift(uint low, uint high, uint at) {
 uint load_u8(uint at) { return data[at / 4] >> 8 * (at & 3) & 255; }
 uint load_u16(uint at) { return LOAD_16_BITS(data, at); }
 uint load_u32(uint at) { return LOAD_32_BITS(data, at); }
-float load_f16(uint at) { return unpackHalf2x16(load_u16(at)).x; }
+float load_f16(uint at) { return unpack_f16x2(load_u16(at)).x; }
 
 uvec2 load_8_bytes(uint at) {
   if (ALIGNMENT >= 8)
@@ -63,7 +63,7 @@ vec2 load_scale_and_bias(Row row, uint group) {
   }
   const uint scale = row.scales + 2 * group, bias = row.biases + 2 * group;
   const uvec2 bits = uvec2(LOAD_16_BITS(scales, scale), LOAD_16_BITS(biases, bias));
-  return a.scale_type == 1 ? unpackHalf2x16(bits.x | bits.y << 16) : uintBitsToFloat(bits << 16);
+  return a.scale_type == 1 ? unpack_f16x2(bits.x | bits.y << 16) : uintBitsToFloat(bits << 16);
 }
 
 float load_tensor_scale(Row row) { return uintBitsToFloat(LOAD_32_BITS(scales, row.scales)); }

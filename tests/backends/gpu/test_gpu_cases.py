@@ -266,12 +266,23 @@ def test_a_tiny_model_matches_transformers_and_the_cpu(name, tmp_path, gpu_in_an
 
     on_cpu = llm.load(folder, format="q4_0", precision="float32", backend="cpu")
     logits = through_the_cache(llm.load(folder, format="q4_0"), TOKENS[:40])
-    assert (
-        worst_error(logits, through_the_cache(on_cpu, TOKENS[:40])) < 5e-3
-    )  # the cache is float16
+    expected = through_the_cache(on_cpu, TOKENS[:40])
+    assert worst_error(logits, expected) < 5e-3  # the cache is float16
 
 
 @pytest.mark.parametrize("route", APPEND_ROUTES)
 @pytest.mark.parametrize("which", [0, 1], ids="kv")
 def test_a_value_too_large_for_a_float16_cache_is_refused(route, which, gpu):
     check_cache_overflow(APPEND_ROUTES[route], which)
+
+
+def test_every_float16_is_read_exactly_as_a_weight_and_as_a_scale(gpu):
+    halves = np.arange(1 << 16, dtype="u2").view("f2")
+    np.testing.assert_array_equal(
+        fastq4.dequantize(halves.reshape(256, 256)).ravel(), halves.astype("f4")
+    )
+    scales = np.concatenate([halves[:1100], -halves[:1100]])  # the subnormal ones, and a few more
+    blocks = np.full((len(scales), 18), 0x99, "u1")  # every level is 1
+    blocks[:, :2] = scales[:, None].view("u1")
+    w = QTensor.from_buffer(blocks, "q4_0", (len(scales), 32))
+    np.testing.assert_array_equal(fastq4.dequantize(w)[:, 0], scales.astype("f4"))

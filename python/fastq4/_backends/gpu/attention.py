@@ -2,10 +2,10 @@
 
 from ..._core.primitives import F16, Attention
 from .plan import Plan, ceil_div
-from .products import reduction_parts
+from .products import SMALL_BATCH, reduction_parts
 from .shaders import Variant
 
-_TILE_ROWS, _MIN_TILED_QUERIES = 32, 8
+_TILE_ROWS = 32
 
 
 def attention(plan: Plan, step: Attention) -> None:
@@ -15,28 +15,40 @@ def attention(plan: Plan, step: Attention) -> None:
     k, v = (plan.bind(array, in_place=True) for array in (step.k, step.v))
     inputs, y = (plan.bind(step.q), k, v, plan.bind(step.position)), plan.bind_result(step.y)
     window = min(step.window, step.k.shape[0])  # in a program, k is the whole cache
-    is_half, rows = step.kv_type == F16, step.queries * (step.heads // step.kv_heads)
+    is_half, heads_per_kv = step.kv_type == F16, step.heads // step.kv_heads
     sizes = step.queries, step.heads, step.kv_heads, step.dim, window, step.keys
     fields = *sizes, step.position is not None, is_half, k.start, v.start
     is_aligned = min(plan.alignment(k), plan.alignment(v)) >= (8 if is_half else 16)
     dim, shaders = ceil_div(step.dim, 32) * 32, plan.shaders
     variant = Variant(loads_vec4=is_aligned and step.dim % 4 == 0, dim=dim, is_half=is_half)
 
-    is_prompt = step.queries >= _MIN_TILED_QUERIES and rows >= _TILE_ROWS
-    may_tile = is_prompt and dim <= shaders.max_tiled_dim
+    rows = step.queries * heads_per_kv
+    may_tile = step.queries > SMALL_BATCH and rows >= _TILE_ROWS and dim <= shaders.max_tiled_dim
     if may_tile and (tiled := shaders.tiled_pipeline("attention_tiled", variant)):
         tiles = step.kv_heads * ceil_div(rows, _TILE_ROWS)
         arguments = "11If", *fields, 1, step.scale
         plan.launch("attention/tiled", tiled, tiles, arguments, (*inputs, y))
         return
     pipeline = shaders.pipeline("attention", variant)
-    items = step.kv_heads * ceil_div(rows, shaders.attention_rows(pipeline, dim))
-    part_floats = step.queries * step.heads * (step.dim + 2)
-    max_parts = max(1, plan.max_binding_bytes // (4 * part_floats))
-    parts = min(reduction_parts(window, items * pipeline.threads_per_item), max_parts)
-    sums = y if parts == 1 else plan.temporary(parts * part_floats)
+
+    def items_for(queries: int) -> int:
+        rows_per_item = shaders.attention_rows(pipeline, dim)
+        return step.kv_heads * ceil_div(queries * heads_per_kv, rows_per_item)
+
+    part_floats = step.heads * (step.dim + 2)  # for each query
+    parts = reduction_parts(
+        plan,
+        step.queries,
+        lambda queries: items_for(queries) * pipeline.threads_per_item,
+        part_floats,
+    )
+    # Parts beyond the last span would be empty, so leaving them out changes no result.
+    parts = min(parts, ceil_div(step.k.shape[0], shaders.span_keys))
+    sums = y if parts == 1 else plan.temporary(step.queries * parts * part_floats)
     arguments = "11If", *fields, parts, step.scale
-    plan.launch("attention/split", pipeline, items * parts, arguments, (*inputs, sums))
+    plan.launch(
+        "attention/split", pipeline, items_for(step.queries) * parts, arguments, (*inputs, sums)
+    )
     if parts > 1:
         merge = shaders.pipeline("merge_attention", Variant(dim=dim))
         operands = sums.as_input(), y

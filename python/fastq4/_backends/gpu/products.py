@@ -1,5 +1,6 @@
 """Plans the steps that read weights. The argument layouts and tile sizes must match the shaders."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..._core import primitives as steps
@@ -12,13 +13,24 @@ _PIECE_WEIGHTS = 16  # what one thread decodes at a time
 _MATVEC_ROWS, _BATCH_ROWS, _BATCH_VECTORS = 4, 2, 8
 _TILE_VECTORS, _TILE_OUTPUTS = 32, 64
 
+# In a batch of up to this many, each vector or query gets the same bits as it would alone. Larger
+# batches use the tiled kernels, which sum in another order.
+SMALL_BATCH = 8
+
 # A long sum is split until about this many threads have work, within these limits.
-_TARGET_THREADS, _MIN_PART_LENGTH, _MAX_PARTS = 32768, 64, 64
+_TARGET_THREADS, _MIN_PART_ROWS, _MAX_PARTS = 32768, 64, 64
 
 
-def reduction_parts(length: int, threads: int) -> int:
-    """Into how many parts to split a sum of `length` terms, if each part occupies `threads`."""
-    return max(1, min(length // _MIN_PART_LENGTH, _TARGET_THREADS // max(threads, 1), _MAX_PARTS))
+def reduction_parts(
+    plan: Plan, batch: int, threads_for: Callable[[int], int], part_floats: int
+) -> int:
+    """Into how many parts to split a long sum. It is the same for every small batch.
+
+    For a batch of n, each part occupies `threads_for(n)` threads and writes n * part_floats floats.
+    """
+    enough = _TARGET_THREADS // max(threads_for(1 if batch <= SMALL_BATCH else batch), 1)
+    fitting = plan.max_binding_bytes // (4 * part_floats * max(batch, SMALL_BATCH))
+    return max(1, min(enough, fitting, _MAX_PARTS))
 
 
 def _arguments(
@@ -47,10 +59,12 @@ def _columns(binding: Binding, w: Chunk, vectors: int) -> Binding:
     return binding.slice(4 * w.first_row, span)._replace(moved_bytes=4 * vectors * w.fields.rows)
 
 
-def _matvec_chunk(plan: Plan, w: Chunk, vectors: int, x: Binding, y: Binding) -> None:
+def _matvec_chunk(
+    plan: Plan, w: Chunk, vectors: int, may_tile: bool, x: Binding, y: Binding
+) -> None:
     rows, variant = w.fields.rows, _variant(plan, w, x, w.fields.cols)
     inputs, y, arguments = (*w.operands(rows), x), _columns(y, w, vectors), _arguments(w, vectors)
-    if vectors > _BATCH_VECTORS and (tiled := plan.shaders.tiled_pipeline("matvec_tiled", variant)):
+    if may_tile and (tiled := plan.shaders.tiled_pipeline("matvec_tiled", variant)):
         tiles = ceil_div(vectors, _TILE_VECTORS) * ceil_div(rows, _TILE_OUTPUTS)
         plan.launch(f"matvec/{w.format}/tiled", tiled, tiles, arguments, (*inputs, y))
         return
@@ -64,6 +78,7 @@ def _matvec_chunk(plan: Plan, w: Chunk, vectors: int, x: Binding, y: Binding) ->
 
 def matvec(plan: Plan, step: steps.Matvec) -> None:
     x, size = as_floats(plan, step.x), step.vectors * step.w[0].rows
+    may_tile = step.vectors > SMALL_BATCH  # also for a short remainder of a batch that is split
     outputs = (
         [plan.temporary(size) for _ in step.w] if step.gate else list(map(plan.bind_result, step.y))
     )
@@ -71,7 +86,7 @@ def matvec(plan: Plan, step: steps.Matvec) -> None:
         for chunk in row_chunks(plan, w) if w.rows and step.vectors else ():
             for first, count in plan.split_to_fit(step.vectors, 4 * max(w.rows, w.cols)):
                 batch_x = x.slice(4 * first * w.cols, 4 * count * w.cols)
-                _matvec_chunk(plan, chunk, count, batch_x, y.slice(4 * first * w.rows, 0))
+                _matvec_chunk(plan, chunk, count, may_tile, batch_x, y.slice(4 * first * w.rows, 0))
     if step.gate:
         gate, up = (output.as_input() for output in outputs)
         launch_geglu(plan, size, step.gate, gate, up, plan.bind_result(step.y[0]))
@@ -93,16 +108,16 @@ def expert_matvec(plan: Plan, step: steps.ExpertMatvec) -> None:
 
 
 def _vecmat_batch(
-    plan: Plan, chunks: list[Chunk], vectors: int, skips: bool, a: Binding, y: Binding
+    plan: Plan, step: steps.Vecmat, chunks: list[Chunk], vectors: int, a: Binding, y: Binding
 ) -> None:
     """Each chunk of rows writes one or more partial sums, and `sum_parts` adds them all up."""
     shape = chunks[0].fields
-    size, threads = vectors * shape.cols, vectors * ceil_div(shape.cols, _PIECE_WEIGHTS)
-    can_tile = vectors > _BATCH_VECTORS and plan.shaders.tiled_pipeline(
+    size, pieces = vectors * shape.cols, ceil_div(shape.cols, _PIECE_WEIGHTS)
+    can_tile = step.vectors > SMALL_BATCH and plan.shaders.tiled_pipeline(
         "vecmat_tiled", _variant(plan, chunks[0], a, shape.rows, shape.total_rows)
     )
-    max_parts = max(1, plan.max_binding_bytes // (4 * size * len(chunks)))
-    parts = 1 if can_tile else min(reduction_parts(shape.rows, threads), max_parts)
+    parts = reduction_parts(plan, step.vectors, lambda n: n * pieces, shape.cols * len(chunks))
+    parts = 1 if can_tile else min(parts, max(shape.rows // _MIN_PART_ROWS, 1))
     all_parts = parts * len(chunks)
     sums = y if all_parts == 1 else plan.temporary(all_parts * size)
     for index, w in enumerate(chunks):
@@ -113,8 +128,8 @@ def _vecmat_batch(
             items = ceil_div(vectors, _TILE_VECTORS) * ceil_div(shape.cols, _TILE_OUTPUTS)
         else:
             kind, pipeline = "split", plan.shaders.pipeline("vecmat", w.variant)
-            items = parts * threads
-        arguments = _arguments(w, vectors, vecmat=(skips, ceil_div(rows, parts)))
+            items = parts * vectors * pieces
+        arguments = _arguments(w, vectors, vecmat=(step.skip_zeros, ceil_div(rows, parts)))
         chunk_sums = sums.slice(4 * index * parts * size, 4 * parts * size)
         operands = *w.operands(rows), chunk_a, chunk_sums
         plan.launch(f"vecmat/{w.format}/{kind}", pipeline, items, arguments, operands)
@@ -129,7 +144,7 @@ def vecmat(plan: Plan, step: steps.Vecmat) -> None:
     chunks, a, y = row_chunks(plan, step.w), plan.bind(step.a), plan.bind_result(step.y)
     for first, count in plan.split_to_fit(step.vectors, 4 * max(rows, cols * len(chunks))):
         batch_a, batch_y = a.slice(4 * first * rows, 0), y.slice(4 * first * cols, 4 * count * cols)
-        _vecmat_batch(plan, chunks, count, step.skip_zeros, batch_a, batch_y)
+        _vecmat_batch(plan, step, chunks, count, batch_a, batch_y)
 
 
 def dequantize(plan: Plan, step: steps.Dequantize) -> None:

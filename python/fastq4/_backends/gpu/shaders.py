@@ -37,6 +37,7 @@ class Shaders(abc.ABC):
 
     offset_type: ClassVar[str]  # the `struct` code of the kernels' signed byte offsets
     max_tiled_dim: ClassVar[int]  # the largest head size that `attention_tiled` takes
+    span_keys: ClassVar[int]  # split attention deals the keys out to its parts in spans of so many
 
     def __init__(self, native: Any, device: Any, properties: DeviceProperties) -> None:
         self._native, self._device, self._properties = native, device, properties
@@ -82,7 +83,7 @@ class Shaders(abc.ABC):
 class MetalShaders(Shaders):
     """Compiles Metal source. Without 32-wide simdgroups, one thread does a simdgroup's work."""
 
-    offset_type, max_tiled_dim = "q", 128
+    offset_type, max_tiled_dim, span_keys = "q", 128, 16
     _LANES, _SIMDGROUPS_PER_THREADGROUP = 32, 2
 
     def attention_rows(self, pipeline: Pipeline, dim: int) -> int:
@@ -127,7 +128,7 @@ class MetalShaders(Shaders):
 class VulkanShaders(Shaders):
     """Specializes the embedded SPIR-V. The kernels work with any subgroup size."""
 
-    offset_type, max_tiled_dim = "i", 256
+    offset_type, max_tiled_dim, span_keys = "i", 256, 64
     # The file and the VARIANT constant of each kernel that does not have a file of its own name.
     _SHARED_FILES: ClassVar = {
         "matvec_batch": ("matvec", 1),
