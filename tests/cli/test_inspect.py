@@ -8,7 +8,8 @@ import pytest
 import fastq4
 from fastq4._cli import main
 from support import model_files as files
-from support.model_files import gguf_bytes, record
+from support.counting import lines_run
+from support.model_files import entry, gguf_bytes, record, safetensors_bytes
 
 
 @pytest.fixture
@@ -72,6 +73,34 @@ def test_control_characters_are_escaped(path, inspect):
     path.write_bytes(gguf_bytes([], [record(name, (9,))]))
     refusal = inspect(path, status=1)
     assert "truncated" in refusal and (printed + as_json + refusal).replace("\n", "").isprintable()
+
+
+def save_gguf(folder, names):
+    fastq4.save(folder / "m.gguf", dict.fromkeys(names, np.ones(1)), dict.fromkeys(names, "a"))
+    return folder / "m.gguf"
+
+
+def save_mlx_shards(folder, names):
+    parts = {"weight": entry("U32", [1, 8], 0, 32), "scales": entry("F16", [1, 1], 32, 34)}
+    parts |= {"biases": entry("F16", [1, 1], 34, 36)}
+    for number, name in enumerate(names, 1):
+        content = safetensors_bytes(
+            {f"{name}.{key}": part for key, part in parts.items()}, bytes(36)
+        )
+        (folder / f"model-{number}-of-{len(names)}.safetensors").write_bytes(content)
+    (folder / "config.json").write_text(json.dumps({"quantization": dict.fromkeys(names, True)}))
+    return folder
+
+
+@pytest.mark.parametrize("save", [save_gguf, save_mlx_shards])
+def test_saving_loading_and_listing_cost_is_linear_in_the_names(save, inspect, tmp_path_factory):
+    def cost(count):
+        folder, names = tmp_path_factory.mktemp("model"), [f"t{n}" for n in range(count)]
+        return lines_run(lambda: inspect(save(folder, names)))
+
+    cost(1)  # runs the lazy imports
+    fixed = cost(1)
+    assert cost(101) - fixed < 10.5 * (cost(11) - fixed)
 
 
 def test_a_terminal_without_unicode(path, run_python):

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import fastq4
 from fastq4.torch import Linear, _operands
+from support.counting import lines_run
 
 
 @pytest.fixture
@@ -266,6 +267,21 @@ BAD_CALLS = [
 def test_errors_name_the_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_swap_tensors_is_refused(layer):
+    other = torch.ones(21, 64)
+    with pytest.raises(RuntimeError, match="Cannot swap"):
+        torch.utils.swap_tensors(other, layer.weight)
+    assert type(other) is Tensor and other.eq(1).all()
+
+
+def test_freeing_weights_runs_no_python_code_that_could_swallow_ctrl_c(normal):
+    tables = (_operands._qtensors._references, _operands.weights_by_id._references)
+    weights = [Linear(fastq4.quantize(normal(5, 64)))._weights]
+    keys = [next(reversed(table)) for table in tables]
+    assert lines_run(weights.clear) == 0
+    assert not any(key in table for key, table in zip(keys, tables, strict=True))
 
 
 def test_without_pytorch_the_import_says_what_to_install(monkeypatch):

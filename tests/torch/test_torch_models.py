@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import fastq4
 from fastq4.torch import Linear, quantize_
 from support import ROOT
+from support.counting import lines_run
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +85,41 @@ def test_it_reports_each_unquantized_layer_with_the_reason():
         "block.adapter_a.0": "skip names it",
     }
     assert [n for n, m in model.named_modules() if isinstance(m, Linear)] == ["plain", "done"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "skipped"),
+    [
+        ("1", ["a.1.up", "a.1.down", "b.1"]),
+        ("1*", ["a.1.up", "a.1.down", "a.10.up", "b.1"]),
+        ("*.1.up", ["a.1.up"]),
+        ("*p", ["a.1.up", "a.10.up"]),
+        ("a.*.up", ["a.1.up", "a.10.up"]),
+        ("[b].?", ["b.1"]),
+        ("*.down", ["a.1.down"]),
+    ],
+)
+def test_skip_patterns(pattern, skipped):
+    def layers(*names):
+        return nn.ModuleDict({name: nn.Linear(32, 1, device="meta") for name in names})
+
+    a = nn.ModuleDict({"1": layers("up", "down"), "10": layers("up")})
+    assert list(quantize_(nn.ModuleDict({"a": a, "b": layers("1", "21")}), skip=pattern)) == skipped
+
+
+@pytest.mark.parametrize("pattern", ["{}.keep", "*.{}.keep", "{}.k*"])
+def test_ten_times_the_layers_and_names_cost_ten_times_as_much(pattern):
+    def cost(count):
+        names = ("keep", "own", "tied")
+        blocks = [nn.ModuleDict({name: nn.Linear(32, 1) for name in names}) for _ in range(count)]
+        for block in blocks:
+            block.tied.weight = blocks[0].keep.weight
+        skip = [pattern.format(f"{count}x{number}") for number in range(count)]
+        model = nn.ModuleDict({f"{count}x{number}": block for number, block in enumerate(blocks)})
+        return lines_run(lambda: quantize_(nn.Sequential(model), skip=skip))
+
+    cost(1)  # runs the lazy imports
+    assert cost(50) < 11 * cost(5)
 
 
 def test_shared_layers_and_weights_are_quantized_once():

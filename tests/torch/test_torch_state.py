@@ -62,7 +62,7 @@ def test_copies_and_pickles(format, layout, make):
         assert repr(duplicate) == repr(model) and torch.equal(duplicate(X), y)
         duplicate.load_state_dict(make(format).state_dict())
         assert not torch.equal(duplicate(X), y) and torch.equal(model(X), y)
-    assert b"fastq4.torch._" not in pickle.dumps(model)
+    assert b"fastq4.torch._" not in pickle.dumps(model) and b"weight_id" not in pickle.dumps(model)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -142,11 +142,15 @@ def test_a_partial_state_dict_leaves_the_weights(make):
     assert model[0].qtensor is w and model[0].bias.eq(1).all()
 
 
-def test_functional_call_takes_parameters_and_refuses_other_weights(make):
-    model, other = make(), make()
-    y = model(X)
-    with pytest.raises(TypeError, match="weight_header can be set only by load_state_dict"):
-        torch.func.functional_call(model, other.state_dict(), X)
+@pytest.mark.parametrize("format", ["q4_0", "affine4", "i2_s"])
+def test_functional_call_takes_parameters_or_a_whole_state_dict(format, make):
+    model, other = make(format), make(format)
+    y, state = model(X), other.state_dict()
+    assert torch.equal(torch.func.functional_call(model, state, X), other(X))
+    with pytest.raises(ValueError, match="header is missing"):
+        torch.func.functional_call(model, {"0.weight_data": state["0.weight_data"]}, X)
+    with pytest.raises(TypeError, match=r"give it named_parameters\(\) and named_buffers"):
+        torch.vmap(lambda x: torch.func.functional_call(model, state, x))(X[None])
     shifted = torch.func.functional_call(model, {"0.bias": model[0].bias + 1}, X)
     torch.testing.assert_close(shifted, y + 1)
     assert torch.equal(model(X), y)
@@ -157,6 +161,20 @@ def test_the_weight_dtype_follows_an_assigned_bias(assign, dtype, make):
     model = make()
     model.load_state_dict(make().bfloat16().state_dict(), assign=assign)
     assert model[0].weight.dtype == model[0].bias.dtype == dtype
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*torch.distributed is", "ignore:TypedStorage")
+def test_distributed_checkpoints(make, tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    source, target = make(), make()
+    checkpoint.save(get_model_state_dict(source), checkpoint_id=tmp_path)
+    state = get_model_state_dict(target)
+    checkpoint.load(state, checkpoint_id=tmp_path)
+    set_model_state_dict(target, state)
+    assert torch.equal(target(X), source(X))
 
 
 def test_version_1_still_opens():

@@ -24,7 +24,7 @@ from .._core.formats import DENSE_FORMATS, type_letter
 from .._ops.products import ROUNDS
 from .._tensor.qtensor import QTensor, Transposed
 from .._tensor.stored import read_header
-from . import _ops, _state_dict
+from . import _ops, _state_dict, _tracing, _weight_ids
 from ._operands import LayerWeights
 from ._weight import FrozenWeight, decode, refuse_write
 
@@ -42,6 +42,12 @@ class Linear(nn.Linear):
 
     __module__ = "fastq4.torch"
 
+    # torch.func.functional_call sets these for the duration of a call, if given a state dict.
+    weight_header: Tensor | None = None
+    weight_data: Tensor | None = None
+    weight_scales: Tensor | None = None
+    weight_biases: Tensor | None = None
+
     def __init__(
         self,
         w: QTensor | Tensor | ArrayLike,
@@ -53,30 +59,88 @@ class Linear(nn.Linear):
         choice("Linear", "precision", precision, ROUNDS)
         w = _read_weights(w)
         self.register_parameter("bias", None if bias is None else _read_bias(bias, len(w)))
-        self._set_weights(
-            LayerWeights.of(w), torch.float32 if bias is None else self.bias.dtype, precision
-        )
+        dtype = torch.float32 if bias is None else self.bias.dtype
+        self._initialize(LayerWeights.of(w), dtype, precision)
 
-    def _set_weights(self, weights: LayerWeights, dtype: torch.dtype, precision: str) -> None:
-        self._weights, self._dtype, self.precision = weights, dtype, precision
+    def _initialize(self, weights: LayerWeights, dtype: torch.dtype, precision: str) -> None:
+        self._dtype, self.precision = dtype, precision
         self.out_features, self.in_features = weights.header["shape"]
+        self._set_weights(weights)
+
+    def _set_weights(self, weights: LayerWeights) -> None:
+        old = vars(self).get("_id_buffer")
+        if old and old.tensor.device == weights.device:
+            old.tensor.fill_(weights.id)  # in place, so that whatever captured it sees the change
+        else:
+            self._id_buffer = _weight_ids.IdBuffer(weights)
+        self._weights = weights
+        self._buffers["weight_id"] = self._id_buffer.tensor
+        self._non_persistent_buffers_set.add("weight_id")
+
+    def _active_weights(self) -> tuple[LayerWeights, Tensor | None]:
+        """Returns the weights to compute with, which `functional_call` may have swapped.
+
+        If their id is batched or traced, it cannot be read yet. The result is then the layer's own
+        weights and that id, for the operators that look it up.
+        """
+        weights, weight_id = self._weights, self._buffers["weight_id"]
+        if not (
+            self.weight_header is None
+            and self.weight_data is None
+            and self.weight_scales is None
+            and self.weight_biases is None
+        ):
+            return self._weights_from_attributes(), None
+        assert weight_id is not None
+        is_own = weight_id is self._id_buffer.tensor
+        if _tracing.is_exporting() or (is_own and _tracing.is_in_make_fx()):
+            _weight_ids.record_id_check(weight_id, weights)
+        elif not is_own:
+            if not _tracing.can_read(weight_id):
+                return weights, weight_id
+            if not weight_id.is_meta:
+                return _weight_ids.find_weights(weight_id, weights.layout), None
+            return LayerWeights(None, weights.header, weights.pack), None
+        return weights, None
+
+    def _weights_from_attributes(self) -> LayerWeights:
+        entries = {k: v for k in _state_dict.KEYS if (v := getattr(self, k)) is not None}
+        if not all(map(_tracing.can_read, entries.values())):
+            raise TypeError(
+                "Linear: under a transform or a compiler, functional_call cannot take a state "
+                "dict; give it named_parameters() and named_buffers()"
+            )
+        return _state_dict.read_entries("Linear", entries, self._weights)
+
+    def _readable_weights(self) -> LayerWeights:
+        weights, weight_id = self._active_weights()
+        if weight_id is not None:
+            raise TypeError("Linear: weights that a transform swapped in have no QTensor to read")
+        return weights
 
     @property
     def qtensor(self) -> QTensor:
         """The quantized weights, of shape `(out_features, in_features)`."""
-        if self._weights.w is None:
+        w = self._readable_weights().w
+        if w is None:
             raise ValueError(f"Linear: {_ops.NO_WEIGHTS}")
-        return self._weights.w
+        return w
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """A read-only `(out_features, in_features)` float tensor, dequantized when it is read."""
-        if _ops.is_traced():
-            return decode(self._weights, self._dtype)
-        return FrozenWeight(self._weights, self._dtype, self.precision)
+        weights, weight_id = self._active_weights()
+        if weight_id is not None:
+            return _weight_ids.dequantize(weight_id, weights.layout).to(self._dtype)
+        if _tracing.is_traced() or _tracing.is_in_make_fx():
+            return decode(weights, self._dtype)
+        return FrozenWeight(weights, self._dtype, self.precision)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _ops.linear(input, self._weights, self.bias, self.precision)
+        weights, weight_id = self._active_weights()
+        if weight_id is not None:
+            return _weight_ids.linear(input, weight_id, weights, self.bias, self.precision)
+        return _ops.linear(input, weights, self.bias, self.precision)
 
     def extra_repr(self) -> str:
         format = self._weights.header["format"] + " packed" * self._weights.pack
@@ -85,27 +149,26 @@ class Linear(nn.Linear):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             refuse_write()
-        if name in _state_dict.KEYS:  # torch.func.functional_call would set it, to no effect
-            raise TypeError(
-                f"Linear: {name} can be set only by load_state_dict; give functional_call "
-                "parameters and buffers, not a state dict"
-            )
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
         """Implements `.to`, `.half` and so on. An empty tensor reveals the new dtype and device."""
-        weights = self._weights
+        weights = self._readable_weights()
         probe = fn(torch.empty(0, dtype=self._dtype, device=weights.device))
         if not (probe.is_cpu or probe.is_meta):
             raise TypeError(f"Linear: cannot move to {probe.device}; fastq4 takes CPU tensors")
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._dtype = probe.dtype
-        if probe.is_meta:
-            self._weights = LayerWeights(None, weights.header, weights.pack)
+        self._buffers["weight_id"] = None  # `.type` would convert it to a float
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            self._dtype = probe.dtype
+            if probe.is_meta:
+                weights = LayerWeights(None, weights.header, weights.pack)
+        finally:
+            self._set_weights(weights)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for key, value in _state_dict.entries_of(self._weights).items():
+        for key, value in _state_dict.entries_of(self._readable_weights()).items():
             destination[prefix + key] = value
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -120,7 +183,7 @@ class Linear(nn.Linear):
         error_msgs: list[str],
     ) -> None:
         """Allocates new weights, because the old ones may be shared or be a read-only file map."""
-        name, weights = prefix + "weight", self._weights
+        name, weights = prefix + "weight", self._readable_weights()
         entries = {
             k: state_dict.pop(prefix + k) for k in _state_dict.KEYS if prefix + k in state_dict
         }
@@ -142,22 +205,26 @@ class Linear(nn.Linear):
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         if len(error_msgs) == errors:
-            self._weights = weights
+            self._set_weights(weights)
             if local_metadata.get("assign_to_params_buffers") and prefix + "bias" in state_dict:
                 self._dtype = self._dtype if self.bias is None else self.bias.dtype
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        weights = state.pop("_weights")
+        # An id is valid only in this process, so it is not stored.
+        for key in ("_weights", "_id_buffer", *_state_dict.KEYS):
+            state.pop(key, None)
+        state["_buffers"] = {k: v for k, v in self._buffers.items() if k != "weight_id"}
+        state["_non_persistent_buffers_set"] = self._non_persistent_buffers_set - {"weight_id"}
+        weights = self._readable_weights()
         return state | {"qtensor": weights.w, "header": weights.header, "pack": weights.pack}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         read_header("unpickling a Linear", state["header"])
-        state["_weights"] = LayerWeights(
-            state.pop("qtensor"), state.pop("header"), state.pop("pack")
-        )
+        weights = LayerWeights(state.pop("qtensor"), state.pop("header"), state.pop("pack"))
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._set_weights(weights)
 
 
 def _read_weights(w: Any) -> QTensor:

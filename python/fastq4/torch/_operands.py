@@ -5,15 +5,20 @@ and a JSON `layout` string. The views may point into a read-only file map. PyTor
 tensors, and a write would crash the process, so the views are never parameters or buffers.
 """
 
+from __future__ import annotations
+
 import functools
 import json
+import os
 import weakref
+from collections.abc import Hashable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _fastq4
 from .._core.arrays import Array
@@ -25,9 +30,31 @@ from .._tensor.stored import Header, header_of, planes_of, read_header, restore
 
 OpArguments = tuple[Tensor, Tensor | None, Tensor | None, str]  # data, scales, biases, layout
 
+T = TypeVar("T")
+
+
+class _WeakTable(Generic[T]):
+    """Like `WeakValueDictionary`, but runs no Python code when a value is freed.
+
+    Python discards exceptions in a weak reference's callback, so a Ctrl-C there would be lost.
+    """
+
+    def __init__(self) -> None:
+        self._references: dict[Hashable, weakref.ref[T]] = {}
+
+    def add(self, key: Hashable, value: T) -> None:
+        remove = functools.partial(self._references.pop, key)
+        self._references.setdefault(key, weakref.ref(value, remove))
+
+    def get(self, key: Hashable) -> T | None:
+        reference = self._references.get(key)
+        return None if reference is None else reference()
+
+
 # Finds a layer's QTensor from its operator arguments. A GPU back end caches uploads by array
 # object, so building a new QTensor for each call would upload the weights each time.
-_qtensors: "weakref.WeakValueDictionary[tuple[Any, ...], QTensor]" = weakref.WeakValueDictionary()
+_qtensors: _WeakTable[QTensor] = _WeakTable()
+weights_by_id: _WeakTable[LayerWeights] = _WeakTable()
 
 
 class LayerWeights:
@@ -38,6 +65,9 @@ class LayerWeights:
 
     def __init__(self, w: QTensor | None, header: Header, pack: bool) -> None:
         self.w, self.header, self.pack = w, header, pack
+        # The id is random, so that one from another process never names these weights.
+        self.id = int.from_bytes(os.urandom(8), "little") >> 1
+        weights_by_id.add(self.id, self)
         self.arguments: OpArguments
         with torch.inference_mode(False):  # autograd rejects tensors made in inference mode
             if w is None:
@@ -45,15 +75,19 @@ class LayerWeights:
                 self.arguments = (placeholder, None, None, json.dumps(header))
             else:
                 self.arguments = _arguments_of(w)
-                _qtensors.setdefault(_lookup_key(*self.arguments), w)
+                _qtensors.add(_lookup_key(*self.arguments), w)
 
     @staticmethod
-    def of(w: QTensor) -> "LayerWeights":
+    def of(w: QTensor) -> LayerWeights:
         return LayerWeights(w, header_of(w._matrix, w.shape), w.is_packed)
 
     @property
     def device(self) -> torch.device:
         return self.arguments[0].device
+
+    @property
+    def layout(self) -> str:
+        return self.arguments[3]
 
     # A method, because PyTorch 2.7 cannot pass this object to a constant function as an argument.
     @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -66,7 +100,8 @@ class LayerWeights:
         w = self.w
         if w is None or not w._matrix.packed:
             return self.arguments
-        return _arguments_of(wrap(w._standard(), w.shape))
+        with _disable_current_modes():  # or the first export's fake tensors would be cached
+            return _arguments_of(wrap(w._standard(), w.shape))
 
 
 def _as_tensor(plane: Array) -> Tensor:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import fnmatch
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
@@ -76,7 +78,7 @@ def quantize_(
         del layer.weight
         layer.__class__ = Linear
         assert isinstance(layer, Linear)
-        layer._set_weights(quantized[_storage_key(weight)], weight.dtype, precision)
+        layer._initialize(quantized[_storage_key(weight)], weight.dtype, precision)
     return {name: reasons[name] for name in modules if name in reasons}
 
 
@@ -91,14 +93,23 @@ def _empty_sample(format: str, group_size: int | None) -> QTensor:
 
 def _skipped_modules(modules: dict[str, nn.Module], patterns: Iterable[str]) -> set[int]:
     """Returns the ids of the modules to skip. A pattern matches a name, or a suffix after a dot."""
+    # Sorted, so that a pattern is compared only with the suffixes that start as it does.
+    suffixes = sorted(
+        (name[dot.start() :], name) for name in modules for dot in re.finditer(r"\.", f".{name}")
+    )
     skipped: set[int] = set()
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"quantize_: skip must hold names, not a {type(pattern).__name__}")
-        names = [name for name in modules if fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")]
+        start = re.split(r"[*?[]", pattern.removeprefix("*."), maxsplit=1)[0]
+        first, last = (bisect.bisect(suffixes, (key,)) for key in (start, start + "\U0010ffff"))
+        candidates = {name for _, name in suffixes[first:last]}
+        names = [name for name in candidates if fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")]
         if not names:
             raise ValueError(f"quantize_: skip has {pattern!r}, but no module has such a name")
-        skipped.update(id(inner) for name in names for inner in modules[name].modules())
+        for name in names:
+            if id(modules[name]) not in skipped:
+                skipped.update(map(id, modules[name].modules()))
     return skipped
 
 

@@ -1,5 +1,6 @@
 """`Linear.weight`: a tensor subclass that dequantizes when it is read, and raises when written."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -101,11 +102,14 @@ class FrozenWeight(_ReadOnly):
 
     weights: LayerWeights
     precision: str
+    _no_swap: object
 
     def __new__(cls, weights: LayerWeights, dtype: torch.dtype, precision: str) -> "FrozenWeight":
         shape = weights.header["shape"]
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=weights.device)
         self.weights, self.precision = weights, precision
+        # torch.utils.swap_tensors would not reach the layer. It refuses weakly referenced tensors.
+        self._no_swap = weakref.ref(self)
         return self
 
     def _read(self) -> Tensor:
