@@ -189,13 +189,12 @@ def test_a_compiled_model_follows_quantize_(members):
     [
         lambda f: func.grad(lambda x: f(x).square().sum()),
         lambda f: lambda x: func.jvp(f, (x,), (x,)),
-        lambda f: torch.vmap(lambda x: f(x)),  # PyTorch 2.7 cannot compile vmap of a module
+        lambda f: lambda x: torch.vmap(lambda x: f(x))(torch.stack([x, x.square()])),
     ],
     ids=["grad", "jvp", "vmap"],
 )
 @pytest.mark.parametrize("graph", ["export", pytest.param("compile", marks=pytest.mark.slow)])
 def test_transforms_work_inside_graphs(graph, transform, members):
     model = members[0]
-    x = X.repeat(2, 1, 1) if transform is torch.vmap else X
     function = transform(exported(model)) if graph == "export" else compiled(transform(model))
-    assert_close(function(x), transform(as_floats(model))(x), atol=1e-4, rtol=1e-4)
+    assert_close(function(X), transform(as_floats(model))(X), atol=1e-4, rtol=1e-4)
