@@ -162,7 +162,7 @@ int64_t multiply_in_registers(int64_t rounds, const py::tuple &settings) {
   return without_gil([&] { return runtime->multiply_in_registers(rounds, &context); });
 }
 
-// (name, scaling, weights in a block, bytes in a block) of each format, in order of id.
+// (name, scaling, weights in a block, bytes in a block, GGUF type) of each format, in order of id.
 py::list formats() {
   py::list all;
   for (int id = 0; id < FQ_FORMAT_COUNT; id++) {

@@ -15,7 +15,7 @@ from fastq4.torch import Linear
 
 
 class Minimal:
-    """The oldest kind of producer: no options, and no word on its device."""
+    """The oldest kind of producer: it takes no options, and does not report its device."""
 
     def __init__(self, tensor):
         self.tensor = tensor

@@ -10,7 +10,7 @@ EVERYTHING = sys.platform == "darwin" or os.environ.get("FASTQ4_TEST_ALL") == "1
 
 
 def cover(items, features_of, seed=""):
-    """Returns few of the items, in their order, that between them have every feature that any has.
+    """Returns a small subset of the items, in order, that still has every one of their features.
 
     `features_of(item)` is a set. Different seeds give different combinations of the features.
     """

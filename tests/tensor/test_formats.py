@@ -1,4 +1,4 @@
-"""Bytes and values against the packages that own the formats."""
+"""Compares bytes and values with those of the packages that define the formats."""
 
 import ctypes
 from pathlib import Path

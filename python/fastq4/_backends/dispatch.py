@@ -19,8 +19,8 @@ if TYPE_CHECKING:  # at run time it is imported on first use, so that CPU users 
 # "auto" keeps smaller work on the CPU, which finishes it in the time of a few GPU submissions.
 GPU_MULTIPLY_ADDS = 2**29
 
-# Each says whether the named GPU back end gives the CPU's results. A check calls the public
-# operations, which are above this layer, so `_info` supplies it.
+# Functions that take a GPU back end's name, and say whether it gives the CPU's results. They call
+# the public operations, which are above this layer, so `_info` supplies them.
 self_checks: list[Callable[[str], bool]] = []
 
 
@@ -141,7 +141,7 @@ def _run_on_gpu(
         raise _bad_index(function, fault) from None
     except (gpu.Unusable, MemoryError, RuntimeError) as fault:
         if settings.backend == "auto":
-            if isinstance(fault, gpu.Unusable):  # or every call would repeat the failed compile
+            if isinstance(fault, gpu.Unusable):  # so that no call repeats the failed compile
                 device.passed_self_check = False
             return False
         if isinstance(fault, gpu.Unusable):

@@ -26,7 +26,7 @@ class _Entry:
 
 
 class Compiled:
-    """A function and its traces. Built-in functions serve every caller, so they keep more."""
+    """A function and its traces. The default limit is for composites, which all callers share."""
 
     def __init__(self, function: Callable[..., Any], traces: int = 8 * MAX_TRACES) -> None:
         self._function = function

@@ -68,7 +68,7 @@ def _merge_products(steps: list[Step]) -> list[Step]:
     for step in steps:
         if isinstance(step, Matvec) and not step.gate:
             place = open_products.get(_input_of(step))
-            has_weights = all(buffer.fetch for buffer in buffers_in(step.w))  # none is a result
+            has_weights = all(buffer.fetch for buffer in buffers_in(step.w))  # no step writes them
             first = None if place is None else merged[place]
             if has_weights and isinstance(first, Matvec) and len(first.w) < _fastq4.MAX_PRODUCTS:
                 assert place is not None

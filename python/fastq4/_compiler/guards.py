@@ -18,7 +18,7 @@ from .trace import Trace
 from .traced import Traced
 
 _TO_PYTHON_NUMBERS = {"bool", "float", "int", "item", "tolist"}
-_SMALL_ELEMENTS = 16384  # a checksum of so many takes some microseconds
+_SMALL_ELEMENTS = 16384  # a checksum of this many takes a few microseconds
 
 
 class Guards:
@@ -31,7 +31,8 @@ class Guards:
             is_counter = after.read_counts[name] <= 1 and not isinstance(now.value, Traced)
             if _is_same(earlier.value, now.value) or not is_counter:
                 self._variables.append(earlier)
-        self._containers = [  # but for those that the function changes, such as a log
+        # A container that the function itself changes, such as a log, gets no guard.
+        self._containers = [
             now
             for key, now in after.containers.items()
             if _have_same_items(before.containers.get(key, now).value, now.value)
@@ -55,7 +56,7 @@ def _arrays_to_guard(captures: Captures, trace: Trace) -> list[Any]:
     arrays = list(filter(_can_change, readable))
     captured = set(map(_memory_of, (*readable, *captures.constants)))
     read_each_call = set(map(_memory_of, trace.captured_arrays))
-    # Such values, computed during the trace, may come from any captured array.
+    # A value that NumPy computed during the trace may depend on any captured array.
     has_derived_values = (
         trace.has_array_settings
         or not read_each_call <= captured

@@ -28,7 +28,7 @@ _ResultBuilder = Callable[[list[Array], Inputs], Any]
 
 
 class TracedProgram:
-    """Running it changes nothing in it, so threads can share it."""
+    """One trace, ready to run. A run does not modify it, so threads can share it."""
 
     def __init__(self, function: Callable[..., Any], signature: Signature, inputs: int) -> None:
         captures = Captures(function)
@@ -55,7 +55,7 @@ class TracedProgram:
         self._flags = [(flag.buffer.slot, fail) for fail, flag in trace.flags.items()]
         self._captured_caches = trace.captured_caches
         self._appends = [(slot, cache._state.length) for slot, cache in trace.stand_ins.items()]
-        # Its reference cycles would keep captured weights alive until the next collection.
+        # The trace's reference cycles would keep captured weights alive until the next collection.
         vars(trace.buffers).clear()
 
     def run(self, call: Call, inputs: Inputs) -> Any:

@@ -18,14 +18,14 @@ from .traced import Buffers, Inputs, Traced, byte_span, read_view, untraceable
 
 
 class Trace:
-    """Everything that one run of a function on traced values asked for."""
+    """The steps, checks and caches that one run of a function on traced values recorded."""
 
     def __init__(self, argument_count: int) -> None:
         self.buffers = Buffers(argument_count)
         self.steps: list[Step] = []
         self.backend: str | None = None  # set if an operation names one
         self.stand_ins: dict[int, KVCache] = {}  # by the slot of the real cache
-        self.captured_caches: dict[KVCache, int] = {}  # to their slots
+        self.captured_caches: dict[KVCache, int] = {}  # each with its slot
         self.checks: dict[object, Traced] = {}  # see Call.check
         self.flags: dict[Fail, Traced] = {}  # see Call.run_flagged
         self.captured_arrays: list[Any] = []  # the arrays and tensors that are not arguments
@@ -112,7 +112,7 @@ class TracedCall(Call):
         )
 
     def check(self, check: Callable[[Any], None], array: Operand) -> None:
-        """A check is a fetch whose value is unused. One array gets each check only once."""
+        """Makes each call run `check` while it fetches its inputs, once for each array."""
 
         def fetch(inputs: Inputs) -> Array:
             check(contents := read_view(array, inputs))

@@ -40,7 +40,7 @@ BY_CODE = [
     for code, (name, scaling, weights, size, ggml_type) in enumerate(_fastq4.formats())
 ]
 _BY_NAME = {format.name: format for format in BY_CODE}
-_FLOAT64 = _BY_NAME.pop("f64")  # only NumPy arrays have it, never a QTensor
+_FLOAT64 = _BY_NAME.pop("f64")  # for plain float64 arrays; no QTensor has this format
 
 # NumPy has no bfloat16, so bfloat16 tensors that arrive through DLPack are given this dtype.
 BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])

@@ -34,7 +34,7 @@ _UNCHANGED: Any = ...
 
 class _ThreadState(threading.local):
     overrides: tuple[dict[str, Any], ...] = ()  # one for each open `options` block
-    resolved: tuple[object, Settings] | None = None  # a cache, valid for that `_configured`
+    resolved: tuple[object, Settings] | None = None  # (`_configured`, the settings for it)
 
 
 _thread = _ThreadState()
@@ -79,7 +79,7 @@ def _default(key: str) -> Any:
 
 
 def _forget_defaults() -> None:
-    """A forked worker is often given an affinity mask or an environment of its own."""
+    """Runs after `fork`, since a worker often gets its own affinity mask or environment."""
     global _configured, _configuring
     _default.cache_clear()
     _configured, _configuring = dict(_configured), threading.Lock()

@@ -1,6 +1,7 @@
 """GGUF metadata values: Python objects that remember their GGUF type, and their binary encoding.
 
-Pickles store the names and attributes of `TypedInt`, `TypedFloat` and `Strings`, so keep them.
+Pickles store the names and attributes of `TypedInt`, `TypedFloat` and `Strings`, so do not
+rename them.
 """
 
 import math

@@ -29,7 +29,7 @@ def geglu(
 ) -> Floats:
     """Computes `activation(gate) * up`, for `"silu"`, `"gelu_tanh"` or `"relu2"`.
 
-    `gate`, `up` and the result have the same shape, which may be any.
+    `gate`, `up` and the result have the same shape, with any number of axes.
     """
     call = begin("geglu", backend)
     code = choice(call.function, "activation", activation, ACTIVATIONS)

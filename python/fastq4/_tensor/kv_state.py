@@ -53,8 +53,8 @@ class KVState(NamedTuple):
 class DeviceCopy:
     """A cache's keys or values in the memory of a GPU that cannot read the CPU's.
 
-    The CPU's rows are always up to date, because a GPU sends back what it appends. The copy is up
-    to date as far as the first row that another back end wrote.
+    The CPU's rows are always up to date, because a GPU sends back what it appends. Only the first
+    `valid_bytes` of the copy are: it lacks the rows that another back end has written.
     """
 
     view: Any  # the GPU layer's BufferView
@@ -62,7 +62,7 @@ class DeviceCopy:
 
 
 class CacheMemory:
-    """The `base` of a cache's keys or values. It owns their device copies, so they go together."""
+    """The `base` of a cache's keys or values. Their device copies are freed along with it."""
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
         self._array = np.zeros(shape, dtype)

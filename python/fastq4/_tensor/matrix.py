@@ -24,7 +24,7 @@ def standard_matrix(
     biases: Array | None = None,
     group_size: int = 0,
 ) -> Matrix:
-    """A matrix in the standard (unpacked) layout. `data` is uint8 `(rows, row_bytes)`."""
+    """A matrix in the in-place layout, as files store it. `data` is uint8 `(rows, row_bytes)`."""
     if format.scaling in (Scaling.BLOCK, Scaling.TENSOR):
         group_size = format.block_weights
     if scales is not None and biases is not None and scales.dtype == BFLOAT16_BITS:
@@ -53,7 +53,7 @@ def row_chunks(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
 
 
 def relayout(source: Matrix, *, packed: bool) -> Matrix:
-    """Copies a matrix into the packed or the standard layout."""
+    """Copies a matrix into the packed or the in-place layout."""
 
     def plane_like(plane: Array) -> Array:
         rows = -(-source.rows // _PANEL) * _PANEL if packed else source.rows

@@ -30,7 +30,7 @@ from .matrix import copied, relayout, standard_matrix, take_rows
 
 
 class MatmulOperand:
-    """The base of weights that support `@`. `_ops` sets its two methods, since they multiply."""
+    """The base of weights that support `@`. The products are in `_ops`, which sets both methods."""
 
     __slots__ = ()
     __array_ufunc__ = None  # makes NumPy leave `array @ w` to `__rmatmul__`

@@ -85,7 +85,7 @@ def restore(
 
 
 def pickled_state(matrix: Matrix, shape: Shape, pack: bool, protocol: int) -> dict[str, Any]:
-    """The state of an unpacked matrix. It has only built-in types, to load under any NumPy."""
+    """The state of an in-place matrix. It has only built-in types, to load under any NumPy."""
     as_buffer: Any = pickle.PickleBuffer if protocol >= 5 else np.ndarray.tobytes
     state = header_of(matrix, shape) | {"pack": pack}
     if matrix.scales is not None and matrix.scales.dtype.char == "E":

@@ -116,7 +116,7 @@ class Settings:
         return int(value)
 
     def number(self, key: str, default: Any = REQUIRED, least: float = 1e-30) -> float:
-        value = self.get(key, None if key in self._values else default)  # null is no number
+        value = self.get(key, None if key in self._values else default)  # null is an error
         if not ((is_integer(value) or isinstance(value, float)) and least <= value <= FLOAT32_MAX):
             raise self.refusal(key, f"a finite number, at least {least:g}")
         return float(value)

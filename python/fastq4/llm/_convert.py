@@ -40,7 +40,7 @@ def quantize_to_fit(matrix: QTensor, format: str) -> QTensor:
         return matrix
     if cols % find_format("load", format).block_weights:
         format = _FALLBACKS.get(format, format)
-    if format == "i2_s":  # it has one scale for the whole tensor, so chunks would not do
+    if format == "i2_s":  # it has one scale for the whole tensor, so it cannot be done in chunks
         whole = quantize(matrix, format)
         release_pages(matrix)
         return whole

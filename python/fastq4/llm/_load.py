@@ -80,7 +80,7 @@ def load_with_progress(
     progress: Progress,
     mmap: bool = True,
 ) -> Model:
-    """`load`, with a callback that is told of each finished layer."""
+    """`load`, which also calls `progress` as the layers are prepared."""
     if format is not None:
         format = find_format("load", format).name
     if context is not None:

@@ -220,7 +220,7 @@ def _read_rope(
 
 def _read_quantization(outer: Settings, settings: Settings) -> str | None:
     """Returns `Config.ternary`, and refuses every other quantization method."""
-    if outer.get("quantization"):  # `fastq4.load` applies MLX's, and mlx-lm reads no other then
+    if outer.get("quantization"):  # `fastq4.load` applies MLX's, and mlx-lm then ignores any other
         return None
     where = outer if outer.get("quantization_config") else settings
     quantization = where.section("quantization_config")

@@ -107,7 +107,7 @@ class Vocabulary:
 
 
 def read_end_tokens(settings: Settings) -> set[int]:
-    """The ids that end a reply. A file need not hold a vocabulary to name some."""
+    """The ids that end a reply. A file may give them without holding a vocabulary."""
     if settings.get("tokens") is not None:
         return Vocabulary(settings).end_tokens
     return {token for kind in _END_KINDS for token in settings.token_ids(f"{kind}_token_id")}

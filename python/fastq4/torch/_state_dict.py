@@ -1,7 +1,7 @@
 """Converts a layer's quantized weights to and from state dict entries.
 
 All entries are uint8 tensors, which every file format can store and `.half()` does not convert.
-`weight_header` is JSON: the header defined in _tensor/stored.py. `weight_data` holds the unpacked
+`weight_header` is JSON: the header defined in _tensor/stored.py. `weight_data` holds the standard
 bytes, as do `weight_scales` and `weight_biases` in formats that store those separately.
 """
 

@@ -1,4 +1,4 @@
-"""The layer that the GPU back ends share. Each adds only its shaders and csrc/runtime/gpu.h.
+"""The layer that the GPU back ends share. Each has shaders, and implements csrc/runtime/gpu.h.
 
 A `GpuProgram` (program.py) runs a list of steps in three stages:
 

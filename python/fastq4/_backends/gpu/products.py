@@ -24,7 +24,7 @@ _TARGET_THREADS, _MIN_PART_ROWS, _MAX_PARTS = 32768, 64, 64
 def reduction_parts(
     plan: Plan, batch: int, threads_for: Callable[[int], int], part_floats: int
 ) -> int:
-    """Into how many parts to split a long sum. It is the same for every small batch.
+    """The number of parts to split a long sum into. It is the same for every small batch.
 
     For a batch of n, each part occupies `threads_for(n)` threads and writes n * part_floats floats.
     """

@@ -164,7 +164,7 @@ class ByteLevelBpe(_GgufTokenizer):
         super().__init__(**vocabulary)
         valid = (merge for merge in dict.fromkeys(merges) if not _SURROGATE.search(merge))
         pairs = [merge.partition(" ")[::2] for merge in valid]
-        # llama.cpp merges symbols that are no token, and afterwards spells them in ASCII tokens.
+        # llama.cpp merges symbols that are not tokens, and then spells them in ASCII tokens.
         # The library needs an id for every symbol, so those get ids beyond the vocabulary.
         symbols = {symbol for pair in pairs for symbol in (*pair, "".join(pair))}
         missing = sorted((symbols | _BYTE_OF_SYMBOL.keys()) - self._ids.keys())

@@ -32,7 +32,7 @@ def _answer(work: Callable[[], Any], seconds: float) -> None:
         reply = json.dumps({"result": work()})
     except MemoryError:
         sys.exit(1)
-    except BaseException as error:  # a panic in Rust is no `Exception`
+    except BaseException as error:  # a panic in Rust is not an `Exception`
         reply = json.dumps({"error": (str(error) or type(error).__name__)[:_LONGEST_ERROR]})
     signal.setitimer(signal.ITIMER_PROF, 0)
     print(reply, flush=True)
