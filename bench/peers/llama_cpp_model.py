@@ -9,7 +9,7 @@ import numpy as np
 
 import fastq4
 from fastq4 import llm
-from fastq4.llm._architectures import LLAMA, MATRICES
+from fastq4.llm._config.architectures import LLAMA, MATRICES
 
 
 class LlamaCpp:

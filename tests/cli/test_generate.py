@@ -9,7 +9,7 @@ import tokenizers
 
 from fastq4 import llm
 from fastq4._cli import main
-from fastq4.llm import _limits
+from fastq4.llm._text import limits as _limits
 from support.tiny_models import tiny
 from support.vocabularies import TEMPLATE, TEXT, byte_level, metadata_of, trained, write_folder
 

@@ -165,7 +165,7 @@ def test_traced_values_behave_like_arrays(function, dtype):
         (lambda x, n: [x for _ in range(n)], "Python number"),
         (lambda x, n: fastq4.scale(x, 2, out=np.ones(32, "f4")), "out"),
         (lambda x, n: fastq4.quantize(x[None]), "NumPy call"),
-        (lambda x, n: KVCache(1, 1, 1), "making one"),
+        (lambda x, n: KVCache(1, 1, 1), "creating a KVCache"),
     ],
 )
 def test_what_cannot_be_traced_says_so(function, message):

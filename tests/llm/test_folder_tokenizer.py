@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 
 from fastq4 import llm
-from fastq4.llm._tokenizer import load_tokenizer
+from fastq4.llm._text.tokenizer import load_tokenizer
 from support.tiny_models import tiny
 from support.vocabularies import TEXT, VOCAB, chat, sentencepiece, trained, write_folder
 

@@ -8,10 +8,10 @@ import pytest
 import tokenizers
 
 from fastq4 import load
-from fastq4.llm._gguf import section
-from fastq4.llm._pre_tokenizers import PRE_TOKENIZERS
-from fastq4.llm._tokenizer import load_tokenizer
-from fastq4.llm._vocabulary import read_end_tokens
+from fastq4.llm._config.gguf import section
+from fastq4.llm._text.pre_tokenizers import PRE_TOKENIZERS
+from fastq4.llm._text.tokenizer import load_tokenizer
+from fastq4.llm._text.vocabulary import read_end_tokens
 from support.vocabularies import (
     CONTROL,
     NORMAL,

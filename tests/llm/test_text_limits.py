@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tokenizers
 
-from fastq4.llm import _limits
-from fastq4.llm._chat import ChatTemplate
-from fastq4.llm._sandbox import Sandbox
-from fastq4.llm._tokenizer import load_tokenizer
+from fastq4.llm._text import limits as _limits
+from fastq4.llm._text.chat import ChatTemplate
+from fastq4.llm._text.sandbox import Sandbox
+from fastq4.llm._text.tokenizer import load_tokenizer
 from support.vocabularies import TEXT, byte_level, chat, trained, write_folder, write_gguf
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits memory")

@@ -10,7 +10,7 @@ import pytest
 
 import fastq4
 from fastq4._core.formats import Scaling, find_format
-from fastq4.llm._convert import _FALLBACKS
+from fastq4.llm._weights.convert import _FALLBACKS
 from fastq4.testing._decoders import _DECODERS
 from support import ROOT
 from support.cross.runner import EMULATED
@@ -54,7 +54,7 @@ def test_there_is_a_reference_decoder_for(row):
 @each_format
 def test_a_model_of_any_width_can_be_quantized_to(row):
     fallback = find_format("test", _FALLBACKS.get(row.name, row.name))
-    assert fallback.block_weights <= 32, f"add {row.name} to _FALLBACKS in fastq4/llm/_convert.py"
+    assert fallback.block_weights <= 32, f"add {row.name} to _FALLBACKS in llm/_weights/convert.py"
 
 
 @each_format

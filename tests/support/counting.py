@@ -3,8 +3,8 @@
 import sys
 
 
-def lines_run(function):
-    """How many lines of Python `function()` executes."""
+def lines_run(function, folder=""):
+    """How many lines of Python `function()` executes, in files under `folder` if it is given."""
     count = 0
 
     def trace(frame, event, argument):
@@ -13,7 +13,7 @@ def lines_run(function):
         return trace
 
     previous = sys.gettrace()
-    sys.settrace(trace)
+    sys.settrace(lambda frame, *_: trace if frame.f_code.co_filename.startswith(folder) else None)
     try:
         function()
     finally:

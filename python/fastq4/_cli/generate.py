@@ -15,7 +15,7 @@ from ._terminal import escape_stream
 
 if TYPE_CHECKING:
     from ..llm._sources import Source
-    from ..llm._tokenizer import Tokenizer
+    from ..llm._text.tokenizer import Tokenizer
 
 HELP = "stream a language model's reply to a prompt"
 
@@ -98,8 +98,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _read_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
-    from ..llm._limits import TEXT_CHARACTERS
-    from ..llm._tokenizer import check_prompt
+    from ..llm._text.limits import TEXT_CHARACTERS
+    from ..llm._text.tokenizer import check_prompt
 
     prompt = arguments.prompt
     if prompt == "-":
@@ -119,10 +119,11 @@ def _read_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
 
 
 def _load_tokenizer(source: Source) -> Tokenizer:
-    from ..llm._tokenizer import load_tokenizer
+    from ..llm._sources import locate
+    from ..llm._text.tokenizer import load_tokenizer
 
     try:
-        return load_tokenizer(source)
+        return load_tokenizer(locate(source, weights=False))
     except (ValueError, FileNotFoundError) as error:
         hint = "give --tokenizer a tokenizer.json, its folder or the model's Hugging Face name"
         raise ValueError(f"{error}; {hint}") from None
@@ -131,8 +132,8 @@ def _load_tokenizer(source: Source) -> Tokenizer:
 def _encode(
     tokenizer: Tokenizer, messages: list[dict[str, str]], is_raw: bool, context: int
 ) -> list[int]:
-    from ..llm._chat import TemplateError
-    from ..llm._tokenizer import ContextError
+    from ..llm._text.chat import TemplateError
+    from ..llm._text.tokenizer import ContextError
 
     try:
         if is_raw:

@@ -114,9 +114,11 @@ class _RefusesContents:
     __int__ = __float__ = __index__ = _refuse("using a traced value as a Python number")
     __array__ = _refuse("a NumPy call on a traced value")
     __setitem__ = _refuse("assigning into a traced value")
-    __pow__ = __rpow__ = __abs__ = __truediv__ = __rtruediv__ = _refuse("this arithmetic")
-    __and__ = __or__ = __xor__ = __invert__ = __lshift__ = __rshift__ = _refuse("this arithmetic")
-    __rfloordiv__ = __rmod__ = __round__ = _refuse("this arithmetic")
+    __truediv__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _refuse("division")
+    __pow__ = __rpow__ = _refuse("a power")
+    __abs__, __round__ = _refuse("abs"), _refuse("round")
+    __and__ = __or__ = __xor__ = __invert__ = _refuse("a bitwise operator")
+    __lshift__ = __rshift__ = _refuse("a shift")
     __hash__ = object.__hash__
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -307,7 +309,7 @@ class Traced(_RefusesContents):
     def _in_python(self, function: Callable[[Any, Any], Any], other: Any) -> Traced:
         """Integer arithmetic, such as on positions, runs in Python before each native call."""
         if not self._are_integers(other):
-            raise untraceable("this arithmetic")
+            raise untraceable("// or % on anything but integer inputs")
         if type(other) is not int:
             other = begin("compile", None).array("an integer operand", other)
 

@@ -37,11 +37,11 @@ def _ffn_stack(
         name, width = f"layers[{index}]'s", x.shape[-1]
         inner = matrix_shape(call, f"{name} gate", gate)[0]
         out_width = width if residual else matrix_shape(call, f"{name} down", down)[0]
-        check_shape(call, f"{name} gate", gate, (inner, width), "(intermediate, x's width)")
-        check_shape(call, f"{name} up", up, (inner, width), "that of gate")
+        check_shape(call, f"{name} gate", gate, (inner, width), "(intermediate, hidden)")
+        check_shape(call, f"{name} up", up, (inner, width), "(intermediate, hidden)")
         check_shape(call, f"{name} down", down, (out_width, inner), "(hidden, intermediate)")
         if norm is not None:
-            check_shape(call, f"{name} norm weight", norm, (width,), "(x's width,)")
+            check_shape(call, f"{name} norm weight", norm, (width,), "(hidden,)")
 
         h = optional_norm(x, norm, eps)
         gates, ups = q4_matvec(gate, h, precision=precision), q4_matvec(up, h, precision=precision)

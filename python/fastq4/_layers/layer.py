@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from .._core import _fastq4
 from .._core.arrays import Shape
 from .._core.checks import choice, integer, number
+from .._core.help_text import hide_annotations
 from .._core.primitives import ACTIVATIONS
-from .._core.signatures import hide_annotations
 from .._ops.call import Call, begin
 from .._ops.elementwise import ROPE_STYLES
 from .._ops.weights import Weight

@@ -43,7 +43,7 @@ class KVCache:
         )
         if dtype not in ("float16", "float32", np.float16, np.float32):
             raise ValueError(f"KVCache: dtype must be 'float16' or 'float32', not {dtype!r}")
-        refuse_while_tracing("KVCache: making one", "pass it to the compiled function")
+        refuse_while_tracing("creating a KVCache", "create it outside and pass it in")
         self._state = KVState.empty(shape, np.dtype(dtype))
 
     @property

@@ -186,7 +186,9 @@ def quantize_q8(x: ArrayLike, *, backend: str | None = None) -> Q8:
     call = begin("quantize_q8", backend)
     floats = call.floats("x", x)
     if floats.ndim == 0 or floats.shape[-1] % GROUP:
-        raise call.error(f"x must end in a multiple of {GROUP}, but has shape {floats.shape}")
+        raise call.error(
+            f"x has shape {floats.shape}, but its last axis must be a multiple of {GROUP}"
+        )
     values = call.new(floats.shape, INT8)
     scales = call.new((*floats.shape[:-1], floats.shape[-1] // GROUP))
     call.run(QuantizeQ8(floats, values, scales, scales.size))

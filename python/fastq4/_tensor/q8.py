@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core.arrays import Floats
-from .._core.signatures import hide_annotations
+from .._core.help_text import hide_annotations
 
 
 class Q8(NamedTuple):

@@ -11,11 +11,11 @@ from .._core.formats import find_format
 from .._core.settings import for_call
 from .._files.checkpoint import Checkpoint
 from .._ops.products import ROUNDS
-from . import _gguf, _transformers
-from ._config import MAX_CONTEXT, Config
+from ._config import gguf, transformers
+from ._config.config import MAX_CONTEXT, Config
 from ._model import Model
 from ._sources import Source, locate
-from ._weights import DecoderBuilder, Progress
+from ._weights.builder import DecoderBuilder, Progress
 
 _DEFAULT_CONTEXT = 4096
 
@@ -55,14 +55,14 @@ def open_checkpoint(path: Path, mmap: bool = True) -> tuple[Checkpoint, Config]:
     """A model's tensors and configuration, before any weights are prepared."""
     if path.is_dir():
         # An unsupported model is reported first, since that explains any error in its tensors.
-        _transformers.read_config(path)
+        transformers.read_config(path)
         tensors = load_tensors(path, mmap=mmap)
-        config = _transformers.read_config(path, tensors, tensors.metadata.get("format") == "mlx")
+        config = transformers.read_config(path, tensors, tensors.metadata.get("format") == "mlx")
     elif path.suffix in (".safetensors", ".json"):
         raise ValueError(f"{path} is only part of a model; give its folder, {path.parent}")
     else:
         tensors = load_tensors(path, mmap=mmap)
-        config = _gguf.read_config(path, tensors, tensors.metadata)
+        config = gguf.read_config(path, tensors, tensors.metadata)
     return tensors, config
 
 

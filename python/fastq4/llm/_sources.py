@@ -1,13 +1,12 @@
 """Finds a model on disk, downloading it first if it is given by its Hugging Face name."""
 
 import glob
-import importlib
 import os
 import re
 from pathlib import Path
-from typing import Any
 
-from . import _transformers
+from ._config import transformers
+from ._extras import require
 
 Source = str | os.PathLike[str]
 
@@ -23,15 +22,6 @@ _TOKENIZER = [
     "chat_template.json",
 ]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "adapter_model.*"]
-
-
-def require(package: str, purpose: str) -> Any:
-    """Imports a package of the `llm` extra, or raises an ImportError that says how to get it."""
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        message = f"{purpose} needs {package.partition('.')[0]}: pip install 'fastq4[llm]'"
-        raise ImportError(message) from error
 
 
 def locate(source: Source, *, weights: bool = True) -> Path:
@@ -58,7 +48,7 @@ def locate(source: Source, *, weights: bool = True) -> Path:
     if not weights:
         return _download(repo, [*_TOKENIZER, "config.json"], "tokenizer.json")
     folder = _download(repo, _SETTINGS + _TOKENIZER, "config.json")
-    _transformers.read_config(folder)  # refuses an unsupported model before the large download
+    transformers.read_config(folder)  # refuses an unsupported model before the large download
     return _download(repo, _WEIGHTS, "config.json")
 
 

@@ -1,30 +1,15 @@
 """Planning a GPU program and calling it take work and memory in proportion to its size."""
 
-import sys
-
 import numpy as np
 import pytest
 
 import fastq4
 from fastq4._backends import gpu as gpu_layer
+from support.counting import lines_run
 
 
-def lines_run(function):
-    """How many lines of the GPU layer `function` executes."""
-    folder, count = gpu_layer.__path__[0], 0
-
-    def on_line(frame, event, _):
-        nonlocal count
-        count += 1
-        return on_line
-
-    previous = sys.gettrace()
-    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(folder) else None)
-    try:
-        function()
-    finally:
-        sys.settrace(previous)
-    return count
+def gpu_lines_run(function):
+    return lines_run(function, gpu_layer.__path__[0])
 
 
 def independent_steps(count):
@@ -42,8 +27,8 @@ def test_four_times_the_steps_run_four_times_the_lines(make, metal):
     fastq4.compile(make(1))(x)  # compiles the kernel
     for count in (100, 400):
         compiled = fastq4.compile(make(count))
-        first.append(lines_run(lambda: compiled(x)))  # noqa: B023
-        later.append(lines_run(lambda: compiled(x)))  # noqa: B023
+        first.append(gpu_lines_run(lambda: compiled(x)))  # noqa: B023
+        later.append(gpu_lines_run(lambda: compiled(x)))  # noqa: B023
     assert first[1] < 5 * first[0] and later[1] < 5 * later[0]
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ..._core import _fastq4
 from ..._core import primitives as steps
 from ..._core.primitives import F16, GROUP, Activations
 from .plan import UNUSED, Binding, Plan, split_range
 
-_MAX_AXES = 8
 _MAX_COMBINE_AXES = 20  # as many as Vulkan's 128 bytes of push constants have room for
 
 
@@ -136,7 +136,7 @@ def rope(plan: Plan, step: steps.Rope) -> None:
 
 def copy(plan: Plan, step: steps.Copy) -> None:
     x, is_append = plan.bind(step.x), step.position is not None
-    spare, size = _MAX_AXES - len(step.shape), math.prod(step.shape)
+    spare, size = _fastq4.MAX_AXES - len(step.shape), math.prod(step.shape)
     axes = *step.shape[::-1], *[1] * spare, *step.strides[::-1], *[0] * spare
     types, nbytes = (step.from_type == F16, step.to_type == F16), size * step.y.dtype.itemsize
 

@@ -89,7 +89,7 @@ class IndexCheck(NamedTuple):
     limit: int
 
 
-class Append(NamedTuple):
+class Readback(NamedTuple):
     """Rows that are appended to the device's copy of a cache, and must reach the CPU's too."""
 
     slot: int
@@ -140,7 +140,7 @@ class Plan:
         self.usages: dict[Resource, Usage] = {}
         self.packed: dict[tuple[int, ...], Matrix] = {}  # by the slots of the matrix's arrays
         self.index_checks: list[IndexCheck] = []
-        self.appends: list[Append] = []
+        self.appends: list[Readback] = []
         self.own_arrays: list[Array | None] = []  # of the negative slots; None for a readback
         self.scratch_bytes = round_up_to_64(max(arena_bytes, 1))
         self._locate_argument, self._misalignments = locate, dict(placement.misalignments)
@@ -208,7 +208,7 @@ class Plan:
         self.usages[readback] = Usage(0, size, is_input=False, is_written=True)
         self.resources[readback] = len(self.resources)
         slot, row_bytes = self._locate(storage)[0], storage.strides[0]
-        self.appends.append(Append(slot, self._locate(position), row_bytes, size, readback))
+        self.appends.append(Readback(slot, self._locate(position), row_bytes, size, readback))
         return Binding(readback, 0, 0, size, size, writes=True)
 
     def temporary(self, floats: int) -> Binding:

@@ -7,7 +7,7 @@ from ..._core import primitives as steps
 from .elementwise import as_floats, launch_geglu, launch_kernel
 from .plan import UNUSED, Binding, Plan, ceil_div
 from .shaders import Variant
-from .weights import MATRIX_FIELDS, Chunk, expert_chunks, row_chunks
+from .weights import MATRIX_FIELDS, Chunk, expert_chunks, matrix_chunks
 
 _PIECE_WEIGHTS = 16  # what one thread decodes at a time
 _MATVEC_ROWS, _BATCH_ROWS, _BATCH_VECTORS = 4, 2, 8
@@ -83,7 +83,7 @@ def matvec(plan: Plan, step: steps.Matvec) -> None:
         [plan.temporary(size) for _ in step.w] if step.gate else list(map(plan.bind_result, step.y))
     )
     for w, y in zip(step.w, outputs, strict=True):
-        for chunk in row_chunks(plan, w) if w.rows and step.vectors else ():
+        for chunk in matrix_chunks(plan, w) if w.rows and step.vectors else ():
             for first, count in plan.split_to_fit(step.vectors, 4 * max(w.rows, w.cols)):
                 batch_x = x.slice(4 * first * w.cols, 4 * count * w.cols)
                 _matvec_chunk(plan, chunk, count, may_tile, batch_x, y.slice(4 * first * w.rows, 0))
@@ -141,7 +141,7 @@ def vecmat(plan: Plan, step: steps.Vecmat) -> None:
     rows, cols = step.w.rows, step.w.cols
     if not (step.vectors and cols):
         return
-    chunks, a, y = row_chunks(plan, step.w), plan.bind(step.a), plan.bind_result(step.y)
+    chunks, a, y = matrix_chunks(plan, step.w), plan.bind(step.a), plan.bind_result(step.y)
     for first, count in plan.split_to_fit(step.vectors, 4 * max(rows, cols * len(chunks))):
         batch_a, batch_y = a.slice(4 * first * rows, 0), y.slice(4 * first * cols, 4 * count * cols)
         _vecmat_batch(plan, step, chunks, count, batch_a, batch_y)
@@ -151,7 +151,7 @@ def dequantize(plan: Plan, step: steps.Dequantize) -> None:
     ids, y = plan.bind_indices("rows", step.rows, step.w.rows), plan.bind_result(step.y)
     has_ids, row_bytes = step.rows is not None, 4 * step.w.cols
     name = "dequantize" if step.scale == 1 else "scaled_dequantize"
-    for w in row_chunks(plan, step.w):
+    for w in matrix_chunks(plan, step.w):
         rows = step.row_count if has_ids else w.fields.rows
         for first, count in plan.split_to_fit(rows, row_bytes):
             fields, row = (w.fields, first) if has_ids else (w.from_row(first), w.first_row + first)

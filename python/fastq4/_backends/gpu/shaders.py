@@ -37,7 +37,7 @@ class Shaders(abc.ABC):
 
     offset_type: ClassVar[str]  # the `struct` code of the kernels' signed byte offsets
     max_tiled_dim: ClassVar[int]  # the largest head size that `attention_tiled` takes
-    span_keys: ClassVar[int]  # split attention deals the keys out to its parts in spans of so many
+    span_keys: ClassVar[int]  # how many consecutive keys one part of a split attention takes
 
     def __init__(self, native: Any, device: Any, properties: DeviceProperties) -> None:
         self._native, self._device, self._properties = native, device, properties

@@ -53,7 +53,7 @@ class Chunk(NamedTuple):
         )
 
 
-def row_chunks(plan: Plan, w: Matrix) -> list[Chunk]:
+def matrix_chunks(plan: Plan, w: Matrix) -> list[Chunk]:
     return [_chunk(plan, w, first, rows, 0, (first, rows)) for first, rows in _row_ranges(plan, w)]
 
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import QTensor, dequantize, quantize
-from .._core.arrays import Floats, Shape
-from .._core.formats import find_format
-from ._convert import row_chunks
+from ... import QTensor, dequantize, quantize
+from ..._core.arrays import Floats, Shape
+from ..._core.formats import find_format
+from .convert import slices_of_rows
 
 ROWS_PER_BYTE = 4
 _MIN_SCALE = 1e-5  # as in transformers
@@ -32,19 +32,22 @@ def unpack(packed: Any, rows: int, scale: float, divides: bool) -> QTensor:
     levels = (
         ((chunk >> 2 * quarter) & 3).astype(np.float32) - 1
         for quarter in range(ROWS_PER_BYTE)
-        for _, chunk in row_chunks(packed)
+        for _, chunk in slices_of_rows(packed)
     )
     return _assemble(levels, (rows, packed.shape[1]), 1 / scale if divides else scale)
 
 
 def round_latent(latent: QTensor) -> QTensor:
     """Rounds the float weights from training to three levels, as transformers does."""
-    total = sum(np.abs(dequantize(chunk)).sum(dtype=np.float64) for _, chunk in row_chunks(latent))
+    total = sum(
+        np.abs(dequantize(chunk)).sum(dtype=np.float64) for _, chunk in slices_of_rows(latent)
+    )
     if not math.isfinite(total):
         raise ValueError("it holds NaN or infinity")
     scale = max(float(total) / math.prod(latent.shape), _MIN_SCALE)
     levels = (
-        dequantize(chunk, scale=1 / scale).round().clip(-1, 1) for _, chunk in row_chunks(latent)
+        dequantize(chunk, scale=1 / scale).round().clip(-1, 1)
+        for _, chunk in slices_of_rows(latent)
     )
     return _assemble(levels, latent.shape, scale)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import QTensor, quantize
-from .._core.formats import find_format
-from .._files.mapping import release_pages
+from ... import QTensor, quantize
+from ..._core.formats import find_format
+from ..._files.mapping import release_pages
 
 FLOAT_FORMATS = ("f32", "f16", "bf16")
 
@@ -23,7 +23,7 @@ def head_format(format: str | None) -> str | None:
     return format if format in (None, "affine8", *FLOAT_FORMATS) else "q8_0"
 
 
-def row_chunks(matrix: Any) -> Iterator[tuple[int, Any]]:
+def slices_of_rows(matrix: Any) -> Iterator[tuple[int, Any]]:
     """Yields (first row, view) for each chunk of rows, and then releases its pages of the file."""
     step = max(_CHUNK_WEIGHTS // matrix.shape[1], 1)
     for first in range(0, len(matrix), step):
@@ -49,7 +49,7 @@ def quantize_to_fit(matrix: QTensor, format: str) -> QTensor:
     if format.startswith("affine"):
         group_size = _SMALL_BLOCK if cols % _AFFINE_GROUP else _AFFINE_GROUP
     parts = []
-    for first, chunk in row_chunks(matrix):
+    for first, chunk in slices_of_rows(matrix):
         try:
             parts.append(quantize(chunk, format, group_size=group_size))
         except ValueError as error:

@@ -6,8 +6,8 @@ Files often record their special tokens incompletely, so llama.cpp also recogniz
 from collections.abc import Sequence
 from typing import Any
 
-from .._core.checks import is_integer
-from ._config import Settings
+from ..._core.checks import is_integer
+from .._metadata import MetadataReader
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # tokenizer.ggml.token_type
 
@@ -42,7 +42,7 @@ _HARMONY_TEXTS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
 class Vocabulary:
     """The `tokenizer.ggml` section of a file: each token's text and type, and the special ids."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: MetadataReader) -> None:
         self.settings = settings
         self.texts: Sequence[str] = settings.array("tokens", str)
         self.types = [NORMAL] * len(self.texts)
@@ -106,7 +106,7 @@ class Vocabulary:
             self.set_type("</s>", NORMAL)
 
 
-def read_end_tokens(settings: Settings) -> set[int]:
+def read_end_tokens(settings: MetadataReader) -> set[int]:
     """The ids that end a reply. A file may give them without holding a vocabulary."""
     if settings.get("tokens") is not None:
         return Vocabulary(settings).end_tokens

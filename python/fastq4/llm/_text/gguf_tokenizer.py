@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import load
-from . import _chat, _limits
-from ._chat import ChatTemplate
-from ._gguf import section
-from ._pre_tokenizers import PRE_TOKENIZERS
-from ._sandbox import Sandbox
-from ._vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
+from ... import load
+from .._metadata import section
+from . import chat, limits
+from .chat import ChatTemplate
+from .pre_tokenizers import PRE_TOKENIZERS
+from .sandbox import Sandbox
+from .vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
 
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -31,8 +31,8 @@ def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
 
     read_model = _read_bpe if name == "ByteLevelBpe" else _read_sentencepiece
     arguments, adds_bos = read_model(vocabulary, architecture)
-    if sum(map(len, [*texts, *arguments.get("merges", ())])) > _limits.TOKENIZER_BYTES:
-        limit = f"its limit of {_limits.TOKENIZER_BYTES} characters"
+    if sum(map(len, [*texts, *arguments.get("merges", ())])) > limits.TOKENIZER_BYTES:
+        limit = f"its limit of {limits.TOKENIZER_BYTES} characters"
         raise settings.error("tokens", f"and the merges are longer than {limit}")
     ids = {kind: token for kind in ("bos", "eos") if (token := vocabulary.find(kind)) is not None}
     types = vocabulary.types[: len(texts)]
@@ -47,8 +47,8 @@ def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
         "gguf_tokenizer",
         name,
         arguments,
-        seconds=_limits.TOKENIZER_LOAD_SECONDS,
-        memory=_limits.TOKENIZER_MEMORY,
+        seconds=limits.TOKENIZER_LOAD_SECONDS,
+        memory=limits.TOKENIZER_MEMORY,
     )
     source = _choose_template(metadata, architecture)
     variables = {f"{kind}_token": vocabulary.texts[token] for kind, token in ids.items()}
@@ -100,7 +100,7 @@ def _choose_template(metadata: Mapping[str, Any], architecture: str) -> str | No
             or "tokenizer.ggml.add_padding_token" in metadata
             or "gemma3.mm.tokens_per_image" in metadata
         )
-        return _chat.GEMMA3 if architecture == "gemma3" and is_ollamas else None
+        return chat.GEMMA3 if architecture == "gemma3" and is_ollamas else None
     if "BITNETAssistant" in source:  # the placeholder that Microsoft's converter writes
-        return _chat.BITNET
-    return _chat.CHATML if source == "chatml" else source
+        return chat.BITNET
+    return chat.CHATML if source == "chatml" else source

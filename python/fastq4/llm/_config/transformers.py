@@ -7,21 +7,19 @@ keys are ignored.
 from collections.abc import Collection
 from pathlib import Path
 
-from . import _folder
-from ._architectures import BY_MODEL_TYPE, LLAMA, Architecture
-from ._config import (
+from .._metadata import MetadataReader, read_json
+from .._text.tokenizer_files import read_end_tokens
+from .architectures import BY_MODEL_TYPE, LLAMA, Architecture
+from .config import (
     MAX_CONTEXT,
     MAX_HEAD_DIM,
     MAX_HEADS,
     MAX_LAYERS,
     MAX_WIDTH,
-    Attention,
     Config,
-    Settings,
-    read_json,
+    LayerAttention,
 )
-from ._rope import Rope, linear_factors, llama3_factors, yarn_amplitude, yarn_factors
-from ._tokenizer_files import read_end_tokens
+from .rope import RopeConfig, linear_factors, llama3_factors, yarn_amplitude, yarn_factors
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -40,16 +38,16 @@ _ROPE_TYPES = {name: name for name in ("default", "linear", "dynamic", "llama3",
 
 def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool = False) -> Config:
     """Without `tensors` it only checks the settings, which is possible before the download."""
-    _folder.refuse_adapter(folder)
+    folder.refuse_adapter(folder)
     path = folder / "config.json"
     values = read_json(path)
-    outer = Settings(path, values)
+    outer = MetadataReader(path, values)
     architecture = outer.choice("model_type", BY_MODEL_TYPE)
     is_multimodal = values["model_type"] == "gemma3"
     if is_multimodal:  # the keys outside text_config are for the vision tower
         settings = outer.section("text_config", architecture.defaults)
     else:
-        settings = outer = Settings(path, values, defaults=architecture.defaults)
+        settings = outer = MetadataReader(path, values, defaults=architecture.defaults)
     is_mlx = saved_by_mlx or bool(outer.get("quantization"))
     reads = architecture.defaults.keys()
 
@@ -72,19 +70,19 @@ def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool 
     is_interleaved = (
         is_mlx and values["model_type"] in _MLX_READS_ROPE_STYLE and outer.flag("rope_traditional")
     )
-    has_own_code = _folder.has_own_code(folder, outer)
+    has_own_code = folder.has_own_code(folder, outer)
     generation = folder / "generation_config.json"
-    with_ends = (outer, settings, Settings(generation, read_json(generation, optional=True)))
+    with_ends = (outer, settings, MetadataReader(generation, read_json(generation, optional=True)))
 
     config = Config(
         architecture=architecture,
-        names=_folder.tensor_names(architecture, tensors, len(windows), has_own_code),
+        names=folder.tensor_names(architecture, tensors, len(windows), has_own_code),
         hidden=hidden,
         intermediate=settings.integer("intermediate_size", most=MAX_WIDTH),
         heads=heads,
         kv_heads=settings.integer("num_key_value_heads", heads, most=MAX_HEADS),
         head_dim=head_dim,
-        layers=[Attention(window, sliding if window else full) for window in windows],
+        layers=[LayerAttention(window, sliding if window else full) for window in windows],
         trained_context=context,
         eps=settings.number("rms_norm_eps", least=0),
         activation=settings.choice(
@@ -105,11 +103,13 @@ def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool 
         raise outer.error("quantization_config", "is not supported together with attention biases")
     _refuse_unsupported(outer, settings, architecture)
     if has_own_code:
-        _folder.refuse_keys_for_own_code(settings, architecture)
+        folder.refuse_keys_for_own_code(settings, architecture)
     return config
 
 
-def _refuse_unsupported(outer: Settings, settings: Settings, architecture: Architecture) -> None:
+def _refuse_unsupported(
+    outer: MetadataReader, settings: MetadataReader, architecture: Architecture
+) -> None:
     for key in ("mlp_bias", "use_bidirectional_attention"):
         if key in architecture.defaults:
             settings.only(key, False)
@@ -122,7 +122,9 @@ def _refuse_unsupported(outer: Settings, settings: Settings, architecture: Archi
     outer.choice("transformers_weights", dict.fromkeys(usual_files), usual_files[0])
 
 
-def _read_windows(settings: Settings, architecture: Architecture, is_mlx: bool) -> list[int | None]:
+def _read_windows(
+    settings: MetadataReader, architecture: Architecture, is_mlx: bool
+) -> list[int | None]:
     """Each layer's sliding window, or `None` if it attends to the whole context."""
     count = settings.integer("num_hidden_layers", most=MAX_LAYERS)
     if "sliding_window" not in architecture.defaults and not (is_mlx and architecture is LLAMA):
@@ -149,13 +151,17 @@ def _read_windows(settings: Settings, architecture: Architecture, is_mlx: bool) 
     return [settings.integer("sliding_window") if slide else None for slide in slides]
 
 
-def _rope_sections(settings: Settings, architecture: Architecture) -> list[tuple[Settings, float]]:
+def _rope_sections(
+    settings: MetadataReader, architecture: Architecture
+) -> list[tuple[MetadataReader, float]]:
     """(RoPE settings, base) for the layers with full attention, and for those with a window.
 
     transformers 4 writes `rope_scaling` and `rope_theta`, and transformers 5 `rope_parameters`.
     """
 
-    def with_base(rope: Settings, outer_key: str, default: float) -> tuple[Settings, float]:
+    def with_base(
+        rope: MetadataReader, outer_key: str, default: float
+    ) -> tuple[MetadataReader, float]:
         if rope.get("rope_theta") is not None:
             return rope, rope.number("rope_theta", least=1)
         return rope, settings.number(outer_key, default, least=1)
@@ -179,29 +185,29 @@ def _rope_sections(settings: Settings, architecture: Architecture) -> list[tuple
     ]
 
 
-def _rope_type(rope: Settings) -> str:
+def _rope_type(rope: MetadataReader) -> str:
     key = "type" if rope.get("rope_type") is None else "rope_type"
     return rope.choice(key, _ROPE_TYPES, "default")
 
 
 def _read_rope(
-    settings: Settings, rope: Settings, base: float, head_dim: int, context: int
-) -> Rope:
+    settings: MetadataReader, rope: MetadataReader, base: float, head_dim: int, context: int
+) -> RopeConfig:
     kind = _rope_type(rope)
     if kind == "default":
-        return Rope(base)
+        return RopeConfig(base)
     for where in (settings, rope):  # only the scaled types read this
         where.only("partial_rotary_factor", 1)
     if kind == "dynamic":  # it changes nothing within the trained length
-        return Rope(base)
+        return RopeConfig(base)
     if kind == "linear":
-        return Rope(base, linear_factors(head_dim, rope.number("factor")))
+        return RopeConfig(base, linear_factors(head_dim, rope.number("factor")))
 
     key = "original_max_position_embeddings"
     original = settings.integer(key, rope.integer(key, context))
     if kind == "llama3":
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        return Rope(
+        return RopeConfig(
             base, llama3_factors(head_dim, base, rope.number("factor"), original, low, high)
         )
 
@@ -210,15 +216,15 @@ def _read_rope(
     factors = yarn_factors(head_dim, base, factor, original, low, high, rope.flag("truncate", True))
     mscale, mscale_all = rope.optional_number("mscale"), rope.optional_number("mscale_all_dim")
     if rope.get("attention_factor") is not None:
-        return Rope(base, factors, rope.number("attention_factor"))
+        return RopeConfig(base, factors, rope.number("attention_factor"))
     if mscale and mscale_all:
-        return Rope(
+        return RopeConfig(
             base, factors, yarn_amplitude(factor, mscale) / yarn_amplitude(factor, mscale_all)
         )
-    return Rope(base, factors, yarn_amplitude(factor))
+    return RopeConfig(base, factors, yarn_amplitude(factor))
 
 
-def _read_quantization(outer: Settings, settings: Settings) -> str | None:
+def _read_quantization(outer: MetadataReader, settings: MetadataReader) -> str | None:
     """Returns `Config.ternary`, and refuses every other quantization method."""
     if outer.get("quantization"):  # `fastq4.load` applies MLX's, and mlx-lm then ignores any other
         return None

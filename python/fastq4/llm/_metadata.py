@@ -1,87 +1,22 @@
-"""A model's configuration in one form for all file types, and a reader that validates settings."""
+"""Reads and validates the values in a model's JSON files and GGUF metadata."""
 
-import re
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .._core.checks import FLOAT32_MAX, is_integer
 from .._files.file import opening_files
 from .._files.json_files import read_json as parse_json
-from ._architectures import Architecture
-from ._rope import Rope
 
 T = TypeVar("T")
 
-# The largest sizes that a checkpoint may claim. Each is several times what published models have.
-MAX_LAYERS = 1024
-MAX_HEADS = 4096
-MAX_HEAD_DIM = 512
-MAX_WIDTH = 1 << 20  # the hidden and intermediate sizes
-MAX_VOCAB = 1 << 22
-MAX_CONTEXT = 1 << 31
-
 REQUIRED: Any = object()
 
-# Words in the name of a key or tensor that mean that the weights need a transform or an adapter
-# at run time. Without it the model loads but gives noise.
-TRANSFORM_WORDS = re.compile(
-    r"hadamard|walsh|fwht|quarot|spinquant|convrot|rotat|permut|transforms?(?![a-z])"
-    r"|^adapter\.|\.lora_[ab]\b",
-    re.IGNORECASE,
-)
 
-
-class Attention(NamedTuple):
-    """The settings that may differ from one layer to the next."""
-
-    window: int | None
-    rope: Rope
-
-
-class Names(NamedTuple):
-    """The names of a checkpoint's modules. Their tensors' names end in ".weight" and ".bias"."""
-
-    embedding: str
-    norm: str
-    head: str
-    layers: str  # the prefix before each layer's number
-    modules: Mapping[str, str]  # each field of `Layer`, and its module's name within a layer
-    is_ignored: Callable[[str], bool]  # whether a tensor that the decoder does not use is harmless
-    fused_qkv: str | None = None  # a module that may hold the rows of Q, K and V in their place
-
-
-@dataclass(frozen=True, kw_only=True)
-class Config:
-    """Everything that is needed to build a decoder, apart from the tensors."""
-
-    architecture: Architecture
-    names: Names
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    layers: list[Attention]
-    trained_context: int
-    eps: float
-    activation: str
-    attn_scale: float | None
-    biases: str | None  # which of q, k, v and o have a bias; `None` means whichever are stored
-    may_tie: bool  # whether one matrix may serve as both the embedding and the output head
-    end_tokens: set[int]
-    logit_cap: float | None = None  # the logits become cap * tanh(logits / cap)
-    has_dynamic_rope: bool = False  # whether its frequencies change past `trained_context`
-    rope_style: str = "half"
-    norm_offset: float = 0.0
-    ternary: str | None = None  # how BitNet weights are stored; see _ternary.py
-
-
-class Settings:
+class MetadataReader:
     """Reads values from config.json or GGUF metadata. Its errors name the file and the key."""
 
     def __init__(
@@ -158,11 +93,11 @@ class Settings:
             raise self.refusal(key, f"an array of {length or 'some'} values of {kind.__name__}")
         return items
 
-    def section(self, key: str, defaults: Mapping[str, Any] | None = None) -> "Settings":
+    def section(self, key: str, defaults: Mapping[str, Any] | None = None) -> "MetadataReader":
         values = self.get(key, {})
         if not isinstance(values, dict):
             raise self.refusal(key, "an object")
-        return Settings(self.source, values, f"{self._prefix}{key}.", defaults)
+        return MetadataReader(self.source, values, f"{self._prefix}{key}.", defaults)
 
     def unread(self) -> list[str]:
         """The keys that have not been read."""
@@ -181,3 +116,11 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         raise FileNotFoundError(f"{path.parent} has no {path.name}")
     with opening_files(mmap=False) as open_file:
         return parse_json(open_file(path), "the file", unique_keys=False)
+
+
+def section(path: Path, metadata: Mapping[str, Any], name: str) -> MetadataReader:
+    return MetadataReader(path, keys_under(metadata, f"{name}."), f"{name}.")
+
+
+def keys_under(metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._files.errors import file_error
-from . import _gguf_tokenizer, _limits, _tokenizer_files
-from ._chat import ChatTemplate, Message
-from ._sandbox import Sandbox, SandboxError
-from ._sources import Source, locate, require
+from ..._files.errors import file_error
+from .._extras import require
+from . import gguf_tokenizer, limits, tokenizer_files
+from .chat import ChatTemplate, Message
+from .sandbox import Sandbox, SandboxError
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
@@ -31,7 +31,7 @@ class Tokenizer:
         self.template, self.end_tokens = template, end_tokens
         # Markers are the control tokens, and the other added tokens that the template itself
         # uses, such as "<think>". A token of one character is that character's text.
-        source = template.source[: _limits.TEMPLATE_BYTES] if template else ""
+        source = template.source[: limits.TEMPLATE_BYTES] if template else ""
         self._markers = [
             text
             for text, is_control in self._call("added_tokens").items()
@@ -68,10 +68,10 @@ class Tokenizer:
         """The text of `ids`, without control tokens."""
         ids = list(map(int, ids))
         text = self._call("decode", ids, size=len(ids))
-        if len(text) > _limits.TEXT_CHARACTERS:
+        if len(text) > limits.TEXT_CHARACTERS:
             raise file_error(
                 self._path,
-                f"the decoded text is past its limit of {_limits.TEXT_CHARACTERS} characters",
+                f"the decoded text is past its limit of {limits.TEXT_CHARACTERS} characters",
             )
         return text
 
@@ -117,28 +117,27 @@ class Tokenizer:
             size *= 2
 
     def _call(self, method: str, *arguments: Any, size: int = 0) -> Any:
-        seconds = _limits.TOKENIZER_SECONDS + size * _limits.TOKENIZER_SECONDS_PER_CHARACTER
+        seconds = limits.TOKENIZER_SECONDS + size * limits.TOKENIZER_SECONDS_PER_CHARACTER
         try:
             return self._sandbox.call(method, *arguments, seconds=seconds)
         except SandboxError as error:
             raise file_error(self._path, f"the tokenizer failed: {error}") from None
 
 
-def load_tokenizer(source: Source) -> Tokenizer:
-    """Loads the tokenizer of a GGUF file, a tokenizer.json, a folder or a Hugging Face name."""
+def load_tokenizer(path: Path) -> Tokenizer:
+    """Loads the tokenizer of a GGUF file, a tokenizer.json or a folder."""
     require("tokenizers", "turning text into tokens")
-    path = locate(source, weights=False)
     if path.is_dir():
         path /= "tokenizer.json"
-    reader = _tokenizer_files if path.suffix == ".json" else _gguf_tokenizer
+    reader = tokenizer_files if path.suffix == ".json" else gguf_tokenizer
     return Tokenizer(path, *reader.read_tokenizer(path))
 
 
 def check_prompt(text: str) -> None:
     """Refuses text that is past the limit, or that holds bytes which were not UTF-8."""
-    if len(text) > _limits.TEXT_CHARACTERS:
+    if len(text) > limits.TEXT_CHARACTERS:
         raise ValueError(
-            f"the prompt is longer than the limit of {_limits.TEXT_CHARACTERS} characters, "
+            f"the prompt is longer than the limit of {limits.TEXT_CHARACTERS} characters, "
             "whatever the context"
         )
     try:

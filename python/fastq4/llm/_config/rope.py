@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.arrays import Array
+from ..._core.arrays import Array
 
 
-class Rope(NamedTuple):
+class RopeConfig(NamedTuple):
     base: float
     factors: Array | None = None  # (head_dim / 2,); each divides the frequency of one pair
     amplitude: float = 1.0  # multiplies Q and K, so the attention scores grow by its square

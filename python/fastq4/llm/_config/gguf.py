@@ -10,24 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import Array
-from ._architectures import BY_GGUF_NAME, GEMMA3, MATRICES, Architecture
-from ._config import (
+from ..._core.arrays import Array
+from .._metadata import REQUIRED, MetadataReader, keys_under, section
+from .._text.vocabulary import read_end_tokens
+from .architectures import BY_GGUF_NAME, GEMMA3, MATRICES, Architecture
+from .config import (
     MAX_CONTEXT,
     MAX_HEAD_DIM,
     MAX_HEADS,
     MAX_LAYERS,
     MAX_WIDTH,
-    REQUIRED,
     TRANSFORM_WORDS,
-    Attention,
     Config,
+    LayerAttention,
     Names,
-    Settings,
 )
-from ._ollama import is_ollama_gemma3, translate_gemma3
-from ._rope import Rope, linear_factors, yarn_amplitude, yarn_factors
-from ._vocabulary import read_end_tokens
+from .ollama import is_ollama_gemma3, translate_gemma3
+from .rope import RopeConfig, linear_factors, yarn_amplitude, yarn_factors
 
 # Tensors that the logits of text do not depend on: the vision and audio encoders and their
 # projector, and the heads for reranking and for sentence embeddings.
@@ -37,8 +36,8 @@ _GEMMA3_27B_LAYERS = 62
 
 
 def read_config(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, Any]) -> Config:
-    architecture = Settings(path, metadata).choice("general.architecture", BY_GGUF_NAME)
-    _refuse_transforms(Settings(path, metadata))
+    architecture = MetadataReader(path, metadata).choice("general.architecture", BY_GGUF_NAME)
+    _refuse_transforms(MetadataReader(path, metadata))
     settings = _model_settings(path, metadata, architecture)
 
     count = settings.integer("block_count", most=MAX_LAYERS)
@@ -79,33 +78,25 @@ def read_config(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, A
     )
 
 
-def section(path: Path, metadata: Mapping[str, Any], name: str) -> Settings:
-    return Settings(path, _keys_under(metadata, f"{name}."), f"{name}.")
-
-
-def _keys_under(metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
-
-
 def _model_settings(
     path: Path, metadata: Mapping[str, Any], architecture: Architecture
-) -> Settings:
+) -> MetadataReader:
     """The keys under the architecture's name."""
     prefix = f"{metadata['general.architecture']}."
-    values = _keys_under(metadata, prefix)
-    settings = Settings(path, values, prefix)
+    values = keys_under(metadata, prefix)
+    settings = MetadataReader(path, values, prefix)
     if architecture is not GEMMA3 or not is_ollama_gemma3(values):
         return settings
     # Ollama's YaRN has keys and defaults of its own.
     settings.choice("rope.scaling.type", dict.fromkeys(("none", "linear")), "none")
-    return Settings(path, translate_gemma3(values, settings.integer("block_count")), prefix)
+    return MetadataReader(path, translate_gemma3(values, settings.integer("block_count")), prefix)
 
 
 def _is_ignored(tensor: str) -> bool:
     return tensor == "rope_freqs.weight" or tensor.startswith(_OTHER_PARTS)
 
 
-def _refuse_transforms(metadata: Settings) -> None:
+def _refuse_transforms(metadata: MetadataReader) -> None:
     """Refuses adapters, and weights that were rotated or permuted before they were quantized.
 
     llama.cpp reads "prism.hadamard.*" and "adapter.*". Its forks choose their own prefixes, so
@@ -125,7 +116,7 @@ def _refuse_transforms(metadata: Settings) -> None:
         raise metadata.refusal("general.type", "a whole model")
 
 
-def _refuse_unsupported(settings: Settings, head_dim: int) -> None:
+def _refuse_unsupported(settings: MetadataReader, head_dim: int) -> None:
     settings.only("attention.value_length", head_dim)
     settings.only("rope.dimension_count", head_dim)
     settings.only("attention.causal", True)
@@ -134,7 +125,7 @@ def _refuse_unsupported(settings: Settings, head_dim: int) -> None:
 
 
 def _size_of_every_layer(
-    settings: Settings, key: str, count: int, most: int, default: Any = REQUIRED
+    settings: MetadataReader, key: str, count: int, most: int, default: Any = REQUIRED
 ) -> int:
     """Reads a size that is stored once, or as an array with an item for each layer."""
     sizes = settings.get(key)
@@ -147,12 +138,12 @@ def _size_of_every_layer(
 
 
 def _read_rope(
-    settings: Settings,
+    settings: MetadataReader,
     architecture: Architecture,
     tensors: Mapping[str, Any],
     head_dim: int,
     context: int,
-) -> Rope:
+) -> RopeConfig:
     """The RoPE of the layers that have no sliding window."""
     base = settings.number("rope.freq_base", architecture.rope_base, least=1)
     kind = settings.choice(
@@ -171,10 +162,10 @@ def _read_rope(
     if "rope_freqs.weight" in tensors:
         stored = _check_stored_factors(settings.source, tensors["rope_freqs.weight"], head_dim)
         factors = stored if factors is None else factors * stored
-    return Rope(base, factors, amplitude)
+    return RopeConfig(base, factors, amplitude)
 
 
-def _read_amplitude(settings: Settings) -> float:
+def _read_amplitude(settings: MetadataReader) -> float:
     return settings.number("rope.scaling.attn_factor", 1.0)
 
 
@@ -185,9 +176,13 @@ def _check_stored_factors(path: Path, stored: Any, head_dim: int) -> Array:
 
 
 def _read_layers(
-    settings: Settings, architecture: Architecture, count: int, head_dim: int, rope: Rope
-) -> list[Attention]:
-    full = Attention(None, rope)
+    settings: MetadataReader,
+    architecture: Architecture,
+    count: int,
+    head_dim: int,
+    rope: RopeConfig,
+) -> list[LayerAttention]:
+    full = LayerAttention(None, rope)
     if architecture.global_every is None:
         return [full] * count
     window = settings.integer("attention.sliding_window", 0, least=0)
@@ -197,7 +192,7 @@ def _read_layers(
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
         settings.only(f"{key}_swa", head_dim)
     base = settings.number("rope.freq_base_swa", architecture.local_rope_base, least=1)
-    sliding = Attention(window, Rope(base, amplitude=_read_amplitude(settings)))
+    sliding = LayerAttention(window, RopeConfig(base, amplitude=_read_amplitude(settings)))
     key = "attention.sliding_window_pattern"
     slides = settings.get(key)
     if not isinstance(slides, list):

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._files.errors import printable
-from . import _limits
-from ._sandbox import Sandbox, SandboxError
+from ..._files.errors import printable
+from . import limits
+from .sandbox import Sandbox, SandboxError
 
 Message = Mapping[str, Any]  # with the keys "role" and "content"
 
@@ -41,14 +41,14 @@ class ChatTemplate:
             "source": source,
             "variables": dict(variables),
             "llama_cpp": llama_cpp,
-            "max_characters": _limits.TEXT_CHARACTERS,
+            "max_characters": limits.TEXT_CHARACTERS,
         }
         self._sandbox = Sandbox(
             "template",
             "Template",
             arguments,
-            seconds=_limits.TEMPLATE_SECONDS,
-            memory=_limits.TEMPLATE_MEMORY,
+            seconds=limits.TEMPLATE_SECONDS,
+            memory=limits.TEMPLATE_MEMORY,
         )
 
     def render(self, messages: Sequence[Message], markers: Sequence[str] = ()) -> list[str]:
@@ -56,10 +56,10 @@ class ChatTemplate:
 
         The text is cut in the middle of each of the `markers` that came from a message.
         """
-        if len(self.source.encode(errors="replace")) > _limits.TEMPLATE_BYTES:
-            raise TemplateError(f"it is longer than its limit of {_limits.TEMPLATE_BYTES} bytes")
+        if len(self.source.encode(errors="replace")) > limits.TEMPLATE_BYTES:
+            raise TemplateError(f"it is longer than its limit of {limits.TEMPLATE_BYTES} bytes")
         request = [dict(message) for message in messages], list(markers)
-        seconds = _limits.TEMPLATE_SECONDS + len(messages) * _limits.TEMPLATE_SECONDS_PER_MESSAGE
+        seconds = limits.TEMPLATE_SECONDS + len(messages) * limits.TEMPLATE_SECONDS_PER_MESSAGE
         try:
             return self._sandbox.call("render", *request, seconds=seconds)
         except SandboxError as error:

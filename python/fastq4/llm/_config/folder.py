@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from ._architectures import MATRICES, Architecture
-from ._config import TRANSFORM_WORDS, Names, Settings
+from .._metadata import MetadataReader
+from .architectures import MATRICES, Architecture
+from .config import TRANSFORM_WORDS, Names
 
 # The prefix of the decoder's tensors: in a text model, in the three layouts of a multimodal one,
 # and in a model that was saved without its output head.
@@ -62,7 +63,7 @@ def refuse_adapter(folder: Path) -> None:
         )
 
 
-def has_own_code(folder: Path, settings: Settings) -> bool:
+def has_own_code(folder: Path, settings: MetadataReader) -> bool:
     """Whether `auto_map` names a model class that exists, here or in another repository.
 
     BitNet's official folders name one that they do not have, so only transformers' class can run.
@@ -74,7 +75,7 @@ def has_own_code(folder: Path, settings: Settings) -> bool:
     return "--" in name or name.partition(".")[0] in {file.stem for file in folder.glob("*.py")}
 
 
-def refuse_keys_for_own_code(settings: Settings, architecture: Architecture) -> None:
+def refuse_keys_for_own_code(settings: MetadataReader, architecture: Architecture) -> None:
     """The folder's code may read any key, so an unknown number or switch may change the logits."""
     for key in settings.unread():
         value = settings.get(key)

@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .._files.errors import file_error
-from . import _limits
-from ._chat import ChatTemplate
-from ._config import read_json
-from ._pre_tokenizers import PRE_TOKENIZERS
-from ._sandbox import Sandbox
+from ..._files.errors import file_error
+from .._metadata import read_json
+from . import limits
+from .chat import ChatTemplate
+from .pre_tokenizers import PRE_TOKENIZERS
+from .sandbox import Sandbox
 
 _END_OF_TEXT = "<|endoftext|>"
 # The special tokens of transformers' tokenizer classes, where the folder names none.
@@ -62,7 +62,7 @@ def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
     """The tokenizer in the JSON file `path`, its chat template if any, and its end token."""
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}")
-    _check_size(path, _limits.TOKENIZER_BYTES)
+    _check_size(path, limits.TOKENIZER_BYTES)
     folder = _Folder(path.parent)
     arguments = {
         "path": str(path.absolute()),
@@ -76,8 +76,8 @@ def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
         "json_tokenizer",
         "JsonTokenizer",
         arguments,
-        seconds=_limits.TOKENIZER_LOAD_SECONDS,
-        memory=_limits.TOKENIZER_MEMORY,
+        seconds=limits.TOKENIZER_LOAD_SECONDS,
+        memory=limits.TOKENIZER_MEMORY,
     )
     source = _find_template(path.parent, folder.config)
     template = ChatTemplate(source, folder.variables, llama_cpp=False) if source else None
@@ -99,7 +99,7 @@ def read_end_tokens(path: Path) -> set[int]:
 
 def _search_tokenizer(path: Path, text: str) -> set[int]:
     """Finds one token's id without parsing the vocabulary and merges, which can take seconds."""
-    _check_size(path, _limits.TOKENIZER_BYTES)
+    _check_size(path, limits.TOKENIZER_BYTES)
     data = path.read_bytes()
     if start := re.search(rb'"added_tokens"\s*:\s*', data):
         rest = data[start.end() : start.end() + _ADDED_TOKENS_BYTES].decode(errors="replace")
@@ -124,7 +124,7 @@ def _choose_class(config: dict[str, Any], model: dict[str, Any]) -> str:
 
 def _find_template(folder: Path, config: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
-        _check_size(file, _limits.TEMPLATE_BYTES)
+        _check_size(file, limits.TEMPLATE_BYTES)
         try:
             return file.read_text("utf-8-sig")
         except UnicodeDecodeError as error:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import KVCache, Layer, QTensor
-from .._core.arrays import Floats, Shape
-from .._files.mapping import release_pages
-from ._architectures import MATRICES
-from ._config import MAX_VOCAB, Config
-from ._convert import FLOAT_FORMATS, head_format, quantize_to_fit
-from ._decoder import Decoder
-from ._ternary import ROWS_PER_BYTE, round_latent, unpack
+from ... import KVCache, Layer, QTensor
+from ..._core.arrays import Floats, Shape
+from ..._files.mapping import release_pages
+from .._config.architectures import MATRICES
+from .._config.config import MAX_VOCAB, Config
+from .._decoder import Decoder
+from .convert import FLOAT_FORMATS, head_format, quantize_to_fit
+from .ternary import ROWS_PER_BYTE, round_latent, unpack
 
 Progress = Callable[[int, int], None]  # called with (layers done, layers in all)
 

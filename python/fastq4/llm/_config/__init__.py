@@ -1,0 +1,1 @@
+"""Reads a model's architecture and settings from config.json or from GGUF metadata."""

@@ -1,0 +1,71 @@
+"""A model's configuration in one form for all file types."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..._core import _fastq4
+from .architectures import Architecture
+from .rope import RopeConfig
+
+# The largest sizes that a checkpoint may claim. Each is several times what published models have.
+MAX_LAYERS = 1024
+MAX_HEADS = 4096
+MAX_HEAD_DIM = _fastq4.MAX_HEAD_DIM
+MAX_WIDTH = 1 << 20  # the hidden and intermediate sizes
+MAX_VOCAB = 1 << 22
+MAX_CONTEXT = 1 << 31
+
+# Words in the name of a key or tensor that mean that the weights need a transform or an adapter
+# at run time. Without it the model loads but gives noise.
+TRANSFORM_WORDS = re.compile(
+    r"hadamard|walsh|fwht|quarot|spinquant|convrot|rotat|permut|transforms?(?![a-z])"
+    r"|^adapter\.|\.lora_[ab]\b",
+    re.IGNORECASE,
+)
+
+
+class LayerAttention(NamedTuple):
+    """The settings that may differ from one layer to the next."""
+
+    window: int | None
+    rope: RopeConfig
+
+
+class Names(NamedTuple):
+    """The names of a checkpoint's modules. Their tensors' names end in ".weight" and ".bias"."""
+
+    embedding: str
+    norm: str
+    head: str
+    layers: str  # the prefix before each layer's number
+    modules: Mapping[str, str]  # each field of `Layer`, and its module's name within a layer
+    is_ignored: Callable[[str], bool]  # whether a tensor that the decoder does not use is harmless
+    fused_qkv: str | None = None  # a module that may hold the rows of Q, K and V in their place
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Everything that is needed to build a decoder, apart from the tensors."""
+
+    architecture: Architecture
+    names: Names
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: list[LayerAttention]
+    trained_context: int
+    eps: float
+    activation: str
+    attn_scale: float | None
+    biases: str | None  # which of q, k, v and o have a bias; `None` means whichever are stored
+    may_tie: bool  # whether one matrix may serve as both the embedding and the output head
+    end_tokens: set[int]
+    logit_cap: float | None = None  # the logits become cap * tanh(logits / cap)
+    has_dynamic_rope: bool = False  # whether its frequencies change past `trained_context`
+    rope_style: str = "half"
+    norm_offset: float = 0.0
+    ternary: str | None = None  # how BitNet weights are stored; see _weights/ternary.py

@@ -1,0 +1,1 @@
+"""Builds the decoder from a checkpoint's tensors, converting and packing them."""
