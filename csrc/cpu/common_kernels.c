@@ -3,16 +3,17 @@
 #include "cpu/kernels.h"
 #include "cpu/simd.h"
 
+#include "cpu/attention.h"
 #include "cpu/elementwise.h"
 #include "cpu/float_tiles.h"
 #include "cpu/int8_peak.h"
-#include "cpu/softmax.h"
 
 #define FQ_FORMAT(name) extern const fq_format_kernels FQ_KERNELS(FQ_ISA, name);
 #include "formats/formats.def"
 #undef FQ_FORMAT
 
 _Static_assert((int)STREAM_VECTORS <= (int)FQ_MAX_STREAM_VECTORS, "raise FQ_MAX_STREAM_VECTORS");
+_Static_assert((int)STRIP_QUERIES <= (int)FQ_MAX_TILE_COLS, "raise FQ_MAX_TILE_COLS");
 
 const fq_kernels FQ_KERNELS(FQ_ISA, common) = {
 #define FQ_FORMAT(name) .formats[FQ_FORMAT_##name] = &FQ_KERNELS(FQ_ISA, name),
@@ -34,5 +35,6 @@ const fq_kernels FQ_KERNELS(FQ_ISA, common) = {
     .quantize_q8 = quantize_q8,
     .dequantize_q8 = dequantize_q8,
     .softmax_row = softmax_row,
-    .softmax_columns = softmax_columns,
+    .merge_spans = merge_spans,
+    .attend_strip = attend_strip,
 };

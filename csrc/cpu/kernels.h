@@ -1,10 +1,10 @@
 /* The function tables of the CPU kernels: one for each instruction set, and one for each pair of
  * an instruction set and a format.
  *
- * A kernel computes one slice of an operation. It starts no threads, allocates nothing and uses
- * no globals. It needs only the natural alignment of its types, and reads nothing outside its
- * arrays. The bits of a result do not depend on how the operation was cut into slices. Row
- * numbers are relative to the matrix's `first_row`. */
+ * A kernel computes one slice of an operation. It starts no threads, allocates nothing and uses no
+ * globals. Unless stated, it needs only the natural alignment of its types. It reads nothing
+ * outside its arrays. The bits of a result do not depend on how the operation was cut into slices.
+ * Row numbers are relative to the matrix's `first_row`. */
 #pragma once
 
 #include "formats/format.h"
@@ -12,6 +12,7 @@
 enum {
   FQ_DOT_COLS = 512,            /* float dot products are summed in pieces of this many columns */
   FQ_ADD_ROWS = 4,              /* rows that `add_rows` processes in one pass */
+  FQ_MAX_TILE_COLS = 32,        /* upper bound on `tile_cols`, which is a power of two */
   FQ_MAX_STREAM_VECTORS = 18,   /* upper bound on every instruction set's STREAM_VECTORS */
   FQ_UNPACKED_BYTES = 24 << 10, /* scratch buffer of the tiled int8 kernel; fits in L1 */
 };
@@ -93,6 +94,41 @@ typedef struct {
   uintptr_t ahead; /* if not 0, an address from which to prefetch about as many bytes as `w` has */
 } fq_float_slice;
 
+/* One query head's attention over one span of keys, before it is divided by `total`. */
+typedef struct {
+  float maximum, total;
+  float padding[14]; /* aligns `output` to a cache line */
+  float output[];    /* `dim` floats, padded to a multiple of FQ_GROUP */
+} fq_partial;
+
+static inline int64_t fq_partial_bytes(int64_t dim) {
+  return (int64_t)sizeof(fq_partial) + 4 * fq_round_up(dim, FQ_GROUP);
+}
+
+static inline fq_partial *fq_partial_at(fq_partial *partials, int64_t index, int64_t dim) {
+  return (fq_partial *)((char *)partials + index * fq_partial_bytes(dim));
+}
+
+/* The maximum of no scores. -infinity would give NaN when subtracted from itself. */
+#define FQ_NO_MAXIMUM (-3.4028235e38f)
+
+/* The last step of attention. A key with a weight of 0 can change a sum in only one way, from -0
+ * to +0, so this turns every -0 into +0. */
+#define FQ_NORMALIZE(output, inverse_total) ((output) * (inverse_total) + 0.0f)
+
+/* The arguments of `attend_strip`, which adds one span of keys to the attention of `tile_cols`
+ * queries. Query c sees keys [first[c], end[c]) of the span, and neither array may decrease.
+ * `queries` and the last four arrays must be aligned to a SIMD register. */
+typedef struct {
+  const float *queries;       /* (dim, tile_cols), already scaled */
+  const float *keys, *values; /* (keys of the span, stride) */
+  int64_t dim, stride;
+  const int32_t *first, *end;
+  float *scores;          /* scratch: (keys of the span, tile_cols) */
+  float *maxima, *totals; /* (tile_cols), over the spans so far */
+  float *outputs;         /* (dim, tile_cols), likewise */
+} fq_attention_strip;
+
 typedef struct {
   const fq_format_kernels *formats[FQ_FORMAT_COUNT];
   int stream_vectors[2]; /* the largest batch that does not use FQ_TILED: {in place, packed} */
@@ -123,14 +159,12 @@ typedef struct {
   void (*quantize_q8)(const float *x, int8_t *values, float *scales, int64_t groups);
   void (*dequantize_q8)(const int8_t *values, const float *scales, float *y, int64_t groups);
 
-  /* Sets *peak = max(scores) and scores = exp(scores - *peak), and returns their sum. `scores`
-   * is padded to a multiple of FQ_GROUP. */
-  float (*softmax_row)(float *scores, int64_t count, float *peak);
-  /* One step of an online softmax, with one query in each of `tile_cols` columns. Column c
-   * attends to the keys in [first[c], end[c]). Updates the running maxima `peaks` and sums
-   * `totals`, and rescales `outputs` to the new maxima. */
-  void (*softmax_columns)(float *scores, int64_t keys, const int32_t *first, const int32_t *end,
-                          float *peaks, float *totals, float *outputs, int64_t dim);
+  /* Replaces scores [first, end) of a span by exp(score - maximum), and sets the partial's maximum
+   * and total. It may overwrite the span's other scores. */
+  void (*softmax_row)(float *scores, int64_t first, int64_t end, fq_partial *partial);
+  /* Merges `count` consecutive partials, in order, into the first. Writes the result to `y`. */
+  void (*merge_spans)(fq_partial *partials, int64_t count, int64_t dim, float *y);
+  void (*attend_strip)(const fq_attention_strip *);
 } fq_kernels;
 
 /* FQ_KERNELS(avx2, q4_0) is the name of a table: fq_kernels_avx2_q4_0. */

@@ -177,19 +177,38 @@ INLINE int index_of_abs(const float *x, float wanted) {
 
 /* ---- Functions ---- */
 
-/* e^x for x <= 0, within 2 ulp. Returns 0 below -87, where the result would be subnormal, and
- * NaN for NaN. Uses e^x = 2^n * e^rest, with n = round(x / ln 2). */
-INLINE vf exp_nonpositive(vf x) {
-  vf shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f)); /* n in the low bits */
-  vf n = shifted - 0x1.8p23f;
-  vf rest = multiply_add(n, splat(-0x1.62e4p-1f), x); /* ln 2, in two parts */
-  rest = multiply_add(n, splat(-0x1.7f7d1cp-20f), rest);
+enum { MAX_EXPS = 4 };
 
+/* Replaces `count` registers of x <= 0 by e^x, within 2 ulp. Gives 0 below -87, where the result
+ * would be subnormal, and NaN for NaN. Uses e^x = 2^n * e^rest, with n = round(x / ln 2). Each step
+ * waits for the one before, so several registers are interleaved to hide the latency. */
+INLINE void exp_each(vf x[], int count) {
+  vf shifted[MAX_EXPS], rest[MAX_EXPS], series[MAX_EXPS];
+  EACH(i, count) {
+    shifted[i] = multiply_add(x[i], splat(1.44269504f), splat(0x1.8p23f)); /* n in the low bits */
+  }
+  EACH(i, count) {
+    vf n = shifted[i] - 0x1.8p23f;
+    rest[i] = multiply_add(n, splat(-0x1.62e4p-1f), x[i]); /* ln 2, in two parts */
+    rest[i] = multiply_add(n, splat(-0x1.7f7d1cp-20f), rest[i]);
+    series[i] = splat(1 / 5040.0f);
+  }
   const float taylor[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
-  vf series = splat(1 / 5040.0f);
-  EACH(i, 7) { series = multiply_add(series, rest, splat(taylor[i])); }
-  vf power_of_two = (vf)(((vu)shifted + 127) << 23);
-  return (vf)((vi)(series * power_of_two) & ~(x < -87.0f));
+  EACH(term, 7)
+    EACH(i, count) {
+      series[i] = multiply_add(series[i], rest[i], splat(taylor[term]));
+      if (count > 1) /* or GCC finishes one register before it starts the next */
+        series[i] = force_evaluation(series[i]);
+    }
+  EACH(i, count) {
+    vf power_of_two = (vf)(((vu)shifted[i] + 127) << 23);
+    x[i] = (vf)((vi)(series[i] * power_of_two) & ~(x[i] < -87.0f));
+  }
+}
+
+INLINE vf exp_nonpositive(vf x) {
+  exp_each(&x, 1);
+  return x;
 }
 
 /* Rounds a group to int8 and returns its scale. A NaN or an infinity is kept in the scale, so

@@ -40,6 +40,7 @@ INLINE vi swap_lanes(vi v, int distance) {
 
 INLINE uint32_t movemask(vi mask) { return vaddvq_u32((uint32x4_t)(mask & (vi){1, 2, 4, 8})); }
 
+#define HORIZONTAL_SUM_ORDER {0, 1, 2, 3}
 INLINE four_floats horizontal_sums(vf a, vf b, vf c, vf d) {
   return (four_floats)vpaddq_f32(vpaddq_f32((float32x4_t)a, (float32x4_t)b),
                                  vpaddq_f32((float32x4_t)c, (float32x4_t)d));

@@ -53,6 +53,7 @@ INLINE uint32_t movemask(vi mask) { return _mm512_movepi32_mask((__m512i)mask); 
         (type)_mm512_unpackhi_epi64((__m512i)ab, (__m512i)cd);                                     \
   })
 
+#define HORIZONTAL_SUM_ORDER {0, 2, 1, 3, 8, 10, 9, 11, 4, 6, 5, 7, 12, 14, 13, 15}
 INLINE four_floats horizontal_sums(vf a, vf b, vf c, vf d) {
   vf sums = ADD_SEGMENTS(vf, a, b, c, d);
   sums += (vf)swap_lanes((vi)sums, 8);

@@ -23,6 +23,8 @@ typedef uint16_t ushort_lanes __attribute__((vector_size(16)));
 
 /* ---- Floats ---- */
 
+/* Rounds twice. In every other instruction set it is fused, and rounds once. */
+#define UNFUSED_MULTIPLY_ADD
 INLINE vf multiply_add(vf a, vf b, vf c) { return a * b + c; }
 
 /* A hint to load a value once, rather than as a memory operand of each instruction that uses it. */
@@ -51,7 +53,10 @@ INLINE uint32_t movemask(vi mask) {
   return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
 }
 
-/* The sums of the lanes of a, b, c and d. All four are added in the same order. */
+/* The sums of the lanes of a, b, c and d. Each is added as a balanced binary tree, whose leaves are
+ * the lanes in HORIZONTAL_SUM_ORDER. Attention needs to know this, to give the same bits elsewhere.
+ */
+#define HORIZONTAL_SUM_ORDER {0, 1, 2, 3}
 INLINE four_floats horizontal_sums(vf a, vf b, vf c, vf d) {
   return ((vf){a[0], b[0], c[0], d[0]} + (vf){a[1], b[1], c[1], d[1]}) +
          ((vf){a[2], b[2], c[2], d[2]} + (vf){a[3], b[3], c[3], d[3]});

@@ -36,6 +36,7 @@ INLINE vi swap_lanes(vi v, int distance) {
 
 INLINE uint32_t movemask(vi mask) { return (uint32_t)_mm256_movemask_ps((vf)mask); }
 
+#define HORIZONTAL_SUM_ORDER {0, 2, 1, 3, 4, 6, 5, 7}
 INLINE four_floats horizontal_sums(vf a, vf b, vf c, vf d) {
   vf ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
   vf cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
