@@ -50,15 +50,22 @@ INLINE bool starts_scale(cursor at) {
   return SCALING != FQ_GROUP_SCALES || (at.block & ((1 << at.blocks_per_scale_log2) - 1)) == 0;
 }
 
-/* Decodes one group to floats.
- *
- * Products compute code * scale - zero_point * scale, which is one FMA and is exact. It may
- * change the sign of a zero, so `signed_zeros` selects the format's own formula, (code -
- * zero_point) * scale. That formula is also used where the scale is a one-byte exponent (MXFP4),
- * because there zero_point * scale could overflow. */
+/* Whether code * scale - zero_point * scale equals the format's own formula, (code - zero_point) *
+ * scale. It could overflow where the scale is a one-byte exponent (MXFP4). Without a fused
+ * multiply-add, it is exact only if the scale has fewer bits than a float32. */
+INLINE bool can_fold_zero_point(void) {
+#ifdef UNFUSED_MULTIPLY_ADD
+  if (SCALING == FQ_TENSOR_SCALE)
+    return false;
+#endif
+  return ((fq_run_of_fields[])FIELDS)[0].width > 1;
+}
+
+/* Decodes one group to floats. Folding the zero point into a bias saves an operation, but may
+ * change the sign of a zero, so `signed_zeros` turns that off. */
 INLINE void decode_group(cursor at, int group, int64_t count, bool signed_zeros,
                          vf values[GROUP_REGISTERS]) {
-  const bool uses_fma = HAS_BIAS || (!signed_zeros && ((fq_run_of_fields[])FIELDS)[0].width > 1);
+  const bool uses_fma = HAS_BIAS || (!signed_zeros && can_fold_zero_point());
   const int parts = GROUP_REGISTERS / 2;
   const float zero = (float)zero_point(group);
   scaling scales = decode_scaling(at, group);

@@ -1,4 +1,4 @@
-/* The two register tiles that compute every batched float product, including those of attention.
+/* The two register tiles that compute every batched float product, and attention for few queries.
  *
  *   dot_tiles (x @ w.T)                       outer_tiles (x @ w)
  *     for each 4 rows of w                      for each few vectors
@@ -20,15 +20,27 @@ INLINE const uint8_t *element_at(const void *array, fq_type type, int64_t index)
   return (const uint8_t *)array + index * fq_type_size(type);
 }
 
+/* Like `load_part_as`, for `count` elements of a row from `col` on. If the row has a register's
+ * worth before its end, this loads that and shifts it down, which is faster than copying part of
+ * one. */
+INLINE vf load_row_part(fq_type type, const void *row, int64_t col, int64_t count) {
+  if (count == LANES || col < LANES)
+    return load_part_as(type, element_at(row, type, col), count);
+  float lanes[2 * LANES];
+  store(lanes, load_as(type, element_at(row, type, col + count - LANES)));
+  store(lanes + LANES, (vf){0});
+  return load(lanes + LANES - count);
+}
+
 INLINE void dot_step(fq_type type, const uint8_t *const *w, const float *x, int64_t x_stride,
                      int vectors, int64_t col, int64_t count,
                      vf accumulators[DOT_TILE_VECTORS][DOT_TILE_ROWS]) {
   vf activations[DOT_TILE_VECTORS];
   EACH(v, vectors) {
-    activations[v] = load_part(x + v * x_stride + col, count);
+    activations[v] = load_row_part(FQ_F32, x + v * x_stride, col, count);
   }
   EACH(r, DOT_TILE_ROWS) {
-    vf weights = keep_in_register(load_part_as(type, element_at(w[r], type, col), count));
+    vf weights = keep_in_register(load_row_part(type, w[r], col, count));
     EACH(v, vectors) {
       accumulators[v][r] = multiply_add(activations[v], weights, accumulators[v][r]);
     }

@@ -11,7 +11,15 @@ import transformers
 from safetensors.torch import save_file
 
 from fastq4 import llm
-from support.tiny_models import CONFIGS, Tiny, logits_of, through_the_cache, tiny, worst_error
+from support.tiny_models import (
+    CONFIGS,
+    TOKENS,
+    Tiny,
+    logits_of,
+    through_the_cache,
+    tiny,
+    worst_error,
+)
 
 with mock.patch("torch.compile", lambda function: function):  # it takes seconds to start
     from transformers.integrations import bitnet
@@ -125,3 +133,25 @@ def test_bitnet_of_a_width_that_i2_s_cannot_hold(tmp_path):
     assert (
         worst_error(exact_logits(write_bitnet(tmp_path, model, "bitlinear")), model.logits) < EXACT
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"format": "q4_0"}),
+        ("llama-linear", {"format": "q8_0", "precision": "float32"}),
+        ("qwen3", {}),
+        ("gemma3-pattern", {"format": "q4_0"}),
+        ("bitnet", {}),
+    ],
+)
+def test_logits_have_the_same_bits_however_the_prompt_is_split(name, options, tmp_path):
+    model = llm.load(tiny(name).write_folder(tmp_path), **options)
+    whole = model.forward(TOKENS, all_logits=True)
+    for ends in ([300], [299, 300], [1, 2, 5, 12, 127, 128, 129, 140, 257, 258, 300]):
+        for all_logits in (False, True):
+            model.reset()
+            for start, end in zip([0, *ends], ends, strict=False):
+                logits = model.forward(TOKENS[start:end], all_logits=all_logits)
+                expected = whole[start:end] if all_logits else whole[end - 1]
+                assert logits.tobytes() == expected.tobytes(), (start, end)

@@ -25,8 +25,7 @@ def test_case_is_right_with_the_same_bits_for_any_threads_and_when_compiled(case
     case.check(result, case.expected(call))
     with fastq4.options(threads=5):
         assert same_bits(call(), result)
-    if not case.operation.startswith("matmul"):  # called directly, those may use a BLAS
-        assert same_bits(fastq4.compile(lambda: call())(), result)
+    assert same_bits(fastq4.compile(lambda: call())(), result)
 
 
 @pytest.mark.parametrize("case", CONVERTED, ids=str)

@@ -96,11 +96,19 @@ static void profile_matvec(const fq_matvec *step, fq_context *context) {
                   fq_product_variant(context, step->w, rounded, step->vectors), bytes);
 }
 
+/* Whether an aligned copy of the floats is worth making. A large product reads them many times, and
+ * a load that crosses a cache line is slower. */
+static bool should_align(const fq_matvec *step) {
+  return (uintptr_t)step->x.floats % 64 != 0 && step->w->cols % 16 == 0 && step->vectors > 12 &&
+         step->w->rows >= 256;
+}
+
 /* The workspace that matrix `i` needs for each vector. It is 0 if the kernels can read the step's
  * floats, or the activations that were prepared for an earlier matrix. */
 static int64_t own_vector_bytes(const fq_matvec *step, int64_t i) {
   const bool rounded = is_rounded(&step->w[i], step->x, step->round);
-  const bool needs_own = first_of_same_format(step, i) == i && (rounded || !step->x.floats);
+  const bool needs_own =
+      first_of_same_format(step, i) == i && (rounded || !step->x.floats || should_align(step));
   return needs_own ? vector_bytes(step->w->cols, rounded) : 0;
 }
 

@@ -7,6 +7,8 @@
  *
  * The splits depend only on the number of rows, so the result has the same bits for any thread
  * count and batch. */
+#include <math.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "runtime/primitives.h"
@@ -28,6 +30,7 @@ typedef struct {
   float factors[LARGE_BATCH_ROWS * PASS_VECTORS];
   int64_t rows[LISTED_ROWS];
 } scratch_space;
+_Static_assert(FQ_GROUP % FQ_MAX_TILE_COLS == 0, "the partial sums are padded to whole tiles");
 _Static_assert(sizeof(scratch_space) <= FQ_SCRATCH_BYTES, "");
 
 /* One pass: vectors [vector, vector + vectors) and columns [col, col + cols) of y. */
@@ -38,6 +41,7 @@ typedef struct {
   int64_t vector, vectors, col, cols, bands;
   float *partials; /* (splits, vectors, stride) */
   int64_t stride;
+  atomic_bool *needs_redo; /* set if a result may have come from 0 * infinity */
 } pass;
 
 static bool any_nonzero(const float *a, int64_t vectors, int64_t stride) {
@@ -83,6 +87,20 @@ static void add_float32_rows(const pass *in, fq_float_slice slice, int64_t row, 
   in->kernels->outer_tiles(&slice);
 }
 
+/* Multiplies a large batch by the decoded weights one tile's width at a time, so that those stay in
+ * L1 while every vector uses them. The last tile is padded with zeros, since a partial one is slow.
+ */
+static void add_tile_columns(const fq_kernels *kernels, fq_float_slice slice, float *decoded) {
+  const int64_t cols = slice.cols, padding = fq_round_up(cols, kernels->tile_cols) - cols;
+  for (int64_t r = 0; r < slice.rows && padding > 0; r++)
+    memset(decoded + r * slice.w_stride + cols, 0, (size_t)padding * sizeof(float));
+  slice.cols = kernels->tile_cols;
+  for (int64_t col = 0; col < cols; col += slice.cols, slice.sums += slice.cols) {
+    slice.w = decoded + col;
+    kernels->outer_tiles(&slice);
+  }
+}
+
 /* Decodes `rows` one band at a time. It prefetches the next band, or after the last one, the first
  * band of `next_rows`. */
 static void add_decoded_rows(const pass *in, fq_float_slice slice, const int64_t *rows,
@@ -99,7 +117,10 @@ static void add_decoded_rows(const pass *in, fq_float_slice slice, const int64_t
       fq_kernels_for(in->kernels, w)
           ->decode_row(w, rows[r], col + c, slice.cols, 1, decoded + r * slice.w_stride,
                        fq_row_address(w, is_last ? next_rows[r] : rows[r]) + offset);
-    in->kernels->outer_tiles(&slice);
+    if (slice.vectors <= SMALL_BATCH)
+      in->kernels->outer_tiles(&slice);
+    else
+      add_tile_columns(in->kernels, slice, decoded);
   }
 }
 
@@ -153,15 +174,26 @@ static void accumulate_splits(const void *argument, int64_t begin, int64_t end, 
   }
 }
 
+static bool all_finite(const float *y, int64_t count) {
+  int finite = 1;
+  for (int64_t i = 0; i < count; i++)
+    finite &= fabsf(y[i]) < INFINITY;
+  return finite;
+}
+
 static void reduce_splits(const void *argument, int64_t begin, int64_t end, void *scratch) {
   const pass *in = argument;
   for (int64_t item = begin; item < end; item++) {
     int64_t v = item / in->bands, col = item % in->bands * BAND_COLS;
     int64_t cols = fq_min(BAND_COLS, in->cols - col);
     float *y = in->step->y + (in->vector + v) * in->step->w.cols + in->col + col;
-    memcpy(y, in->partials + v * in->stride + col, (size_t)cols * sizeof(float));
-    for (int64_t split = 1; split < in->splits; split++)
-      in->kernels->add(y, in->partials + (split * in->vectors + v) * in->stride + col, y, cols);
+    /* Starting from +0 turns -0 into +0. A row that only other vectors need could do that too. */
+    static const float zeros[BAND_COLS];
+    for (int64_t split = 0; split < in->splits; split++)
+      in->kernels->add(split ? y : zeros,
+                       in->partials + (split * in->vectors + v) * in->stride + col, y, cols);
+    if (in->step->skip_zeros && in->vectors > 1 && !all_finite(y, cols))
+      atomic_store(in->needs_redo, true);
   }
 }
 
@@ -172,15 +204,9 @@ static int64_t rows_read(const fq_vecmat *step) {
   return count;
 }
 
-fq_status fq_run_vecmat(const fq_vecmat *step, fq_context *context) {
+static fq_status run_passes(const fq_vecmat *step, fq_context *context, atomic_bool *needs_redo) {
   const int64_t rows = step->w.rows, cols = step->w.cols;
-  if (context->timing)
-    fq_profile_step(context, "vecmat", &step->w, rows_read(step), NULL,
-                    4 * step->vectors * (rows + cols));
-  if (step->vectors == 0 || cols == 0)
-    return FQ_OK;
-
-  pass in = {.kernels = context->isa->kernels, .step = step};
+  pass in = {.kernels = context->isa->kernels, .step = step, .needs_redo = needs_redo};
   in.split_rows = fq_max(fq_round_up(fq_ceil_div(rows, MAX_SPLITS), 64), MIN_SPLIT_ROWS);
   in.splits = fq_max(fq_ceil_div(rows, in.split_rows), 1);
   int64_t max_vectors = fq_ceil_div(step->vectors, fq_ceil_div(step->vectors, PASS_VECTORS));
@@ -206,4 +232,28 @@ fq_status fq_run_vecmat(const fq_vecmat *step, fq_context *context) {
                                      .item_ns = 40 * (double)in.splits});
     }
   return FQ_OK;
+}
+
+fq_status fq_run_vecmat(const fq_vecmat *step, fq_context *context) {
+  const int64_t rows = step->w.rows, cols = step->w.cols;
+  if (context->timing)
+    fq_profile_step(context, "vecmat", &step->w, rows_read(step), NULL,
+                    4 * step->vectors * (rows + cols));
+  if (step->vectors == 0 || cols == 0)
+    return FQ_OK;
+
+  atomic_bool needs_redo = false;
+  fq_status status = run_passes(step, context, &needs_redo);
+
+  /* A batch multiplies a vector's zeros by the rows that other vectors need. If such a row has a
+   * NaN or an infinity, that gives NaN, which the vector alone would not get. */
+  for (int64_t v = 0; needs_redo && status == FQ_OK && v < step->vectors; v++) {
+    fq_vecmat alone = *step;
+    alone.a += v * rows;
+    alone.y += v * cols;
+    alone.vectors = 1;
+    if (!all_finite(alone.y, cols))
+      status = run_passes(&alone, context, &needs_redo);
+  }
+  return status;
 }

@@ -1,28 +1,23 @@
-"""`matmul` and `matmul_transb`: products that never round the activations."""
+"""`matmul` and `matmul_transb`: products that never round the activations.
+
+They never call NumPy's BLAS, whose result for a row depends on the other rows of the batch.
+"""
 
 from __future__ import annotations
 
-import math
-import time
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._backends import profiler
-from .._backends.dispatch import device_for
-from .._core.arrays import FLOAT32, Floats, dense_dtype
+from .._core.arrays import Floats, dense_dtype
 from .._core.formats import is_float
 from .._core.primitives import Activations
-from .._core.tracing import tracing
 from .._tensor.qtensor import QTensor, Transposed
 from .call import Call, begin
 from .elementwise import copy_into
 from .products import check_length, emit_product
 from .weights import Weight, dense_weights, read_weights
-
-# With more rows in `a` than these, NumPy's BLAS is faster than our float32 kernels.
-_MAX_VECMAT_ROWS, _MAX_MATVEC_ROWS = 12, 48
 
 
 def matmul(
@@ -57,20 +52,4 @@ def _dense_product(call: Call, a: Any, b: Any, transposed: bool, out: Floats | N
         raise call.error(f"b must be a matrix, but has shape {weights.shape}")
     weights, side = (weights, "columns") if transposed else (weights.T, "rows")
     check_length(call, "each row of a", floats.shape, "b", weights.shape[1], side)
-
-    vectors = math.prod(floats.shape[:-1])
-    suits_blas = type(b) is np.ndarray and b.dtype == FLOAT32 and b.flags.forc and b.flags.aligned
-    max_rows = _MAX_VECMAT_ROWS if weights.transposed else _MAX_MATVEC_ROWS
-    rows, cols = weights.shape
-    suits_blas = suits_blas and vectors > max_rows and tracing.tracer is None
-    if not suits_blas or device_for(call.function, call.settings.backend, vectors * rows * cols):
-        return emit_product(call, weights, Activations(floats), floats.shape, out=out)
-
-    y: Floats = call.result((*floats.shape[:-1], rows), out)
-    start = time.perf_counter_ns()
-    with np.errstate(all="ignore"):
-        flat = np.asarray(y).reshape(vectors, rows)
-        np.matmul(floats.reshape(vectors, cols), b.T if transposed else b, out=flat)
-    timing = ("numpy.matmul", time.perf_counter_ns() - start, floats.nbytes + b.nbytes + y.nbytes)
-    profiler.record("cpu", [timing])
-    return y
+    return emit_product(call, weights, Activations(floats), floats.shape, out=out)
