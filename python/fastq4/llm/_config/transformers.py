@@ -38,7 +38,7 @@ _ROPE_TYPES = {name: name for name in ("default", "linear", "dynamic", "llama3",
 
 def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool = False) -> Config:
     """Without `tensors` it only checks the settings, which is possible before the download."""
-    folder.refuse_adapter(folder)
+    folder_checks.refuse_adapter(folder)
     path = folder / "config.json"
     values = read_json(path)
     outer = MetadataReader(path, values)
@@ -70,13 +70,13 @@ def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool 
     is_interleaved = (
         is_mlx and values["model_type"] in _MLX_READS_ROPE_STYLE and outer.flag("rope_traditional")
     )
-    has_own_code = folder.has_own_code(folder, outer)
+    has_own_code = folder_checks.has_own_code(folder, outer)
     generation = folder / "generation_config.json"
     with_ends = (outer, settings, MetadataReader(generation, read_json(generation, optional=True)))
 
     config = Config(
         architecture=architecture,
-        names=folder.tensor_names(architecture, tensors, len(windows), has_own_code),
+        names=folder_checks.tensor_names(architecture, tensors, len(windows), has_own_code),
         hidden=hidden,
         intermediate=settings.integer("intermediate_size", most=MAX_WIDTH),
         heads=heads,
@@ -103,7 +103,7 @@ def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool 
         raise outer.error("quantization_config", "is not supported together with attention biases")
     _refuse_unsupported(outer, settings, architecture)
     if has_own_code:
-        folder.refuse_keys_for_own_code(settings, architecture)
+        folder_checks.refuse_keys_for_own_code(settings, architecture)
     return config
 
 
