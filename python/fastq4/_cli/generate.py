@@ -50,9 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..llm._extras import require
     from ..llm._load import default_context, load_with_progress, open_checkpoint
     from ..llm._sampling import Sampler
-    from ..llm._sources import locate, require
+    from ..llm._sources import locate
 
     # A bad option, a bad prompt or a missing package must fail before any download.
     sampling = {name: getattr(arguments, name) for name in ("temperature", "top_p", "seed")}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .._metadata import MetadataReader, read_json
 from .._text.tokenizer_files import read_end_tokens
+from . import folder_checks
 from .architectures import BY_MODEL_TYPE, LLAMA, Architecture
 from .config import (
     MAX_CONTEXT,
