@@ -9,5 +9,5 @@ free_threaded() {
     "$python" -m pip install -q --no-compile . hypothesis pytest pytest-xdist
   "$python" -c "import sys, fastq4; assert not sys._is_gil_enabled(), 'the GIL is on'"
   "$python" -m pytest -n 0 -m "not (slow or emulated)" \
-    tests/native/test_processes.py tests/native/test_stress_threads.py
+    tests/native/test_processes.py tests/native/test_signals.py tests/native/test_stress_threads.py
 }

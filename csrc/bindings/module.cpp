@@ -24,20 +24,27 @@ int process_threads() {
 
 // `settings` is a Settings tuple: (isa, threads or 0 for the process's count, strategy, ...).
 fq_context read_settings(const py::tuple &settings) {
+  if (settings.size() < 3)
+    throw py::type_error("settings must be a Settings tuple");
+  auto setting = [&](int index) {
+    return int(read_integer(PyTuple_GET_ITEM(settings.ptr(), index)));
+  };
   fq_context context{};
-  context.isa = &runtime->isas[settings[0].cast<int>()];
-  context.threads = settings[1].cast<int>();
+  context.isa = &runtime->isas[setting(0)];
+  context.threads = setting(1);
   if (!context.threads)
     context.threads = process_threads();
-  context.strategy = static_cast<fq_strategy>(settings[2].cast<int>());
+  context.strategy = static_cast<fq_strategy>(setting(2));
   return context;
 }
 
 // Runs `work(context)` without the GIL, and turns a failure into a Python exception.
-template <typename Work> void compute(fq_context context, Work work) {
+template <typename Work> void compute(fq_context &context, Work work) {
   fq_interrupt interrupt = signals::make_interrupt();
   context.interrupt = signals::on_main_thread() ? &interrupt : nullptr;
-  switch (without_gil([&] { return work(&context); })) {
+  const fq_status status = without_gil([&] { return work(&context); });
+  context.interrupt = nullptr;
+  switch (status) {
   case FQ_OK: return;
   case FQ_NO_MEMORY: throw std::bad_alloc();
   case FQ_INTERRUPTED: break; // the signal handler's exception is already set

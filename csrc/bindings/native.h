@@ -18,6 +18,16 @@ inline void *address_of(py::handle array) {
   return const_cast<void *>(py::reinterpret_borrow<py::array>(array).data());
 }
 
+// Faster than value.cast<int64_t>(), which matters because each call reads a dozen integers.
+inline int64_t read_integer(py::handle value) {
+  if (!PyLong_Check(value.ptr())) // such as a NumPy bool
+    return value.cast<int64_t>();
+  const int64_t integer = PyLong_AsLongLong(value.ptr());
+  if (integer == -1 && PyErr_Occurred())
+    throw py::error_already_set();
+  return integer;
+}
+
 // Convert the NamedTuples of python/fastq4/_core/primitives.py to C structs.
 fq_matrix read_matrix(py::handle matrix);
 fq_step read_step(int primitive, py::handle fields);

@@ -85,7 +85,7 @@ public:
     } else if constexpr (std::is_floating_point_v<T>) {
       into = from.cast<double>();
     } else {
-      into = static_cast<T>(from.cast<int64_t>());
+      into = static_cast<T>(read_integer(from));
     }
   }
 

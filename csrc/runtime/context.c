@@ -7,11 +7,7 @@
 
 #include "runtime/float_mode.h"
 
-enum {
-  MAX_KEPT_BYTES = 16 << 20,
-  MAX_UNTIMED_NS =
-      1000000, /* a call with less estimated work never reads the clock for interrupts */
-};
+enum { MAX_KEPT_BYTES = 16 << 20 };
 
 typedef struct {
   void *start[FQ_MEMORY_KINDS];
@@ -100,8 +96,7 @@ static bool ask_to_stop(const fq_context *context) {
   return stop;
 }
 
-/* Pauses the loop whenever a check is due. */
-static void run_with_checks(const fq_context *context, const fq_work *work) {
+void fq_parallel_with_checks(const fq_context *context, const fq_work *work) {
   fq_interrupt *interrupt = context->interrupt;
   interrupt->untimed_ns = 0;
   if (!interrupt->next_check_ns)
@@ -113,16 +108,6 @@ static void run_with_checks(const fq_context *context, const fq_work *work) {
       interrupt->next_check_ns = fq_now_ns() + interrupt->period_ns;
     }
   }
-}
-
-void fq_parallel(const fq_context *context, fq_work work) {
-  if (fq_is_interrupted(context))
-    return;
-  fq_interrupt *interrupt = work.overwrites_input ? NULL : context->interrupt;
-  if (interrupt && (interrupt->untimed_ns += (double)work.items * work.item_ns) > MAX_UNTIMED_NS)
-    run_with_checks(context, &work);
-  else
-    fq_pool_run(&work, 0, FQ_NO_DEADLINE, context->threads, context->scratch);
 }
 
 fq_status fq_check_indices(fq_context *context, const char *what, const int64_t *indices,

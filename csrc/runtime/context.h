@@ -69,13 +69,25 @@ void *fq_kept_thread_memory(fq_memory_kind kind);
 fq_status fq_begin_call(fq_context *context);
 fq_status fq_end_call(const fq_context *context, fq_status status);
 
+static inline bool fq_is_interrupted(const fq_context *context) {
+  return context->interrupt && context->interrupt->stopped;
+}
+
+/* The slow path of fq_parallel: it watches the clock, and pauses the loop when a check is due. */
+void fq_parallel_with_checks(const fq_context *context, const fq_work *work);
+
 /* Runs a parallel loop. Once the call has been interrupted, it skips the remaining items and all
  * later loops. So code outside the tasks must not use their results as sizes or indices. An
  * interrupt takes effect between items, so keep each item to a few milliseconds. */
-void fq_parallel(const fq_context *context, fq_work work);
-
-static inline bool fq_is_interrupted(const fq_context *context) {
-  return context->interrupt && context->interrupt->stopped;
+static inline void fq_parallel(const fq_context *context, fq_work work) {
+  const double max_untimed_ns = 1e6; /* so a short call never reads the clock for interrupts */
+  fq_interrupt *interrupt = work.overwrites_input ? NULL : context->interrupt;
+  if (interrupt)
+    interrupt->untimed_ns += (double)work.items * work.item_ns;
+  if (interrupt && (interrupt->untimed_ns > max_untimed_ns || interrupt->stopped))
+    fq_parallel_with_checks(context, &work);
+  else
+    fq_pool_run(&work, 0, FQ_NO_DEADLINE, context->threads, context->scratch);
 }
 
 /* Returns FQ_BAD_INDEX unless every index is in [0, limit). `what` is their name in the error. */
