@@ -13,15 +13,17 @@ SETUP = """
         def during(call, handler, is_inside=lambda frame: frame.f_code.co_name == "_run_on_cpu"):
             handled = []
             def on_timer(number, frame):
-                if not handled and is_inside(frame):
+                if is_inside(frame):
                     handled.append(True)
                     handler()
+                else:  # armed again only here, so that this handler never interrupts itself
+                    signal.setitimer(signal.ITIMER_REAL, 0.02)
             signal.signal(signal.SIGALRM, on_timer)
-            signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
             try:
                 call()
             finally:
-                signal.setitimer(signal.ITIMER_REAL, 0)
+                signal.signal(signal.SIGALRM, signal.SIG_IGN)
             return bool(handled)
 
         def interrupt(call):
