@@ -131,6 +131,7 @@ def test_no_openmp_runtime_is_loaded(run_python):
     assert not any(name in maps for name in ("libgomp", "libomp", "libiomp"))
 
 
+@pytest.mark.slow
 @pytest.mark.emulated
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 build")
 @pytest.mark.parametrize("cpu", ["Nehalem", "Haswell,-xsave"])

@@ -31,6 +31,7 @@ def run(command, cwd, status=0):
     return done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suite", "words", "count"),
     [
@@ -81,6 +82,7 @@ def test_the_encoders_suite(tmp_path):
     assert row["error / ggml's"] == 1 and 0.05 < row["error"] < 0.12  # Both write the same bytes.
 
 
+@pytest.mark.slow
 def test_the_suites_that_take_a_model(tmp_path):
     folder = tiny("llama").write_folder(tmp_path / "llama")
     printed = run([*BENCH, "model", folder, "--backend", "cpu", "--json"], tmp_path)
