@@ -1,8 +1,12 @@
 """A compiled function never uses a stale copy of something that it captured."""
 
+import collections
 import dataclasses
 import functools
+import io
+import threading
 import types
+import zlib
 
 import numpy as np
 import pytest
@@ -203,3 +207,222 @@ def test_frequency_factors_are_checked_on_each_call():
     for call in (lambda: captured(X), lambda: passed(X, factors)):
         with pytest.raises(ValueError, match="freq_factors must be positive, but holds 0"):
             call()
+
+
+def advancing_variable():
+    position = 0
+
+    def take():
+        nonlocal position
+        taken = position
+        position = taken + 1
+        return taken
+
+    return take
+
+
+def advancing_item():
+    state = {"position": -1}
+
+    def take():
+        state["position"] += 1
+        return state["position"]
+
+    return take
+
+
+def shrinking_list():
+    positions = [2, 1, 0]
+    return lambda: positions.pop()
+
+
+@pytest.mark.parametrize("make", [advancing_variable, advancing_item, shrinking_list])
+def test_state_that_the_function_changes_and_uses(make):
+    take = make()
+    compiled = fastq4.compile(lambda x: fastq4.rope(x, take()))
+    for expected in range(3):
+        np.testing.assert_array_equal(compiled(X), fastq4.rope(X, expected))
+
+
+def test_a_setting_beside_counters_and_logs():
+    state, counts, seen = {"factor": 2.0, "calls": 0, "log": []}, [0], {}
+    model, calls = Model(), 0
+
+    def function(x):
+        nonlocal calls
+        calls += 1
+        state["calls"] += 1
+        counts[0] += 1
+        model.position += 1
+        seen[key] = model.last = x
+        return x * state["factor"]
+
+    key, compiled = "x", fastq4.compile(function)
+    for factor in (2.0, 2.0, 3.0, 3.0):
+        state["factor"], model.last = factor, None
+        state["log"].append(factor)
+        np.testing.assert_array_equal(compiled(X), X * factor)
+    assert calls == state["calls"] == counts[0] == model.position == 2
+
+
+def test_a_value_kept_on_self_within_a_call():
+    class Keeper:
+        def __call__(self, x):
+            self.h = x + x
+            return self.h * 2.0
+
+    compiled, traces = counting(Keeper())
+    for _ in range(5):
+        np.testing.assert_array_equal(compiled(X), 4 * X)
+    assert len(traces) <= 2
+
+
+def test_a_progress_bar_causes_no_new_trace():
+    with pytest.importorskip("tqdm").tqdm(file=io.StringIO()) as bar:
+        compiled, traces = counting(lambda x: (bar.update(), x + x)[1])
+        for _ in range(3):
+            np.testing.assert_array_equal(compiled(X), X + X)
+    assert len(traces) == 1
+
+
+class Odd(type):
+    def __eq__(cls, other):
+        raise AssertionError
+
+    def __getattr__(cls, name):
+        raise KeyError(name)
+
+
+class Base:
+    factor = 2.0
+
+    def apply(self, x):
+        return x * self.factor
+
+    @classmethod
+    def of_class(cls, x):
+        return x * cls.factor
+
+
+class Derived(Base):
+    def apply(self, x):
+        return super().apply(x)
+
+
+class Proxy:
+    def __init__(self, target):
+        self._target = target
+
+    def __getattr__(self, name):
+        return getattr(self._target, name)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda o: o.apply,
+        lambda o: lambda x: o.of_class(x),
+        lambda o: lambda x: x * o.__class__.factor,
+        lambda o: lambda x: x * getattr(o, "fac" + "tor"),
+        lambda o: functools.partial(lambda proxy, x: x * proxy.factor, Proxy(o)),
+    ],
+)
+def test_indirect_ways_to_an_attribute(make, monkeypatch):
+    assert_follows(make(Derived()), lambda: monkeypatch.setattr(Base, "factor", 3.0))
+
+
+@pytest.mark.parametrize("kind", [threading.local, Odd("Settings", (), {})], ids=["local", "odd"])
+def test_unusual_objects(kind):
+    settings = kind()
+    settings.factor = 2.0
+    assert_follows(lambda x: x * settings.factor, lambda: setattr(settings, "factor", 3.0))
+
+
+def test_each_thread_has_its_own_thread_local_value():
+    settings, results = threading.local(), []
+    compiled = fastq4.compile(lambda x: x * settings.factor)
+
+    def run(factor):
+        settings.factor = factor
+        results.append(compiled(X))
+
+    run(2.0)
+    (thread := threading.Thread(target=run, args=[3.0])).start()
+    thread.join()
+    np.testing.assert_array_equal(results, [2 * X, 3 * X])
+
+
+def test_other_mappings():
+    plain, user = {"factor": 2.0}, collections.UserDict(factor=2.0)
+    chain, proxy, get = collections.ChainMap(plain), types.MappingProxyType(plain), plain.get
+    assert_follows(lambda x: x * user["factor"], lambda: user.update(factor=3.0))
+    assert_follows(lambda x: x * chain["factor"], lambda: plain.update(factor=3.0))
+    assert_follows(lambda x: x * proxy["factor"], lambda: plain.update(factor=4.0))
+    assert_follows(lambda x: x * get("factor"), lambda: plain.update(factor=5.0))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, w: fastq4.q4_matvec(w, x) * (1 / np.sqrt(64)),
+        lambda x, w: fastq4.q4_matvec(w, x) * int(len(x) / 2),
+        lambda x, w: fastq4.q4_matvec(w, fastq4.rope(x, np.arange(3))),
+    ],
+)
+def test_a_computed_number_is_no_reason_to_read_all_the_weights(use, monkeypatch):
+    w, sizes, crc32 = np.ones((1024, 64), "f4"), [], zlib.crc32
+    monkeypatch.setattr(zlib, "crc32", lambda data: sizes.append(len(data)) or crc32(data))
+    assert_follows(lambda x: use(x, w), lambda: w.fill(3))
+    assert sum(sizes) < w.nbytes / 10
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, w: fastq4.q4_matvec(w, x) * np.abs(w).max(),
+        lambda x, w: fastq4.q4_matvec(w, x) + fastq4.q4_matvec(w * 2, x),
+        lambda x, w: fastq4.q4_matvec(w, x + w[[5, 6]]),
+        lambda x, w: x * float(w[5, 7]),
+        lambda x, w: fastq4.q4_matvec(w, x) * float(w[5, 7]),
+        lambda x, w: fastq4.q4_matvec(w, x) * w[5][7],
+        lambda x, w: fastq4.q4_matvec(w, x) * w[len(x) + 2, 7],
+    ],
+)
+def test_one_changed_element_of_large_weights(use):
+    w = np.ones((1024, 64), "f4")
+    assert_follows(lambda x: use(x, w), lambda: w.__setitem__((5, 7), 9))
+
+
+def test_a_branch_on_a_large_array():
+    mask = np.zeros(100_000)
+    assert_follows(lambda x: x * (2 if mask[0] else 3), lambda: mask.fill(1))
+
+
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.data, lambda t: t.detach().numpy()])
+def test_a_parameter_that_gets_new_memory(view):
+    torch = pytest.importorskip("torch")
+    bias = torch.nn.Parameter(torch.ones(64))
+    assert_follows(
+        lambda x: fastq4.add(x, view(bias)), lambda: setattr(bias, "data", torch.zeros(64))
+    )
+
+
+def test_a_quantized_linear_layer_that_loads_new_weights():
+    torch = pytest.importorskip("torch")
+    from fastq4.torch import quantize_
+
+    model, other = (torch.nn.Sequential(torch.nn.Linear(64, 8)) for _ in range(2))
+    quantize_(model), quantize_(other)
+    assert_follows(
+        lambda x: x @ model[0].qtensor.T, lambda: model.load_state_dict(other.state_dict())
+    )
+
+
+def test_a_list_cannot_put_an_infinity_into_a_cache():
+    cache, rows = fastq4.KVCache(4, 1, 2), [np.full((1, 2), 1e300)]
+    captured = fastq4.compile(lambda: cache.append(rows, rows) and None)
+    passed = fastq4.compile(lambda k: cache.append(k, k) and None)
+    for call in (captured, lambda: passed(rows), lambda: passed([[[1e300, 1.0]]])):
+        with pytest.raises(ValueError, match="too large"):
+            call()
+    assert cache.position == 0

@@ -166,7 +166,9 @@ class TracedCall(Call):
             raise self.error(f"{name} cannot be read as an array: its items differ in shape")
         for item, part in zip(items, parts, strict=True):
             check_real(self.function, name, item, part.dtype)
-        dtype = INT64 if all(part.dtype.kind in "iu" for part in parts) else FLOAT32
+        dtype: np.dtype[Any] = INT64
+        if any(part.dtype.kind not in "iu" for part in parts):  # wider floats keep their range
+            dtype = np.result_type(FLOAT32, *{p.dtype for p in parts if p.dtype.kind == "f"})
 
         def fetch(inputs: Inputs) -> Array:
             return np.array([clean(read_view(part, inputs), dtype) for part in parts])
