@@ -71,7 +71,6 @@ def test_attention_of_every_query_alone(normal, isa):
 
 
 @pytest.mark.heavy
-@pytest.mark.heavy
 @pytest.mark.parametrize("window", [None, 1000, 1100])
 def test_attention_whose_keys_take_several_passes(window, normal, isa):
     q, (k, v) = normal(9, 4, 512), normal(2, 2052, 1, 512).astype("f2")

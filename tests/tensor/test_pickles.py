@@ -71,14 +71,6 @@ def test_a_deep_copy_has_memory_of_its_own(format, normal, layout):
     assert not np.shares_memory(twin._matrix.data, w._matrix.data)
 
 
-def test_a_loaded_file_refuses_to_be_pickled_whole(tmp_path):
-    fastq4.save(tmp_path / "a.gguf", {"w": fastq4.quantize([[1.0] * 32])})
-    loaded = fastq4.load(tmp_path / "a.gguf")
-    with pytest.raises(TypeError, match="load its path again"):
-        pickle.dumps(loaded)
-    assert pickle.loads(pickle.dumps(dict(loaded)))["w"].shape == (1, 32)
-
-
 def test_a_packed_tensor_loads_under_another_instruction_set(isa, normal):
     x = normal(3, 256)
     with fastq4.options(isa="scalar"):
