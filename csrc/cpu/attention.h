@@ -58,11 +58,12 @@ static void softmax_row(float *scores, int64_t first, int64_t end, fq_partial *p
   partial->total = sum_lanes(totals);
 }
 
-static void merge_spans(fq_partial *partials, int64_t count, int64_t dim, float *y) {
+static void merge_spans(fq_partial *partials, int64_t count, int64_t stride, int64_t dim,
+                        float *y) {
   vf maximum = splat(partials->maximum), total = splat(partials->total);
   float *output = partials->output;
   for (int64_t span = 1; span < count; span++) {
-    const fq_partial *partial = fq_partial_at(partials, span, dim);
+    const fq_partial *partial = fq_partial_at(partials, span * stride, dim);
     merge_factors factors = merge_maxima(&maximum, splat(partial->maximum));
     total = merge(total, splat(partial->total), factors);
     for (int64_t d = 0; d < dim; d += LANES)

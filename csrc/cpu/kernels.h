@@ -162,8 +162,8 @@ typedef struct {
   /* Replaces scores [first, end) of a span by exp(score - maximum), and sets the partial's maximum
    * and total. It may overwrite the span's other scores. */
   void (*softmax_row)(float *scores, int64_t first, int64_t end, fq_partial *partial);
-  /* Merges `count` consecutive partials, in order, into the first. Writes the result to `y`. */
-  void (*merge_spans)(fq_partial *partials, int64_t count, int64_t dim, float *y);
+  /* Merges partials 0, stride, 2 * stride, ... into the first, and writes the result to `y`. */
+  void (*merge_spans)(fq_partial *partials, int64_t count, int64_t stride, int64_t dim, float *y);
   void (*attend_strip)(const fq_attention_strip *);
 } fq_kernels;
 

@@ -42,7 +42,7 @@ typedef struct {
   int64_t group;  /* query heads for each KV head */
 
   int64_t spans;        /* the most that one query sees */
-  fq_partial *partials; /* (queries, heads, spans) */
+  fq_partial *partials; /* (queries, spans, heads), so that threads write far apart */
 
   int64_t pass, pass_keys;
   softmax_state *states; /* (queries, heads) */
@@ -87,16 +87,17 @@ static void attend_span(const job *in, int64_t query, int64_t span, int64_t head
   const int64_t score_stride = SPAN_KEYS + PADDING;
   const int64_t chunk_bytes = CHUNK_KEYS * s->dim * fq_type_size(s->kv_type);
   fq_partial *partials =
-      fq_partial_at(in->partials, (query * s->heads + head) * in->spans + span, s->dim);
+      fq_partial_at(in->partials, (query * in->spans + span) * s->heads + head, s->dim);
   for (int64_t h = 0; h < heads; h++) {
     in->kernels->scale(s->q + (query * s->heads + head + h) * s->dim, (float)s->scale,
                        scratch->queries + h * query_stride, s->dim);
     memset(scratch->scores + h * score_stride + (first - start), 0,
            (size_t)fq_round_up(end - first, 4) * sizeof(float));
-    memset(fq_partial_at(partials, h * in->spans, s->dim), 0, (size_t)fq_partial_bytes(s->dim));
+    memset(fq_partial_at(partials, h, s->dim), 0, (size_t)fq_partial_bytes(s->dim));
   }
 
-  /* Each call prefetches its share of the next chunk. After the keys, that is the values' first. */
+  /* Each call prefetches its share of the next chunk. The last keys are followed by the first
+   * values, and the last values by the next span's keys. */
   fq_float_slice slice = {.x_stride = query_stride,
                           .w_type = s->kv_type,
                           .cols = s->dim,
@@ -119,11 +120,11 @@ static void attend_span(const job *in, int64_t query, int64_t span, int64_t head
 
   for (int64_t h = 0; h < heads; h++)
     in->kernels->softmax_row(scratch->scores + h * score_stride, first - start, end - start,
-                             fq_partial_at(partials, h * in->spans, s->dim));
+                             fq_partial_at(partials, h, s->dim));
 
   slice.x_stride = score_stride;
   slice.x_step = 1;
-  slice.sums_stride = in->spans * fq_partial_bytes(s->dim) / (int64_t)sizeof(float);
+  slice.sums_stride = fq_partial_bytes(s->dim) / (int64_t)sizeof(float);
   for (int64_t key = first; key < end; key += CHUNK_KEYS)
     for (int64_t h = 0; h < heads; h += slice.vectors) {
       int64_t kv_head = (head + h) / in->group;
@@ -131,7 +132,7 @@ static void attend_span(const job *in, int64_t query, int64_t span, int64_t head
       slice.x = scratch->scores + h * score_stride + (key - start);
       slice.w = head_at(s, s->v, key, kv_head);
       slice.rows = fq_min(CHUNK_KEYS, end - key);
-      slice.sums = fq_partial_at(partials, h * in->spans, s->dim)->output;
+      slice.sums = fq_partial_at(partials, h, s->dim)->output;
       slice.ahead = key + CHUNK_KEYS < end
                         ? (uintptr_t)slice.w + (uintptr_t)(s->kv_heads * chunk_bytes)
                         : (uintptr_t)head_at(s, s->k, end, 0) +
@@ -160,9 +161,11 @@ static void attend_spans(const void *argument, int64_t begin, int64_t end, void 
 static void merge_heads(const void *argument, int64_t begin, int64_t end, void *scratch) {
   const job *in = argument;
   const fq_attention *s = &in->s;
-  for (int64_t item = begin; item < end; item++)
-    in->kernels->merge_spans(fq_partial_at(in->partials, item * in->spans, s->dim),
-                             span_count(s, item / s->heads), s->dim, s->y + item * s->dim);
+  for (int64_t item = begin; item < end; item++) {
+    const int64_t query = item / s->heads, first = query * in->spans * s->heads + item % s->heads;
+    in->kernels->merge_spans(fq_partial_at(in->partials, first, s->dim), span_count(s, query),
+                             s->heads, s->dim, s->y + item * s->dim);
+  }
 }
 
 static fq_status attend_few(job *in, fq_context *context) {
