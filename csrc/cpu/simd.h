@@ -1,4 +1,4 @@
-/* The SIMD operations that kernels are written in. This includes the primitives of the
+/* The SIMD operations that kernels are written in. This includes the header of the
  * instruction set FQ_ISA, and adds the helpers that can be written once on top of them. */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* The primitives that all Arm64 instruction sets share. scalar.h documents them. */
+/* The SIMD operations that all Arm64 instruction sets share. scalar.h documents them. */
 #pragma once
 
 #include <arm_neon.h>

@@ -1,4 +1,4 @@
-/* The instruction set `avx2`: AVX2, FMA and F16C. scalar.h documents the primitives. */
+/* The instruction set `avx2`: AVX2, FMA and F16C. scalar.h documents the operations. */
 #pragma once
 
 #include "cpu/isa/x86_256.h"

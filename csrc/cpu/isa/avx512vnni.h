@@ -1,5 +1,5 @@
 /* The instruction set `avx512vnni`: AVX-512 F, BW, DQ, VL and VNNI. scalar.h documents the
- * primitives. */
+ * operations. */
 #pragma once
 
 #include <immintrin.h>

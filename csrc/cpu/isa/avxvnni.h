@@ -1,4 +1,4 @@
-/* The instruction set `avxvnni`: AVX2 with `vpdpbusd`. scalar.h documents the primitives. */
+/* The instruction set `avxvnni`: AVX2 with `vpdpbusd`. scalar.h documents the operations. */
 #pragma once
 
 #include "cpu/isa/x86_256.h"

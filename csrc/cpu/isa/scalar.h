@@ -1,5 +1,5 @@
 /* The instruction set `scalar`: portable C, using the compiler's generic 16-byte vectors. This
- * file documents the constants and primitives that every instruction set must define. */
+ * file documents the constants and operations that every instruction set must define. */
 #pragma once
 
 #include "cpu/isa/four_lanes.h"

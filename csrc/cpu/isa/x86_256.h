@@ -1,4 +1,4 @@
-/* The primitives that `avx2` and `avxvnni` share. scalar.h documents them. */
+/* The SIMD operations that `avx2` and `avxvnni` share. scalar.h documents them. */
 #pragma once
 
 #include <immintrin.h>
