@@ -24,7 +24,6 @@
 enum {
   SPAN_KEYS = 128, /* changing this changes the last bits of results */
   SPAN_HEADS = 32, /* query heads that go through a span together */
-  CHUNK_KEYS = 16, /* keys in one kernel call of the few-query path */
   TILE_COLUMNS = 96,
   PADDING = 16, /* floats after each row: a power-of-two stride causes cache set conflicts */
   PADDED_DIM = FQ_MAX_HEAD_DIM + PADDING,
@@ -74,6 +73,12 @@ typedef struct {
   float scores[SPAN_HEADS * (SPAN_KEYS + PADDING)];
 } span_scratch;
 
+/* The keys in one kernel call. More keys mean fewer calls, but the next chunk is prefetched during
+ * this one, which stops helping when chunks are much larger than L1. */
+static int64_t chunk_keys(const fq_attention *s) {
+  return s->kv_heads * s->dim * fq_type_size(s->kv_type) <= 1024 ? 32 : 16;
+}
+
 /* Computes the partial results of heads [head, head + heads) of a query, for its span number
  * `span`. Every head takes a chunk of keys before any takes the next, so that the cache is read
  * sequentially. */
@@ -85,7 +90,8 @@ static void attend_span(const job *in, int64_t query, int64_t span, int64_t head
   const int64_t end = fq_min(end_key(s, query), start + SPAN_KEYS);
   const int64_t query_stride = fq_round_up(s->dim, 16) + PADDING;
   const int64_t score_stride = SPAN_KEYS + PADDING;
-  const int64_t chunk_bytes = CHUNK_KEYS * s->dim * fq_type_size(s->kv_type);
+  const int64_t chunk = chunk_keys(s);
+  const int64_t chunk_bytes = chunk * s->dim * fq_type_size(s->kv_type);
   fq_partial *partials =
       fq_partial_at(in->partials, (query * in->spans + span) * s->heads + head, s->dim);
   for (int64_t h = 0; h < heads; h++) {
@@ -103,15 +109,15 @@ static void attend_span(const job *in, int64_t query, int64_t span, int64_t head
                           .cols = s->dim,
                           .w_stride = s->kv_heads * s->dim,
                           .sums_stride = score_stride};
-  for (int64_t key = first; key < end; key += CHUNK_KEYS) {
+  for (int64_t key = first; key < end; key += chunk) {
     const char *next =
-        key + CHUNK_KEYS < end ? head_at(s, s->k, key + CHUNK_KEYS, 0) : head_at(s, s->v, first, 0);
+        key + chunk < end ? head_at(s, s->k, key + chunk, 0) : head_at(s, s->v, first, 0);
     for (int64_t h = 0; h < heads; h += slice.vectors) {
       int64_t kv_head = (head + h) / in->group;
       slice.vectors = fq_min((kv_head + 1) * in->group - head, heads) - h;
       slice.x = scratch->queries + h * query_stride;
       slice.w = head_at(s, s->k, key, kv_head);
-      slice.rows = fq_min(CHUNK_KEYS, end - key);
+      slice.rows = fq_min(chunk, end - key);
       slice.sums = scratch->scores + h * score_stride + (key - start);
       slice.ahead = (uintptr_t)next + (uintptr_t)(kv_head * chunk_bytes);
       in->kernels->dot_tiles(&slice);
@@ -125,18 +131,17 @@ static void attend_span(const job *in, int64_t query, int64_t span, int64_t head
   slice.x_stride = score_stride;
   slice.x_step = 1;
   slice.sums_stride = fq_partial_bytes(s->dim) / (int64_t)sizeof(float);
-  for (int64_t key = first; key < end; key += CHUNK_KEYS)
+  for (int64_t key = first; key < end; key += chunk)
     for (int64_t h = 0; h < heads; h += slice.vectors) {
       int64_t kv_head = (head + h) / in->group;
       slice.vectors = fq_min((kv_head + 1) * in->group - head, heads) - h;
       slice.x = scratch->scores + h * score_stride + (key - start);
       slice.w = head_at(s, s->v, key, kv_head);
-      slice.rows = fq_min(CHUNK_KEYS, end - key);
+      slice.rows = fq_min(chunk, end - key);
       slice.sums = fq_partial_at(partials, h, s->dim)->output;
-      slice.ahead = key + CHUNK_KEYS < end
-                        ? (uintptr_t)slice.w + (uintptr_t)(s->kv_heads * chunk_bytes)
-                        : (uintptr_t)head_at(s, s->k, end, 0) +
-                              (uintptr_t)(kv_head * chunk_bytes / CHUNK_KEYS);
+      slice.ahead = key + chunk < end ? (uintptr_t)slice.w + (uintptr_t)(s->kv_heads * chunk_bytes)
+                                      : (uintptr_t)head_at(s, s->k, end, 0) +
+                                            (uintptr_t)(kv_head * chunk_bytes / chunk);
       in->kernels->outer_tiles(&slice);
     }
 }
