@@ -70,7 +70,10 @@ def sample_of(tests, isa):
         if tests[0].get_closest_marker("heavy"):
             return cover(tests, lambda _: {"any"}, seed)
         tests = [test for test in tests if is_quick_to_encode(test.callspec.params.get("case"))]
-    elif not ((SANITIZED or isa in NATIVE[:-1]) and parameters.keys() & {"case", "format"}):
+    elif not (
+        (SANITIZED or isa in NATIVE[:-1])
+        and parameters.keys() & {"case", "format", "writable_format"}
+    ):
         return tests
     return cover(tests, lambda test: parameter_features(test.callspec.params), seed)
 
@@ -119,8 +122,13 @@ def isa(request, monkeypatch):
         yield name.partition("@")[0]
 
 
-@pytest.fixture(params=fastq4.formats())
+@pytest.fixture(params=fastq4.formats(readable=True))
 def format(request):
+    return request.param
+
+
+@pytest.fixture(params=fastq4.formats())
+def writable_format(request):
     return request.param
 
 

@@ -178,6 +178,8 @@ fastq4_status fastq4_quantize(const char *format, int group_size, const float *v
   fastq4_tensor w = {.matrix.scale_type = FQ_F32};
   fq_context context;
   FQ_TRY(find_format(function, format, &w.matrix.format));
+  FQ_REQUIRE(fq_format_of(w.matrix.format)->has_encoder, "%s can be read, but not written",
+             fq_format_of(w.matrix.format)->name);
   FQ_TRY(fq_check_floats(function, "values", values, count));
   FQ_REQUIRE(cols >= 1 && (int64_t)count % cols == 0,
              "values has %zu floats, which is not a multiple of the %" PRId64 " columns", count,

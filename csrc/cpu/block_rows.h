@@ -83,6 +83,7 @@ INLINE void decode_group(cursor at, int group, int64_t count, bool signed_zeros,
   }
 }
 
+#ifndef READ_ONLY
 static bool encode_row(const fq_matrix *w, int64_t row, const float *x) {
   cursor at = open_rows(w, row, IN_PLACE, ALONG_ROW);
   encoder_output to = {(uint8_t *)at.data.start, (uint8_t *)at.scales.start,
@@ -100,3 +101,4 @@ static bool encode_row(const fq_matrix *w, int64_t row, const float *x) {
   }
   return fits;
 }
+#endif

@@ -20,7 +20,10 @@
 const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
     .format.name = QUOTE(FQ_FORMAT_NAME),
     .format.ggml_type = GGML_TYPE,
+#ifndef READ_ONLY
+    .format.has_encoder = true,
     .encode_row = encode_row,
+#endif
     .decode_row = decode_row,
     .add_rows = add_rows,
     .dot_rows = dot_rows,

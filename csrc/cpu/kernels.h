@@ -56,7 +56,7 @@ typedef struct {
   fq_format format;
 
   /* Quantizes `x` into one row of the in-place layout. Returns false if a value is not finite or
-   * is too large for the format. */
+   * is too large for the format. Null unless `format.has_encoder`. */
   bool (*encode_row)(const fq_matrix *w, int64_t row, const float *x);
 
   /* y[c] = scale * w[row][col + c]. Prefetches as many bytes as it reads, from address `ahead`.

@@ -40,6 +40,7 @@ typedef struct {
   int block_weights, block_bytes;
   fq_run_of_fields fields[FQ_MAX_RUNS]; /* the block's fields in order; packing interleaves them */
   int ggml_type;                        /* its type id in GGUF files, or FQ_NOT_IN_GGUF */
+  bool has_encoder;                     /* false if it can only be read */
 } fq_format;
 
 /* A matrix: rows [first_row, first_row + rows) of its arrays. No pointer needs any alignment.

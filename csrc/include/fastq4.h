@@ -77,7 +77,8 @@ typedef struct {
  * valid and unchanged until the tensor is freed. */
 FASTQ4_API fastq4_status fastq4_view(const fastq4_storage *storage, fastq4_tensor **tensor);
 
-/* Creates a tensor by quantizing `count` floats, in rows of `cols`. For the affine formats,
+/* Creates a tensor by quantizing `count` floats, in rows of `cols`. A format that can only be read,
+ * such as "iq2_xs", is an invalid argument. For the affine formats,
  * `group_size` is 32, 64 or 128 (0 means 64), and the scales are "f32". For others it must be 0. */
 FASTQ4_API fastq4_status fastq4_quantize(const char *format, int group_size, const float *values,
                                          size_t count, int64_t cols, fastq4_tensor **tensor);

@@ -82,7 +82,7 @@ def test_gcc_accepts_the_arm_kernels(emulators, tmp_path):
     options = [*runner.BUILD_OPTIONS["arm-gcc"], "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
     builds.run("cmake", "-G", "Ninja", "-S", runner.HERE, "-B", tmp_path, *options)
     commands = json.loads((tmp_path / "compile_commands.json").read_text())
-    assert len(commands) > len(runner.ARM) * len(fastq4.formats())
+    assert len(commands) > len(runner.ARM) * len(fastq4.formats(readable=True))
     for each in commands:  # every set and every format, but not every pair
         if re.search(
             r"FQ_ISA=dotprod|FQ_FORMAT_NAME=q4_0|common_kernels|runtime/", each["command"]

@@ -16,7 +16,7 @@ import fastq4
 from fastq4 import KVCache, _fastq4
 from fastq4._backends.gpu import open_device
 from fastq4._core import primitives, settings
-from fastq4.testing import Reference
+from fastq4.testing import Reference, weights_like
 from support import ROOT
 from support.cross import runner
 from support.gpus import ALL_FORMATS, BACKENDS
@@ -46,9 +46,9 @@ def encode(values, format):
     """Quantizes, and checks that the bytes are those of the portable encoder."""
     if format == "f64":
         return values.astype(np.float64)
-    w = fastq4.quantize(values, format)
+    w = weights_like(values, format)
     with fastq4.options(isa="scalar"):
-        np.testing.assert_array_equal(w.data, fastq4.quantize(values, format).data)
+        np.testing.assert_array_equal(w.data, weights_like(values, format).data)
     return w
 
 
@@ -112,7 +112,7 @@ def test_cpu_runs_every_primitive_and_strategy_that_reads_weights(format, normal
     ran = kernel_names(run_weight_kernels, format, normal)
     assert all(name.endswith(f"/{isa}") for name in ran)
 
-    is_quantized = format != "f64" and fastq4.quantize(normal(1, 256), format).group_size
+    is_quantized = format != "f64" and weights_like(normal(1, 256), format).group_size
     for layout in ["in-place", "packed"] if is_quantized else ["in-place"]:
         variants = ["float32", "tiled", *STRATEGIES] if is_quantized else ["float32"]
         prefixes = [f"matvec/{format}/{layout}/{variant}/" for variant in variants]

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import fastq4
 from fastq4 import KVCache, _fastq4
 from fastq4._compiler import compile as _compile
+from fastq4.testing import weights_like
 
 
 class Counted:
@@ -210,7 +211,7 @@ def test_more_queries_than_cached_positions(normal):
 def test_weights_passed_as_arguments_are_not_kept(normal, format, layout):
     product, x = Counted(lambda w, x: w[3:] @ x), normal(256)
     for _ in range(2):
-        w = layout(fastq4.quantize(normal(20, 256), format))
+        w = layout(weights_like(normal(20, 256), format))
         np.testing.assert_array_equal(product(w, x), w[3:] @ x)
         memory = weakref.ref(w._matrix.data)
         del w

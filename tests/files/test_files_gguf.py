@@ -19,6 +19,7 @@ import fastq4
 from fastq4 import FileFormatError, QTensor
 from fastq4._files.ggml_types import GGML_TYPES
 from fastq4._files.mapping import release_pages
+from fastq4.testing import weights_like
 from support import model_files as files
 from support.model_files import assert_same_tensors, gguf_bytes, is_mapped, record, write_with_gguf
 
@@ -31,8 +32,8 @@ def path(tmp_path):
 @pytest.mark.parametrize("format", files.GGML_FORMATS)
 def test_every_format_loads_in_place(format, path, normal):
     tensors = {
-        "matrix": fastq4.quantize(normal(7, 512), format),
-        "experts": fastq4.quantize(normal(3, 5, 256), format),
+        "matrix": weights_like(normal(7, 512), format),
+        "experts": weights_like(normal(3, 5, 256), format),
     }
     model = fastq4.load(write_with_gguf(path, tensors))
     for theirs in gguf.GGUFReader(path).tensors:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fastq4
+from fastq4.testing import weights_like
 from support import model_files as files
 
 WIDTH, VOCABULARY = 256, 40
@@ -17,7 +18,7 @@ def tiny_llama(format, normal):
     matrices |= {"attn_output": 0.0, "ffn_down": 0.0}  # so that the layer adds nothing
     floats = {f"blk.0.{name}": size * normal(WIDTH, WIDTH) for name, size in matrices.items()}
     floats |= {name: normal(VOCABULARY, WIDTH) for name in ("token_embd", "output")}
-    tensors = {name: fastq4.quantize(w, format).pack() for name, w in floats.items()}
+    tensors = {name: weights_like(w, format).pack() for name, w in floats.items()}
     for name in ("blk.0.attn_norm", "blk.0.ffn_norm", "output_norm"):
         tensors[name] = normal(WIDTH)
     metadata = {

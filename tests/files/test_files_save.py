@@ -12,6 +12,7 @@ import pytest
 import fastq4
 from fastq4._files import writer
 from fastq4._tensor import matrix
+from fastq4.testing import weights_like
 from support import model_files as files
 from support.model_files import assert_same_tensors, gguf_bytes, write_with_gguf
 
@@ -28,7 +29,7 @@ def small_chunks(monkeypatch):
 
 
 def test_every_format_is_written_or_refused_by_name(format, layout, path, normal, small_chunks):
-    stack = layout(fastq4.quantize(normal(3, 21, 256), format))
+    stack = layout(weights_like(normal(3, 21, 256), format))
     tensors = {"stack": stack, "rows": stack[1, 3:20], "none": stack[0, :0], "last": stack[2]}
     if format.startswith("affine"):
         with pytest.raises(

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import fastq4
+from fastq4.testing import weights_like
 from support import TESTS, c_api
 from support.c_api import BAD_ARGUMENT, OK, UNQUANTIZABLE, Storage, c, floats
 
@@ -60,18 +61,21 @@ def assert_same_results(tensor, w, normal):
 def test_versions_and_formats():
     assert c.version().decode() == fastq4.__version__
     assert f"#define FASTQ4_API_VERSION {c.api_version()}\n" in HEADER.read_text()
-    names = [c.format_name(index) for index in range(-1, len(fastq4.formats()) + 1)]
-    assert names == [None, *(name.encode() for name in fastq4.formats()), None]
+    names = [c.format_name(index) for index in range(-1, len(fastq4.formats(readable=True)) + 1)]
+    assert names == [None, *(name.encode() for name in fastq4.formats(readable=True)), None]
     weights, size = c_int(), c_int()
     assert (c.format_block(b"IQ4_XS", weights, size), weights.value, size.value) == (OK, 256, 136)
 
 
 def test_each_format_matches_python(format, make, normal):
     values = normal(37, 512)
-    w, tensor = (
-        fastq4.quantize(values, format),
-        make(c.quantize, format.encode(), 0, *floats(values), 512),
-    )
+    w = weights_like(values, format)
+    if format in fastq4.formats():
+        tensor = make(c.quantize, format.encode(), 0, *floats(values), 512)
+    else:
+        assert c.quantize(format.encode(), 0, *floats(values), 512, c_void_p()) == BAD_ARGUMENT
+        assert c.last_error().endswith(f"{format} can be read, but not written".encode())
+        tensor = make(c.view, Storage(format.encode(), 37, 512, w.data.ctypes.data, w.nbytes))
     stored = describe(tensor)
     trailer = w.scales.tobytes().ljust(32, b"\0") if format == "i2_s" else b""
     assert (stored.format.decode(), stored.rows, stored.cols) == (format, 37, 512)

@@ -8,7 +8,7 @@ import pytest
 
 import fastq4
 from fastq4 import KVCache
-from fastq4.testing import reference
+from fastq4.testing import reference, weights_like
 
 
 def assert_same_bits(actual, expected):
@@ -111,13 +111,13 @@ def test_attention_through_a_cache(compiles, capacity, dtype, normal):
 @pytest.mark.heavy
 @pytest.mark.parametrize("precision", ["fast", "float32"])
 def test_matvec(precision, format, layout, normal, isa):
-    w, x = layout(fastq4.quantize(normal(21, 768), format)), normal(27, 768)
+    w, x = layout(weights_like(normal(21, 768), format)), normal(27, 768)
     check_any_split(lambda rows: fastq4.q4_matvec(w, x[rows], precision=precision), len(x))
 
 
 @pytest.mark.heavy
 def test_vecmat_with_zeros(format, layout, rng, normal, isa):
-    w = layout(fastq4.quantize(normal(300, 256), format))
+    w = layout(weights_like(normal(300, 256), format))
     a = normal(27, 300) * (rng.random((27, 300)) < 0.3)
     check_any_split(lambda rows: fastq4.q4_vecmat(a[rows], w), len(a))
 

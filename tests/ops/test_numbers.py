@@ -8,20 +8,20 @@ import pytest
 
 import fastq4
 from fastq4 import Q8, QTensor
-from fastq4.testing import reference
+from fastq4.testing import reference, weights_like
 
 STRATEGIES = ["auto", "activation-parallel", "weight-parallel", "no-parallel"]
 
 
 @pytest.mark.parametrize("tiny", [0, 1e-45, 1e-39, 1e-37, 1e-30])
-def test_tiny_blocks_give_nearly_zero(tiny, format, normal, layout, isa):
+def test_tiny_blocks_give_nearly_zero(tiny, writable_format, normal, layout, isa):
     small = np.sign(normal(20, 256)) * np.float32(tiny)
-    w = layout(fastq4.quantize(small, format))
+    w = layout(fastq4.quantize(small, writable_format))
     assert np.abs(fastq4.dequantize(w)).max() < 1e-29
     # MLX gives even zeros a scale of 1e-7, which cancels only to rounding where codes are signed.
-    cancels = "affine" in format and isa.startswith(("neon", "dotprod", "i8mm"))
+    cancels = "affine" in writable_format and isa.startswith(("neon", "dotprod", "i8mm"))
     assert np.abs(fastq4.q4_matvec(w, normal(256))).max() < (1e-9 if cancels else 1e-27)
-    w = layout(fastq4.quantize(normal(20, 256), format))
+    w = layout(fastq4.quantize(normal(20, 256), writable_format))
     assert np.abs(fastq4.q4_matvec(w, small)).max() < 1e-27
     assert np.abs(fastq4.quantize_q8(small).values.astype(int)).max() <= 127
 
@@ -30,13 +30,13 @@ def test_tiny_blocks_give_nearly_zero(tiny, format, normal, layout, isa):
 @pytest.mark.parametrize(
     ("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinity"), (1e300, "too large")]
 )
-def test_quantize_names_the_first_row_that_is_not_finite(value, cause, format, isa):
+def test_quantize_names_the_first_row_that_is_not_finite(value, cause, writable_format, isa):
     w = np.ones((900, 256))
     w[[417, 800], 77] = value
     with pytest.raises(ValueError, match=f"row 417 .*{cause}"):
-        fastq4.quantize(w, format)
+        fastq4.quantize(w, writable_format)
     with pytest.raises(ValueError, match=r"row 117 of w\[1\]"):
-        fastq4.quantize(w.reshape(3, 300, 256), format)
+        fastq4.quantize(w.reshape(3, 300, 256), writable_format)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_quantize_refuses_what_overflows_the_format(name, fits, overflows, isa):
 def test_a_bad_activation_spoils_its_own_vector_only(
     value, batch, precision, format, normal, layout, isa
 ):
-    w, x = layout(fastq4.quantize(normal(33, 256), format)), normal(batch, 256)
+    w, x = layout(weights_like(normal(33, 256), format)), normal(batch, 256)
     good = fastq4.q4_matvec(w, x, precision=precision)
     x[-1, 45] = value
     y = fastq4.q4_matvec(w, x, precision=precision)
@@ -91,7 +91,7 @@ def test_a_bad_activation_spoils_its_own_vector_only(
 
 @pytest.mark.parametrize("size", [5e3, 1e30])
 def test_large_activations_stay_accurate(size, format, normal, layout, isa):
-    w, x = layout(fastq4.quantize(normal(33, 256) + 1, format)), (normal(3, 256) + 3) * size
+    w, x = layout(weights_like(normal(33, 256) + 1, format)), (normal(3, 256) + 3) * size
     np.testing.assert_allclose(fastq4.q4_matvec(w, x), reference.q4_matvec(w, x), atol=size * 1e-3)
 
 
@@ -144,7 +144,7 @@ def test_extreme_codes_give_the_exact_integer_sum(name, byte, value, strategy, l
 
 
 def test_fast_precision_adds_only_the_rounding_of_activations(format, normal, isa):
-    w, x = fastq4.quantize(normal(64, 512), format), normal(4, 512)
+    w, x = weights_like(normal(64, 512), format), normal(4, 512)
     steps = np.repeat(fastq4.quantize_q8(x).scales, 32, axis=1)
     bound = (steps / 2) @ np.abs(reference.dequantize(w)).T
     exact = reference.q4_matvec(w, x, precision="float32")
@@ -180,7 +180,7 @@ def test_rows_whose_factor_is_zero_do_not_reach_vecmat_but_do_reach_matmul(norma
 
 @pytest.mark.heavy
 def test_a_vector_has_the_same_bits_alone_in_any_batch_and_layout(format, normal, isa):
-    w, x, a = fastq4.quantize(normal(70, 1280), format), normal(140, 1280), normal(140, 70)
+    w, x, a = weights_like(normal(70, 1280), format), normal(140, 1280), normal(140, 70)
     for product, inputs, strategies in (
         (fastq4.q4_matvec, x, STRATEGIES),
         (lambda w, x: fastq4.q4_matvec(w, x, precision="float32"), x, ["auto"]),

@@ -21,7 +21,7 @@ machine = st.fixed_dictionaries(
     }
 )
 weights = st.fixed_dictionaries(
-    {"format": st.sampled_from(fastq4.formats()), "packed": st.booleans()}
+    {"format": st.sampled_from(fastq4.formats(readable=True)), "packed": st.booleans()}
 )
 batches = st.none() | st.integers(0, 20) | st.integers(120, 270)
 

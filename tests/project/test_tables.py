@@ -15,7 +15,7 @@ from fastq4.testing._decoders import _DECODERS
 from support import ROOT
 from support.cross.runner import EMULATED
 
-FORMATS = [find_format("test", name) for name in fastq4.formats()]
+FORMATS = [find_format("test", name) for name in fastq4.formats(readable=True)]
 each_format = pytest.mark.parametrize("row", FORMATS, ids=lambda row: row.name)
 
 
@@ -37,7 +37,9 @@ def documented_formats():
 
 
 def test_the_docs_list_every_format():
-    assert set(documented_formats()) == set(fastq4.formats()), "see the table in docs/weights.md"
+    assert set(documented_formats()) == set(fastq4.formats(readable=True)), (
+        "see the table in docs/weights.md"
+    )
 
 
 @each_format
@@ -51,10 +53,10 @@ def test_there_is_a_reference_decoder_for(row):
     assert row.name in _DECODERS, f"add {row.name} to python/fastq4/testing/_decoders.py"
 
 
-@each_format
-def test_a_model_of_any_width_can_be_quantized_to(row):
-    fallback = find_format("test", _FALLBACKS.get(row.name, row.name))
-    assert fallback.block_weights <= 32, f"add {row.name} to _FALLBACKS in llm/_weights/convert.py"
+def test_a_model_of_any_width_can_be_quantized_to(writable_format):
+    name = writable_format
+    fallback = find_format("test", _FALLBACKS.get(name, name))
+    assert fallback.block_weights <= 32, f"add {name} to _FALLBACKS in llm/_weights/convert.py"
 
 
 @each_format

@@ -16,10 +16,10 @@ ON_MAC = sys.platform == "darwin"
 
 # Each format costs a shader compilation, so most tests take only these three, which store their
 # scales in different ways: in each block, in a block of several groups, and in separate arrays.
-FEW_FORMATS = list(fastq4.formats()) if EVERYTHING else ["q4_0", "q4_k", "affine4"]
+FEW_FORMATS = list(fastq4.formats(readable=True)) if EVERYTHING else ["q4_0", "q4_k", "affine4"]
 ALL_FORMATS = [
     pytest.param(name, marks=[] if name in FEW_FORMATS else pytest.mark.slow)
-    for name in fastq4.formats()
+    for name in fastq4.formats(readable=True)
 ]
 
 # Devices stay open between tests, so that their kernels are compiled once.

@@ -14,7 +14,7 @@ from fastq4.testing import reference
 
 GGML = {
     name: gguf.GGMLQuantizationType[name.upper()]
-    for name in fastq4.formats()
+    for name in fastq4.formats(readable=True)
     if name.upper() in gguf.GGMLQuantizationType.__members__
 }
 # gguf has no encoder for these. With each, the relative error of ggml's own on normal values,
@@ -54,7 +54,9 @@ def awkward(rng, normal):
     return w
 
 
-@pytest.mark.parametrize("name", [name for name in GGML if name not in GGML_ERRORS])
+@pytest.mark.parametrize(
+    "name", [name for name in fastq4.formats() if name in GGML.keys() - GGML_ERRORS]
+)
 def test_bytes_are_those_of_gguf(name, awkward, isa):
     expected = gguf.quants.quantize(awkward, GGML[name])
     assert fastq4.quantize(awkward, name).data.tobytes() == expected.tobytes()

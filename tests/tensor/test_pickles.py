@@ -12,6 +12,7 @@ import pytest
 
 import fastq4
 from fastq4 import QTensor
+from fastq4.testing import weights_like
 from support import TESTS
 
 
@@ -23,7 +24,7 @@ def assert_same(twin, w):
 
 @pytest.mark.parametrize("key", [np.s_[:], np.s_[1, 3:20], np.s_[0, :0]])
 def test_every_protocol_gives_the_same_tensor(key, format, normal, layout):
-    w = layout(fastq4.quantize(normal(2, 21, 256), format))[key]
+    w = layout(weights_like(normal(2, 21, 256), format))[key]
     for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
         assert_same(pickle.loads(pickle.dumps(w, protocol)), w)
 
@@ -54,7 +55,7 @@ def test_a_pickle_holds_the_standard_bytes_and_names_only_the_class(protocol, no
 
 @pytest.mark.parametrize("writable", [True, False])
 def test_protocol_5_copies_nothing(writable, format, normal):
-    w, buffers = fastq4.quantize(normal(40, 256), format), []
+    w, buffers = weights_like(normal(40, 256), format), []
     w._matrix.data.flags.writeable = writable
     stored = pickle.dumps(w, 5, buffer_callback=buffers.append)
     twin = pickle.loads(stored, buffers=buffers)
@@ -65,7 +66,7 @@ def test_protocol_5_copies_nothing(writable, format, normal):
 
 
 def test_a_deep_copy_has_memory_of_its_own(format, normal, layout):
-    w = layout(fastq4.quantize(normal(40, 256), format))[3:]
+    w = layout(weights_like(normal(40, 256), format))[3:]
     twin = copy.deepcopy(w)
     assert_same(twin, w)
     assert not np.shares_memory(twin._matrix.data, w._matrix.data)

@@ -11,7 +11,7 @@ import pytest
 
 import fastq4
 from fastq4 import QTensor
-from fastq4.testing import reference
+from fastq4.testing import reference, weights_like
 
 
 def test_attributes(normal):
@@ -26,11 +26,11 @@ def test_attributes(normal):
 
 @pytest.mark.parametrize("shape", [(1, 256), (33, 256), (5, 7, 256), (0, 256)])
 def test_packing_is_lossless_and_small(shape, format, normal):
-    w = fastq4.quantize(normal(*shape), format)
+    w = weights_like(normal(*shape), format)
     for packed in (w.pack(), w.pack().pack()):
         for name in ("data", "scales", "biases"):
             np.testing.assert_array_equal(getattr(packed, name), getattr(w, name), strict=True)
-        assert packed.nbytes <= w.nbytes + fastq4.quantize(normal(15, shape[-1]), format).nbytes
+        assert packed.nbytes <= w.nbytes + weights_like(normal(15, shape[-1]), format).nbytes
     assert not w.is_packed
 
 
@@ -39,7 +39,7 @@ def test_packing_is_lossless_and_small(shape, format, normal):
     [1, -1, np.s_[1:], np.s_[2, 3:30], np.s_[1, 16:32], np.s_[0, -1:], np.s_[1, 9:4], np.s_[:2, :]],
 )
 def test_slices_are_views_of_the_same_values(key, format, normal, layout, isa):
-    stack = layout(fastq4.quantize(normal(3, 37, 256), format))
+    stack = layout(weights_like(normal(3, 37, 256), format))
     part, values = stack[key], fastq4.dequantize(stack)[key]
     np.testing.assert_array_equal(fastq4.dequantize(part), values, strict=True)
     np.testing.assert_array_equal(part.data, stack.data[key])
@@ -110,7 +110,7 @@ def test_data_is_a_view_of_the_source(normal):
 
 
 def test_copies_and_pickles(format, normal, layout):
-    w = layout(fastq4.quantize(normal(2, 21, 256), format))[1:]
+    w = layout(weights_like(normal(2, 21, 256), format))[1:]
     for twin in (copy.copy(w), copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
         assert repr(twin) == repr(w)
         np.testing.assert_array_equal(reference.dequantize(twin), reference.dequantize(w))

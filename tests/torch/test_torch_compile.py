@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import fastq4
+from fastq4.testing import weights_like
 from fastq4.torch import Linear
 
 OPS = torch.ops.fastq4
@@ -48,7 +49,7 @@ def test_opcheck(name, model):
 
 
 def test_copies_of_the_arguments_give_the_same_values(format, layout, normal):
-    w = layout(fastq4.quantize(normal(40, 256), format))[19:]
+    w = layout(weights_like(normal(40, 256), format))[19:]
     *planes, description = Linear(w)._weights.arguments
     copies = [plane if plane is None else plane.clone() for plane in planes]
     assert OPS.dequantize(*copies, description).tolist() == fastq4.dequantize(w).tolist()

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import fastq4
+from fastq4.testing import weights_like
 from fastq4.torch import Linear, _operands
 from support.counting import lines_run
 
@@ -38,7 +39,7 @@ def assert_near(ours, expected):
 
 @pytest.mark.parametrize("precision", ["fast", "float32"])
 def test_every_format_forward_and_backward(precision, format, layout, normal, randn):
-    w = layout(fastq4.quantize(normal(40, 256), format))[3:36]
+    w = layout(weights_like(normal(40, 256), format))[3:36]
     layer = Linear(w, precision=precision)
     x, grad = randn(2, 3, 256).requires_grad_(), randn(2, 3, 33)
     expected = torch.from_numpy(fastq4.q4_matvec(w, x, precision=precision))

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import fastq4
+from fastq4.testing import weights_like
 from fastq4.torch import Linear, quantize_
 from support import TESTS
 
@@ -22,7 +23,7 @@ X = torch.linspace(-1, 1, 256)
 @pytest.fixture
 def make(normal):
     def make(format="q4_0", layout=lambda w: w, rows=21, **options):
-        w = fastq4.quantize(normal(rows, 256), format, **options)
+        w = (fastq4.quantize if options else weights_like)(normal(rows, 256), format, **options)
         return nn.Sequential(Linear(layout(w), normal(rows)))
 
     return make

@@ -14,13 +14,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     about = info()
+    read_only = [name for name in formats(readable=True) if name not in formats()]
     if arguments.json:
-        print(json.dumps(about | {"formats": formats()}, indent=2))
+        print(json.dumps(about | {"formats": formats(), "read_only_formats": read_only}, indent=2))
         return
     print(f"fastq4 {about['version']}")
     print(f"isa      {about['isa']} (usable here: {', '.join(about['isas'])})")
     print(f"threads  {about['threads']}")
     print(f"formats  {', '.join(formats())}")
+    print(f"         read only: {', '.join(read_only)}")
     print(f"backend  {about['backend']}")
     for name, backend in about["backends"].items():
         status = backend["reason"] if backend["available"] else f"unavailable: {backend['reason']}"

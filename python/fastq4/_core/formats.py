@@ -30,14 +30,15 @@ class Format(NamedTuple):
     block_weights: int
     block_bytes: int
     ggml_type: int | None  # the type id in GGUF files
+    has_encoder: bool
 
     def row_bytes(self, cols: int) -> int:
         return cols // self.block_weights * self.block_bytes
 
 
 BY_CODE = [
-    Format(code, name, Scaling(scaling), weights, size, ggml_type if ggml_type >= 0 else None)
-    for code, (name, scaling, weights, size, ggml_type) in enumerate(_fastq4.formats())
+    Format(code, name, Scaling(scaling), weights, size, type_id if type_id >= 0 else None, encodes)
+    for code, (name, scaling, weights, size, type_id, encodes) in enumerate(_fastq4.formats())
 ]
 _BY_NAME = {format.name: format for format in BY_CODE}
 _FLOAT64 = _BY_NAME.pop("f64")  # for plain float64 arrays; no QTensor has this format
@@ -50,9 +51,12 @@ DENSE_FORMATS = {"f": _BY_NAME["f32"], "e": _BY_NAME["f16"], "E": _BY_NAME["bf16
 SCALE_TYPES = {"f": F32, "e": F16, "E": BF16, "H": BF16}
 
 
-def formats() -> tuple[str, ...]:
-    """The names of the weight formats, such as `"q4_0"`, as `quantize` accepts them."""
-    return tuple(_BY_NAME)
+def formats(*, readable: bool = False) -> tuple[str, ...]:
+    """The names of the weight formats that `quantize` can write, such as `"q4_0"`.
+
+    With `readable=True`, also those that can only be loaded and multiplied.
+    """
+    return tuple(name for name, format in _BY_NAME.items() if readable or format.has_encoder)
 
 
 def find_format(function: str, name: object) -> Format:
@@ -64,6 +68,17 @@ def find_format(function: str, name: object) -> Format:
     return _BY_NAME[name.lower()]
 
 
+def find_writable_format(function: str, name: object) -> Format:
+    """Like `find_format`, but refuses a format that has no encoder."""
+    format = find_format(function, name)
+    if not format.has_encoder:
+        raise ValueError(
+            f"{function}: {format.name} can be read, but not written; "
+            f"choose from {', '.join(formats())}"
+        )
+    return format
+
+
 def check_columns(function: str, format: Format, cols: int, multiple: int) -> None:
     """Raises unless `cols` is a multiple of `multiple`, and lists the formats that would fit."""
     if cols % multiple == 0:
@@ -71,7 +86,7 @@ def check_columns(function: str, format: Format, cols: int, multiple: int) -> No
     fitting = [
         other.name + (" with group_size=32" if other.scaling is Scaling.GROUP else "")
         for other in _BY_NAME.values()
-        if cols % other.block_weights == 0
+        if cols % other.block_weights == 0 and other.has_encoder
     ]
     raise ValueError(
         f"{function}: {format.name} needs a multiple of {multiple} columns, but there are {cols}; "

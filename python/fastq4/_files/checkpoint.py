@@ -78,7 +78,7 @@ class RawTensor(NamedTuple):
             floats = clean(self.array().reshape(-1), FLOAT32)
             floats.flags.writeable = False
             return floats.reshape(self.shape)
-        if self.format not in formats():
+        if self.format not in formats(readable=True):
             raise ValueError(f"its type is {self.format}, which fastq4 does not support")
         # ggml omits leading dimensions of size 1, so a 1-D quantized tensor is a one-row matrix.
         shape = (1,) * (2 - len(self.shape)) + self.shape

@@ -17,7 +17,7 @@ from .._core.formats import (
     Format,
     Scaling,
     check_columns,
-    find_format,
+    find_writable_format,
     is_float,
     type_letter,
 )
@@ -45,7 +45,7 @@ def quantize(
     `i2_s` keeps weights that are already ternary. It rounds others to multiples of their mean
     magnitude, as BitNet b1.58 does.
     """
-    kind = find_format("quantize", format)
+    kind = find_writable_format("quantize", format)
     if kind.scaling is Scaling.GROUP:
         group_size = read_group_size("quantize", 64 if group_size is None else group_size)
     elif group_size is not None:

@@ -43,7 +43,7 @@ class MatmulOperand:
 
 
 class QTensor(MatmulOperand):
-    """Weights of shape `(..., rows, cols)` in one of `formats()`.
+    """Weights of shape `(..., rows, cols)` in one of `formats(readable=True)`.
 
     Make one with `quantize`, `load`, `QTensor.from_buffer` or `QTensor.from_affine`. It keeps its
     memory alive. Do not change those bytes after using it: a GPU may hold a copy of them.
@@ -153,7 +153,7 @@ class QTensor(MatmulOperand):
 
     @property
     def format(self) -> str:
-        """The format's name, as in `formats()`."""
+        """The format's name, as in `formats(readable=True)`."""
         return self._format.name
 
     @property

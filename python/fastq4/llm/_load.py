@@ -7,7 +7,7 @@ from pathlib import Path
 from .. import load as load_tensors
 from .._backends.dispatch import device_for
 from .._core.checks import choice, integer
-from .._core.formats import find_format
+from .._core.formats import find_writable_format
 from .._core.settings import for_call
 from .._files.checkpoint import Checkpoint
 from .._ops.products import ROUNDS
@@ -82,7 +82,7 @@ def load_with_progress(
 ) -> Model:
     """`load`, which also calls `progress` as the layers are prepared."""
     if format is not None:
-        format = find_format("load", format).name
+        format = find_writable_format("load", format).name
     if context is not None:
         context = integer("load", "context", context, 1, MAX_CONTEXT)
     choice("load", "precision", precision, ROUNDS)

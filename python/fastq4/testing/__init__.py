@@ -9,5 +9,6 @@
 from ._case import Case
 from ._reference import Reference, reference
 from ._table import cases
+from ._weights import weights_like
 
-__all__ = ["Case", "Reference", "cases", "reference"]
+__all__ = ["Case", "Reference", "cases", "reference", "weights_like"]

@@ -17,6 +17,7 @@ import fastq4
 from .._core.arrays import Array
 from .._core.formats import find_format
 from ._reference import Reference
+from ._weights import weights_like
 
 ACTIVATION_DTYPES = ("float32", "float16", "float64") + (
     ("bfloat16",) if importlib.util.find_spec("ml_dtypes") else ()
@@ -64,7 +65,7 @@ class Inputs:
         values = self.dense(*shape, summed=summed)
         if self.case.format.startswith("affine"):
             values = values.astype(np.float16)  # so the scales are float16, as in checkpoints
-        tensor = fastq4.quantize(values, self.case.format)
+        tensor = weights_like(values, self.case.format)
         return tensor.pack() if self.case.packed else tensor
 
     def columns(self, least: int) -> int:
@@ -116,7 +117,7 @@ class Case:
         """
         weights: Iterable[tuple[str | None, bool]] = [(None, False)]
         if self.format is not None:
-            weights = itertools.product(formats or fastq4.formats(), layouts)
+            weights = itertools.product(formats or fastq4.formats(readable=True), layouts)
         return [
             dataclasses.replace(self, format=format, packed=packed, dtype=dtype)
             for (format, packed), dtype in itertools.product(weights, dtypes)

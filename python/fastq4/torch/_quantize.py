@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._core.checks import choice
-from .._core.formats import find_format
+from .._core.formats import find_writable_format
 from .._ops.products import ROUNDS
 from .._ops.quantize import quantize
 from .._tensor.qtensor import QTensor
@@ -84,7 +84,7 @@ def quantize_(
 
 def _empty_sample(format: str, group_size: int | None) -> QTensor:
     """Quantizes a matrix with no rows, which validates the arguments and gives the block size."""
-    find_format("quantize_", format)
+    find_writable_format("quantize_", format)
     try:
         return quantize(np.empty((0, 256), np.float32), format, group_size=group_size)
     except (TypeError, ValueError) as error:

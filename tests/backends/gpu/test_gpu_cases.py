@@ -8,7 +8,7 @@ import pytest
 
 import fastq4
 from fastq4 import Q8, KVCache, QTensor, llm
-from fastq4.testing import Case, Reference, cases
+from fastq4.testing import Case, Reference, cases, weights_like
 from support.attention import (
     APPEND_ROUTES,
     check_cache_overflow,
@@ -76,7 +76,7 @@ def check_products(w, normal, atol=2e-5):
 
 @pytest.mark.parametrize("name", [p for p in ALL_FORMATS if not p.values[0].startswith("affine")])
 def test_random_bytes_decode_as_on_the_cpu(name, rng, normal, gpu):
-    data = rng.integers(256, size=fastq4.quantize(np.ones((200, 256)), name).data.shape, dtype="u1")
+    data = rng.integers(256, size=weights_like(np.ones((200, 256)), name).data.shape, dtype="u1")
     w = QTensor.from_buffer(data, name, (200, 256), **({"scale": 0.5} if name == "i2_s" else {}))
     # A GPU may flush subnormal values to zero.
     np.testing.assert_allclose(
@@ -94,7 +94,7 @@ def shifted(array, shift):
 @pytest.mark.parametrize("shift", [1, 2])
 @pytest.mark.parametrize("name", FEW_FORMATS if EVERYTHING else ["q4_0"])
 def test_unaligned_weights_and_row_ranges(name, shift, normal, gpu):
-    w = fastq4.quantize((normal(37, 256) / 16).astype("f2"), name)
+    w = weights_like((normal(37, 256) / 16).astype("f2"), name)
     if w.biases is not None:
         arrays = shifted(w.data, shift).view("u4"), shifted(w.scales, 3 - shift), w.biases
         moved = QTensor.from_affine(*arrays, bits=int(name[-1]))
@@ -130,7 +130,7 @@ def test_float64_weights_round_as_numpy_does(rng, gpu):
 @pytest.mark.parametrize("name", FEW_FORMATS)
 @pytest.mark.parametrize("batch", [1, 3, 20])
 def test_huge_activations_are_accurate_and_nan_spoils_only_its_vector(name, batch, normal, gpu):
-    w, x = fastq4.quantize(normal(33, 256) + 1, name), (normal(batch, 256) + 3) * np.float32(1e5)
+    w, x = weights_like(normal(33, 256) + 1, name), (normal(batch, 256) + 3) * np.float32(1e5)
     good = fastq4.q4_matvec(w, x)
     np.testing.assert_allclose(good, exact.q4_matvec(w, x), rtol=1e-4)
     for value in (np.nan, np.inf):

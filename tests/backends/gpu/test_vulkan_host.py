@@ -78,7 +78,7 @@ def test_amds_compiler_keeps_every_kernel_in_registers(family, run_python):
     """Mesa's driver for AMD can compile shaders without the GPU being present."""
     if not (radv := rig.system_driver("radeon")):
         pytest.skip("Mesa's driver for AMD is missing: see .ci/vulkan-tools.sh")
-    formats = fastq4.formats() if EVERYTHING else ["q4_0", "q6_k", "f16"]
+    formats = fastq4.formats(readable=True) if EVERYTHING else ["q4_0", "q6_k", "f16"]
     script = f"""
         import os
         from fastq4._core.formats import find_format

@@ -23,6 +23,7 @@ with atheris.instrument_imports(include=["fastq4._files", "fastq4._cli.inspect"]
     from fastq4._cli import inspect
     from fastq4._files import FileFormatError, load, save
     from fastq4._files.gguf_values import Strings
+    from fastq4.testing import weights_like
 
 NEXT_FILE = b"\n--next--\n"
 FILE_NAMES = {
@@ -56,8 +57,8 @@ def gguf_seeds(path):
     values = np.linspace(-1, 1, 256, dtype=np.float32)[None]
     numbers = {str(kind): np.ones((), kind) for kind in "bBhHiIqQfd?"}
     lists = {"words": ["a", "", "日本"], "ids": [1, -2], "flags": [True], "name": "x"}
-    formats = [name for name in fastq4.formats() if not name.startswith("affine")]
-    contents = [({"w": fastq4.quantize(values, name)}, {}) for name in formats]
+    formats = [name for name in fastq4.formats(readable=True) if not name.startswith("affine")]
+    contents = [({"w": weights_like(values, name)}, {}) for name in formats]
     contents += [({}, numbers), ({"n": values[0, :3], "e": values[:0]}, lists)]
     for tensors, metadata in contents:
         save(path, tensors, metadata)

@@ -12,7 +12,7 @@
 #include "check.h"
 #include "runtime/program.h"
 
-enum { CALLERS = 6, MOST_THREADS = 16, MOST_FORMATS = 32 };
+enum { CALLERS = 6, MOST_THREADS = 16, MOST_FORMATS = 64 };
 enum { ROWS = 40, COLS = 256, VECTORS = 14, HEADS = 4, DIM = COLS / HEADS, SLOWDOWN = 400 };
 
 /* ---- A wrapper around fq_pool_run ---- */
@@ -62,7 +62,17 @@ static result expected[MOST_FORMATS][CALLS];
 
 static fastq4_tensor *quantized(const char *format, const float *floats, int rows) {
   fastq4_tensor *w;
-  CHECK(fastq4_quantize(format, 0, floats, (size_t)rows * COLS, COLS, &w) == FASTQ4_OK);
+  if (fastq4_quantize(format, 0, floats, (size_t)rows * COLS, COLS, &w) == FASTQ4_OK)
+    return w;
+  /* A read-only format gets the floats' bytes, whatever they decode to. */
+  int weights, bytes;
+  CHECK(fastq4_format_block(format, &weights, &bytes) == FASTQ4_OK);
+  const fastq4_storage storage = {.format = format,
+                                  .rows = rows,
+                                  .cols = COLS,
+                                  .data = floats,
+                                  .data_bytes = (size_t)(rows * COLS / weights * bytes)};
+  CHECK(fastq4_view(&storage, &w) == FASTQ4_OK);
   return w;
 }
 
