@@ -1,5 +1,6 @@
 """The composite operations: retracing, lifetime, caches and shape checks."""
 
+import copy
 import dataclasses
 import gc
 import weakref
@@ -57,6 +58,35 @@ def test_decoding_through_a_cache_matches_the_whole_sequence(dtype, layer, norma
     with pytest.raises(ValueError, match="full_layer: the cache is full"):
         fastq4.full_layer(layer, x[0], cache)
     assert cache.position == 30
+
+
+def test_a_list_of_caches_gives_each_row_the_bits_that_it_gets_alone(layer, normal):
+    caches = [KVCache(200, 2, 32), KVCache(9, 2, 32, "float32"), KVCache(40, 2, 32)]
+    for cache, length in zip(caches, (150, 0, 7), strict=True):
+        fastq4.full_layer(layer, normal(length, 96), cache)
+    twins = copy.deepcopy(caches)
+    compiled = fastq4.compile(lambda x: fastq4.full_layer(layer, x, caches))
+    for run in (lambda x: fastq4.full_layer(layer, x, caches), compiled, compiled):
+        x = normal(3, 96)
+        alone = [fastq4.full_layer(layer, *pair) for pair in zip(x, twins, strict=True)]
+        np.testing.assert_array_equal(run(x), alone)
+    assert [cache.position for cache in caches] == [153, 3, 10]
+    assert fastq4.full_layer(layer, normal(0, 96), []).shape == (0, 96)
+
+
+def test_a_bad_list_of_caches_changes_none(layer, normal):
+    good, full = KVCache(4, 2, 32), KVCache(1, 2, 32)
+    fastq4.full_layer(layer, normal(96), [full])
+    for caches, error, message in (
+        ([good], ValueError, "x has 2 rows, but needs one for each of 1 caches"),
+        ([good, good], ValueError, "in the list twice"),
+        ([good, full], ValueError, "the cache is full"),
+        ([good, KVCache(4, 1, 32)], ValueError, r"cache\[1\] holds 1 heads"),
+        ([good, None], TypeError, r"cache\[1\] must be a KVCache, not NoneType"),
+    ):
+        with pytest.raises(error, match=message):
+            fastq4.full_layer(layer, normal(2, 96), caches)
+    assert good.position == 0
 
 
 def test_layers_compose_into_one_program(layer, normal):

@@ -12,7 +12,7 @@ import pytest
 
 import fastq4
 from fastq4 import llm
-from fastq4.llm import _decoder
+from fastq4.llm import _caches, _decoder, _sequence
 from support.tiny_models import (
     TOKENS,
     VOCAB,
@@ -115,7 +115,7 @@ def test_an_interrupt_at_any_line_leaves_the_model_usable(folder):
     model = llm.load(folder)
     model.forward([1]), model.reset()
     expected = {n: (model.reset(), model.forward([*TOKENS[:n], 9, 9]))[1] for n in (0, 2, 4, 5)}
-    files = (_decoder.__file__, sys.modules[type(model).__init__.__module__].__file__)
+    files = (_caches.__file__, _decoder.__file__, _sequence.__file__)
 
     for stop in itertools.count():
         lines = itertools.count()

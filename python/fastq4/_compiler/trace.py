@@ -56,6 +56,7 @@ class Trace:
             values=fetched(lambda inputs: inputs[slot].values, shape, dtype),
             length=0,
             start=fetched(lambda inputs: np.array(inputs[slot].length, INT64), (), INT64),
+            position=fetched(lambda inputs: np.array(inputs[slot].position, INT64), (), INT64),
         )
         return cache
 

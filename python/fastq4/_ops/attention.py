@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -14,7 +15,7 @@ from .._core.primitives import Attention
 from .._tensor.kv_state import KVState
 from .call import Call, begin
 from .elementwise import split_heads
-from .kv_cache import ELEMENT_TYPES, TracedRows, read_keys_and_values
+from .kv_cache import ELEMENT_TYPES, KVCache, TracedRows, read_keys_and_values
 
 
 def causal_attention(
@@ -38,6 +39,32 @@ def causal_attention(
     """
     call = begin("causal_attention", backend)
     queries = call.floats("q", q)
+    step = _plan(call, queries, k, v, scale=scale, window=window)
+    y: Floats = call.result(queries.shape, out)
+    call.run(step._replace(y=y))
+    return y
+
+
+def attend_each(
+    q: Floats, k: Floats, v: Floats, caches: Sequence[KVCache], **settings: Any
+) -> Floats:
+    """Appends row `i` of `k` and `v` to cache `i`, and attends to that cache from row `i` of `q`.
+
+    The arrays are `(len(caches), heads, dim)`. `settings` are those of `causal_attention`.
+    """
+    call = begin("causal_attention", None)
+    queries = call.floats("q", q)
+    y: Floats = call.new(queries.shape)
+    cached = [cache.append(k[i : i + 1], v[i : i + 1]) for i, cache in enumerate(caches)]
+    for i, rows in enumerate(cached):
+        call.run(_plan(call, queries[i : i + 1], *rows, **settings)._replace(y=y[i : i + 1]))
+    return y
+
+
+def _plan(
+    call: Call, queries: Floats, k: Any, v: Any, *, scale: float | None, window: int | None
+) -> Attention:
+    """Checks the arguments, and returns the step without its result."""
     seq, heads, dim = split_heads(call, "q", queries.shape)
     kv = _read_state(call, k, v)
     _check_enough_keys(call, seq, kv)
@@ -52,10 +79,8 @@ def causal_attention(
     scale = 1 / math.sqrt(dim) if scale is None else number(call.function, "scale", scale)
     window = INT64_MAX if window is None else integer(call.function, "window", window, 1)
 
-    y: Floats = call.result(queries.shape, out)
     cached = kv.keys, kv.values, ELEMENT_TYPES[kv.keys.dtype], kv.start, kv.length
-    call.run(Attention(queries, *cached, y, seq, heads, kv_heads, dim, scale, window))
-    return y
+    return Attention(queries, *cached, None, seq, heads, kv_heads, dim, scale, window)
 
 
 def _read_state(call: Call, k: Any, v: Any) -> KVState:

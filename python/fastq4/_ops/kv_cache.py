@@ -69,9 +69,9 @@ class KVCache:
     @property
     def position(self) -> int:
         """How many positions it holds. In a compiled function this is a run-time value."""
-        if tracing.tracer is None:
-            return self._state.length
-        return _next_position(begin("KVCache.position", None).cache(self)._state)
+        cache = self if tracing.tracer is None else begin("KVCache.position", None).cache(self)
+        position: int = cache._state.position
+        return position
 
     def append(self, k: ArrayLike, v: ArrayLike) -> tuple[Array, Array]:
         """Stores keys and values of shape `(seq, kv_heads, head_dim)`.
@@ -93,7 +93,7 @@ class KVCache:
                 f"k has shape {keys.shape}, but the cache holds "
                 f"(seq, {self.kv_heads}, {self.head_dim})"
             )
-        position = _next_position(state)
+        position = _next_row(state)
         if state.start is None:  # a compiled function does this at the start of each call
             state.prepare_append(call.function, rows)
             keys, values = _copy_if_inside(state, keys), _copy_if_inside(state, values)
@@ -109,7 +109,7 @@ class KVCache:
         """Keeps only the first `n` positions."""
         refuse_while_tracing("KVCache: reset and truncate", "call them between runs")
         length = integer("KVCache.truncate", "n", n, 0, self._state.length)
-        self._state = self._state._replace(length=length)
+        self._state = self._state.advanced(length - self._state.length)
 
     def reset(self) -> None:
         """Empties the cache."""
@@ -122,9 +122,11 @@ class KVCache:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """These three names are the stored form of a cache, and must stay readable."""
+        """These names are the stored form of a cache, and must stay readable."""
         stored = dict(vars(self))
         state = stored.pop("_state")
+        if state.position != state.length:
+            stored["_dropped"] = state.position - state.length
         return stored | {"_keys": state.keys, "_values": state.values, "_position": state.length}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
@@ -132,6 +134,7 @@ class KVCache:
         keys, values, length = (stored.pop(name) for name in ("_keys", "_values", "_position"))
         state = KVState.empty(keys.shape, keys.dtype).advanced(length)
         state.keys[:length], state.values[:length] = keys[:length], values[:length]
+        state = state._replace(position=length + stored.pop("_dropped", 0))
         vars(self).update(stored, _state=state)
 
 
@@ -205,7 +208,7 @@ def _check_fits_float32(rows: Array) -> None:
         raise ValueError(f"KVCache.append: {largest:g} is too large for float16 or float32")
 
 
-def _next_position(state: KVState) -> Operand:
+def _next_row(state: KVState) -> Operand:
     if state.start is None:
         return state.length
     return state.start + state.length if state.length else state.start

@@ -18,14 +18,18 @@ class KVState(NamedTuple):
     leaves the old state valid.
 
     The rows in use number `start + length`. While tracing, the arrays are traced values, `start`
-    is the cache's position when the compiled function is called, and `length` counts the rows
+    is the number of rows in use when the compiled function is called, and `length` counts the rows
     appended since. Otherwise `start` is None.
+
+    `position` is the next row's position in the sequence. It equals the number of rows in use,
+    unless a sliding window has dropped the oldest.
     """
 
     keys: Operand  # (capacity, kv_heads, head_dim)
     values: Operand
     length: int
     start: Operand = None
+    position: Operand = 0
 
     @staticmethod
     def empty(shape: Shape, dtype: np.dtype[Any]) -> KVState:
@@ -33,7 +37,15 @@ class KVState(NamedTuple):
         return KVState(keys, values, 0)
 
     def advanced(self, rows: int) -> KVState:
-        return KVState(self.keys, self.values, self.length + rows, self.start)
+        """With `rows` more rows in use, or fewer if it is negative."""
+        return KVState(self.keys, self.values, self.length + rows, self.start, self.position + rows)
+
+    def without_oldest(self, rows: int) -> KVState:
+        """A copy, in new arrays, of the rows in use except the first `rows`."""
+        state, length = KVState.empty(self.keys.shape, self.keys.dtype), self.length - rows
+        state.keys[:length] = self.keys[rows : self.length]
+        state.values[:length] = self.values[rows : self.length]
+        return state._replace(length=length, position=self.position)
 
     def prepare_append(self, function: str, rows: int) -> None:
         """Checks that `rows` more fit. Call it before any back end writes them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from .. import KVCache, Layer, QTensor, dequantize, full_layer, q4_matvec, rms_norm
 from .._core.arrays import Floats
-
-CHUNK = 256  # prompt tokens go through the layers this many at a time, to bound scratch memory
+from ._caches import CHUNK, make_room, new_cache, rewind
 
 Ids = NDArray[np.int64]
 
@@ -24,6 +23,7 @@ class Decoder:
     embedding_scale: float
     layers: Sequence[Layer]
     caches: Sequence[KVCache]
+    context: int  # the most tokens in a sequence
     norm: Floats  # (hidden,)
     eps: float
     head: QTensor  # (vocab, hidden)
@@ -31,10 +31,13 @@ class Decoder:
     precision: str
     backend: str | None
 
-    def states(self, tokens: Ids) -> Floats:
-        """Maps `(seq,)` token ids to `(seq, hidden)` hidden states, and appends to the caches."""
+    def states(self, tokens: Ids, caches: Iterable[KVCache | Sequence[KVCache]]) -> Floats:
+        """Maps `(n,)` token ids to `(n, hidden)` hidden states, and appends to the caches.
+
+        Each layer has one cache for all the tokens, or a cache for each.
+        """
         x = dequantize(self.embedding, tokens, scale=self.embedding_scale, backend=self.backend)
-        for layer, cache in zip(self.layers, self.caches, strict=True):
+        for layer, cache in zip(self.layers, caches, strict=True):
             x = full_layer(layer, x, cache, precision=self.precision, backend=self.backend)
         return x
 
@@ -52,18 +55,34 @@ class Decoder:
         return logits
 
     def next_logits(self, tokens: Ids) -> Floats:
-        return self.logits(self.states(tokens)[-1])
+        return self.logits(self.states(tokens, self.caches)[-1])
+
+    def batch_logits(self, tokens: Ids, sequences: Sequence[Sequence[KVCache]]) -> Floats:
+        """The `(n, vocab)` logits after one token for each of `n` sequences' caches."""
+        return self.logits(self.states(tokens, zip(*sequences, strict=True)))
 
     def prompt_logits(self, tokens: Ids, all_logits: bool) -> Floats:
         """Returns `(seq, vocab)` with `all_logits`, and otherwise the last token's `(vocab,)`."""
         logits = np.empty((len(tokens) if all_logits else 0, self.head.shape[0]), np.float32)
         for first in range(0, len(tokens), CHUNK):
-            x = self.states(tokens[first : first + CHUNK])
+            chunk = tokens[first : first + CHUNK]
+            self.make_room(len(chunk))
+            x = self.states(chunk, self.caches)
             if all_logits:
                 self.logits(x, out=logits[first : first + CHUNK])
         return logits if all_logits else self.logits(x[-1])
 
+    def make_room(self, rows: int) -> None:
+        """Lets the sliding-window caches take `rows` more tokens, at most CHUNK."""
+        for layer, cache in zip(self.layers, self.caches, strict=True):
+            make_room(layer, cache, rows)
+
+    def rewind(self, position: int) -> bool:
+        """Makes every cache end at `position`. If it returns False, rewind to 0 instead."""
+        pairs = zip(self.layers, self.caches, strict=True)
+        return all(rewind(layer, cache, position) for layer, cache in pairs)
+
     def with_empty_caches(self, dtype: str) -> Decoder:
         """Returns a decoder that shares these weights."""
-        caches = [KVCache(c.capacity, c.kv_heads, c.head_dim, dtype) for c in self.caches]
+        caches = [new_cache(layer, self.context, dtype) for layer in self.layers]
         return replace(self, caches=caches)

@@ -4,37 +4,16 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from typing import NamedTuple, NoReturn
+from collections.abc import Iterable, Iterator
+from typing import NoReturn
 
 import numpy as np
 
-from .. import compile
 from .._core.arrays import Floats
 from .._core.checks import integer
-from .._ops.kv_cache import CacheOverflow
 from ._decoder import Decoder, Ids
 from ._sampling import Sampler
-
-
-class _Runner(NamedTuple):
-    """A decoder with its compiled step. They are one value, so that they are replaced together."""
-
-    decoder: Decoder
-    step: Callable[[Ids], Floats]
-
-    @classmethod
-    def of(cls, decoder: Decoder) -> _Runner:
-        return cls(decoder, compile(decoder.next_logits, backend=decoder.backend))
-
-    def run(self, ids: Ids, all_logits: bool) -> Floats:
-        # Only single tokens use the whole-model program, since each new length needs a new trace.
-        # Prompts run layer by layer instead, so that one short trace serves every layer.
-        if len(ids) > 1:
-            return self.decoder.cap(self.decoder.prompt_logits(ids, all_logits))
-        logits = self.decoder.cap(self.step(ids))
-        return logits[None] if all_logits else logits
+from ._sequence import CachedSequence
 
 
 class Model:
@@ -46,12 +25,7 @@ class Model:
     __module__ = "fastq4.llm"
 
     def __init__(self, decoder: Decoder, architecture: str, end_tokens: Iterable[int]) -> None:
-        self._runner, self._architecture = _Runner.of(decoder), architecture
-        self._cache_dtype = decoder.caches[0].dtype.name
-        # This list alone says what the model holds. A call that stops halfway leaves extra rows in
-        # some layers' caches. The next call removes them, so no cleanup can itself be interrupted.
-        self._tokens: list[int] = []
-        self._has_extra_rows = False
+        self._sequence, self._architecture = CachedSequence(decoder), architecture
         self.end_tokens = set(end_tokens)
 
     @property
@@ -62,12 +36,12 @@ class Model:
     @property
     def context(self) -> int:
         """How many tokens the cache can hold."""
-        return self._decoder.caches[0].capacity
+        return self._decoder.context
 
     @property
     def position(self) -> int:
         """How many tokens the cache holds."""
-        return len(self._tokens)
+        return len(self._sequence.tokens)
 
     def forward(self, tokens: Iterable[int], *, all_logits: bool = False) -> Floats:
         """Appends `n` token ids to the cache, and returns the logits for the next token.
@@ -75,20 +49,7 @@ class Model:
         The result is float32 of shape `(vocab,)`. With `all_logits` it is `(n, vocab)`, where row
         `i` predicts the token after `tokens[i]`. A call that fails leaves the cache unchanged.
         """
-        ids, start = self._read_tokens("forward", tokens), self.position
-        if self._has_extra_rows:
-            for cache in self._decoder.caches:
-                cache.truncate(start)
-        try:
-            self._has_extra_rows = True
-            logits = self._run(ids, all_logits)
-            self._tokens += ids.tolist()
-            self._has_extra_rows = False
-            return logits
-        except BaseException:  # including KeyboardInterrupt
-            self._has_extra_rows = True
-            del self._tokens[start:]
-            raise
+        return self._sequence.forward(self._read_tokens("forward", tokens), all_logits)
 
     def generate(
         self,
@@ -122,17 +83,12 @@ class Model:
 
     def reset(self) -> None:
         """Empties the cache."""
-        self._has_extra_rows = True
-        self._tokens = []
-        if self._decoder.caches[0].dtype != self._cache_dtype:  # an overflow made it float32
-            self._runner = _Runner.of(self._decoder.with_empty_caches(self._cache_dtype))
+        self._sequence.truncate(0)
 
     def __copy__(self) -> Model:
         """Returns a model that shares these weights and has its own copy of the cache."""
-        decoder = replace(self._decoder, caches=copy.deepcopy(self._decoder.caches))
-        twin = Model(decoder, self._architecture, self.end_tokens)
-        twin._tokens, twin._has_extra_rows = self._tokens.copy(), self._has_extra_rows
-        twin._cache_dtype = self._cache_dtype
+        twin = Model(self._decoder, self._architecture, self.end_tokens)
+        twin._sequence = self._sequence.copy()
         return twin
 
     def __deepcopy__(self, memo: object) -> Model:
@@ -149,21 +105,7 @@ class Model:
 
     @property
     def _decoder(self) -> Decoder:
-        return self._runner.decoder
-
-    def _run(self, ids: Ids, all_logits: bool) -> Floats:
-        try:
-            return self._runner.run(ids, all_logits)
-        except CacheOverflow:
-            pass
-        # A key or value is too large for float16, so the sequence starts again in float32. Copying
-        # the old rows would be faster, but the logits would depend on how the prompt was split.
-        wide = _Runner.of(self._decoder.with_empty_caches("float32"))
-        if self._tokens:
-            wide.run(np.array(self._tokens, np.int64), False)
-        logits = wide.run(ids, all_logits)
-        self._runner = wide
-        return logits
+        return self._sequence.decoder
 
     def _read_tokens(self, function: str, tokens: Iterable[int]) -> Ids:
         if isinstance(tokens, str | bytes) or not np.iterable(tokens):

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ... import KVCache, Layer, QTensor
+from ... import Layer, QTensor
 from ..._core.arrays import Floats, Shape
 from ..._files.mapping import release_pages
+from .._caches import new_cache
 from .._config.architectures import MATRICES
 from .._config.config import MAX_VOCAB, Config
 from .._decoder import Decoder
@@ -61,7 +62,7 @@ class DecoderBuilder:
 
         dtype = "float16" if precision == "fast" else "float32"
         try:
-            caches = [KVCache(context, config.kv_heads, config.head_dim, dtype) for _ in layers]
+            caches = [new_cache(layer, context, dtype) for layer in layers]
         except MemoryError:
             raise ValueError(f"load: a context of {context} does not fit in memory") from None
         return Decoder(
@@ -69,6 +70,7 @@ class DecoderBuilder:
             embedding_scale=config.hidden**0.5 if config.architecture.scales_embedding else 1.0,
             layers=layers,
             caches=caches,
+            context=context,
             norm=norm,
             eps=config.eps,
             head=head,
