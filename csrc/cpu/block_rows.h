@@ -8,6 +8,9 @@ enum {
   HAS_BIAS = (TRAITS & BIASED) != 0,
   CODES_INTERLEAVED = (TRAITS & INTERLEAVED) != 0,
   HAS_SUBSCALES = (TRAITS & SUBSCALED) != 0,
+  IS_HALVED = (TRAITS & HALVED) != 0,
+  HAS_SHORT_SCALES = (TRAITS & SHORT_SCALES) != 0,
+  IS_RARE = (TRAITS & RARE) != 0,
 };
 
 #ifdef LEVELS
@@ -76,6 +79,8 @@ INLINE void decode_group(cursor at, int group, int64_t count, bool signed_zeros,
     code =
         (codes){interleave_bytes(code.low, code.high, 0), interleave_bytes(code.low, code.high, 1)};
   EACH(i, GROUP_REGISTERS) {
+    if (IS_HALVED && i == parts)
+      scales = (scaling){scales.second_scale, scales.second_bias};
     vf scale = HAS_SUBSCALES ? scales.scale * to_floats(scales.subscales[i / parts]) : scales.scale;
     vf level = to_floats(widen_bytes(i < parts ? code.low : code.high, i % parts));
     values[i] = uses_fma ? multiply_add(level, scale, HAS_BIAS ? scales.bias : scale * -zero)

@@ -11,6 +11,7 @@
 #define FQ_FORMAT(name) extern const fq_format_kernels FQ_KERNELS(FQ_ISA, name);
 #include "formats/formats.def"
 #undef FQ_FORMAT
+void FQ_KERNELS(FQ_ISA, tiled)(const fq_int8_slice *, const fq_format_kernels *);
 
 _Static_assert((int)STREAM_VECTORS <= (int)FQ_MAX_STREAM_VECTORS, "raise FQ_MAX_STREAM_VECTORS");
 _Static_assert((int)STRIP_QUERIES <= (int)FQ_MAX_TILE_COLS, "raise FQ_MAX_TILE_COLS");
@@ -21,6 +22,7 @@ const fq_kernels FQ_KERNELS(FQ_ISA, common) = {
 #undef FQ_FORMAT
     .stream_vectors = {IN_PLACE_VECTORS, STREAM_VECTORS},
     .tile_cols = OUTER_TILE_WIDTH * LANES,
+    .multiply_tiled = FQ_KERNELS(FQ_ISA, tiled),
     .dot_tiles = dot_tiles,
     .outer_tiles = outer_tiles,
     .int8_peak = int8_peak,

@@ -40,6 +40,11 @@ enum {
   BIASED = 1,      /* each group has a bias as well as a scale */
   INTERLEAVED = 2, /* `low` and `high` hold the even and odd codes, not the first and last 16 */
   SUBSCALED = 4,   /* each half of a group also has an integer scale of its own */
+  HALVED = 8,      /* each half of a group has its own float scale, and its own bias if BIASED */
+  /* Every scale, times any subscale, is below 2^100 and has at most 22 significant bits, as a
+   * float16 times a small integer has. It allows a faster int8 product. */
+  SHORT_SCALES = 16,
+  RARE = 32, /* saves build time: every int8 product uses the tiled kernel, which formats share */
 };
 
 /* A group's 32 unsigned codes, one in each byte, as two halves of 16. If the format defines
@@ -52,6 +57,7 @@ typedef struct {
 typedef struct {
   vf scale, bias;
   vi subscales[2];
+  vf second_scale, second_bias; /* of the last 16 weights, if the format is HALVED */
 } scaling;
 
 #define AT(field) ((int)offsetof(block, field))

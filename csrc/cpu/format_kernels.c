@@ -12,8 +12,9 @@
 #else
 #include "cpu/block_rows.h"
 #include "cpu/int8_activations.h"
+#include "cpu/int8_one_row.h"
 #include "cpu/int8_streaming.h"
-#include "cpu/int8_tiled.h"
+#include "cpu/int8_unpack.h"
 #endif
 #include "cpu/float_rows.h"
 
@@ -38,9 +39,10 @@ const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
     .format.fields = FIELDS,
     .round_activations = round_activations,
     .arrange_activations = arrange_activations,
-    .multiply[FQ_TILED] = multiply_tiled,
-    .multiply[FQ_ACTIVATION_PARALLEL] = multiply_activation_parallel,
-    .multiply[FQ_WEIGHT_PARALLEL] = multiply_weight_parallel,
+    .unpack = unpack,
+    .int8_kind = KIND,
+    .multiply[FQ_ACTIVATION_PARALLEL] = IS_RARE ? NULL : multiply_activation_parallel,
+    .multiply[FQ_WEIGHT_PARALLEL] = IS_RARE ? NULL : multiply_weight_parallel,
     .multiply[FQ_NO_PARALLEL] = multiply_no_parallel,
 #endif
 };

@@ -7,17 +7,28 @@
  */
 #pragma once
 
-#include "cpu/int8_group.h"
+#include "cpu/int8_codes.h"
 
 /* code * sum(x), over the activations that `part` covers. */
 INLINE dot dot_with_code(int code, const fq_int8_group *x, int part) {
   dot sum = dot_begin(0);
   EACH(half, 2) {
-    if (covers_half(part, half))
+    if (covers_half(KIND, part, half))
       sum = dot_add(sum, 0x01010101 * (uint32_t)code + (vu){0},
                     broadcast_bytes(x->values + 16 * half));
   }
-  return reduce_one_row(0, sum);
+  return dot_reduce(0, (dot[]){sum, sum, sum, sum});
+}
+
+/* Codes stay unsigned. The zero point is applied once, by starting the accumulator at
+ * -zero_point * sum(x). */
+INLINE uint32_t initial_value(int zero_point, const fq_int8_group *x, int part) {
+  const uint32_t magic = KIND & FOLDS_CONVERSION ? MAGIC_BITS : 0;
+  return zero_point ? magic + dot_negated(dot_with_code(zero_point, x, part)) : magic;
+}
+
+INLINE float scaled_sum(const fq_int8_group *x, int part) {
+  return x->scale * (float)dot_finish(dot_with_code(1, x, part), dot_multiplier(1))[0];
 }
 
 INLINE void finish_group(fq_int8_group *out, float scale, int64_t index) {
@@ -28,15 +39,15 @@ INLINE void finish_group(fq_int8_group *out, float scale, int64_t index) {
     store_low_bytes(out->values + 16, pairs >> 8);
   }
   out->scale = scale;
-  /* Codes stay unsigned. The zero point is applied once, by starting the accumulator at
-   * -zero_point * sum(x). */
-  int zero = dot_zero_point((int)(index % BLOCK_GROUPS));
-  if (HAS_INITIAL_SUM)
-    out->initial = dot_negated(dot_with_code(zero, out, 0));
-  if (HAS_SUBSCALES)
-    out->second_initial = dot_negated(dot_with_code(zero, out, 1));
+  const int zero = dot_zero_point((int)(index % BLOCK_GROUPS));
+  if (HAS_BIAS && IS_HALVED)
+    out->first_scaled_sum = scaled_sum(out, 0);
+  else
+    out->initial = initial_value(zero, out, 0);
   if (HAS_BIAS)
-    out->scaled_sum = scale * (float)dot_finish(dot_with_code(1, out, 0), dot_multiplier(1))[0];
+    out->scaled_sum = scaled_sum(out, PARTS - 1);
+  else if (HAS_HALVES)
+    out->second_initial = initial_value(zero, out, 1);
 }
 
 static void round_activations(const float *x, int64_t groups, fq_int8_group *out) {

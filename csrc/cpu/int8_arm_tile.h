@@ -9,30 +9,16 @@
  */
 #pragma once
 
-#include "cpu/int8_tile.h"
-
-/* Integer accumulators start from the bit pattern of this float, whose ulp is 1. Subtracting it
- * as a float then converts the sum to float, at half the cost of a conversion instruction. The
- * constant is loaded from memory each time, because a load does not use the SIMD units. */
-#define MAGIC_FLOAT 0x1.8p23f
-
-INLINE vi begin_sum(void) {
+/* Accumulators start from the bits of MAGIC_FLOAT even where the kind does not fold the conversion,
+ * because a float subtraction costs half as much as a conversion instruction. The constant is
+ * loaded from memory each time, because a load does not use the SIMD units. */
+INLINE vi begin_sum(int kind) {
   static const vf magic = {MAGIC_FLOAT, MAGIC_FLOAT, MAGIC_FLOAT, MAGIC_FLOAT};
-  return HAS_SUBSCALES ? (vi){0} : (vi)(*(const volatile vf *)&magic);
+  return kind & INTEGER_HALVES ? (vi){0} : (vi)(*(const volatile vf *)&magic);
 }
 
 #ifdef HAS_MATRIX_PRODUCT
 enum { VECTORS_PER_SET = 2 }; /* an odd last vector is paired with itself */
-
-/* Rearranges codes for `smmla`: words[2k] becomes 8 bytes from each of the strip's first two
- * rows, and words[2k + 1] the same from its last two rows. */
-INLINE void pair_words(vu words[4]) {
-  EACH(k, 2) {
-    vu first = zip_words(words[2 * k], words[2 * k + 1], 0);
-    words[2 * k + 1] = zip_words(words[2 * k], words[2 * k + 1], 1);
-    words[2 * k] = first;
-  }
-}
 
 /* Loads half a group, with 8 activations from each of two vectors in each register. */
 INLINE void load_x_half(const fq_int8_group *const x[VECTORS_PER_SET], int half,
@@ -57,8 +43,6 @@ INLINE vi sum_of_vector(const vi sums[VECTORS_PER_SET], int vector) {
 #else
 enum { VECTORS_PER_SET = 1 };
 
-INLINE void pair_words(vu words[4]) {}
-
 INLINE void load_x_half(const fq_int8_group *const x[VECTORS_PER_SET], int half,
                         vu x_registers[VECTORS_PER_SET]) {
   x_registers[0] = broadcast_bytes(x[0]->values + 16 * half);
@@ -74,25 +58,24 @@ INLINE void add_half(const vu codes[4], const vu x_registers[VECTORS_PER_SET],
 INLINE vi sum_of_vector(const vi sums[VECTORS_PER_SET], int vector) { return sums[0]; }
 #endif
 
-/* Subtracts the zero point while unpacking. The codes are then signed, and the accumulators need
- * no correction. */
-INLINE void arrange_words(vu words[4], int group) {
-  EACH(i, 4) {
-    words[i] = (vu)((vb)words[i] - (uint8_t)dot_zero_point(group));
+/* Adds one strip's integer sums for one vector to its total. */
+INLINE vf add_parts(int kind, vf total, vi sums[2][VECTORS_PER_SET], int vector,
+                    const part_scales scales[2], const fq_int8_group *x) {
+  if (kind & INTEGER_HALVES) {
+    const vi sum = finish_dot(kind, sum_of_vector(sums[0], vector), &scales[0], 0) +
+                   finish_dot(kind, sum_of_vector(sums[1], vector), &scales[1], 0);
+    return add_scaled(kind, total, to_floats(sum), &scales[1], x, 1);
   }
-  pair_words(words);
+  EACH(part, halves_of(kind)) {
+    const vf sum = (vf)sum_of_vector(sums[part], vector);
+    total = add_scaled(kind, total, kind & FOLDS_CONVERSION ? sum : sum - MAGIC_FLOAT,
+                       &scales[part], x, part);
+  }
+  return total;
 }
 
-INLINE vf exact_sum(vi sums[PARTS][VECTORS_PER_SET], int vector, const group_scales *scales) {
-  vi int_sum = {0};
-  EACH(part, PARTS) {
-    int_sum += finish_part(sum_of_vector(sums[part], vector), scales, part);
-  }
-  return HAS_SUBSCALES ? to_floats(int_sum) : (vf)int_sum - MAGIC_FLOAT;
-}
-
-INLINE void add_unpacked_group(const unpacked_group *w, const fq_int8_group *x, int64_t x_stride,
-                               int vectors, vf totals[][MAX_STRIPS]) {
+INLINE void add_unpacked_group(int kind, const unpacked_group *w, const fq_int8_group *x,
+                               int64_t x_stride, int vectors, vf totals[][MAX_STRIPS]) {
   const int sets = (vectors + VECTORS_PER_SET - 1) / VECTORS_PER_SET;
   vu x_registers[MAX_VECTORS][2][VECTORS_PER_SET];
   EACH(set, sets) {
@@ -105,10 +88,10 @@ INLINE void add_unpacked_group(const unpacked_group *w, const fq_int8_group *x, 
     }
   }
   EACH(s, TILE_STRIPS) {
-    vi sums[MAX_VECTORS][PARTS][VECTORS_PER_SET];
+    vi sums[MAX_VECTORS][2][VECTORS_PER_SET];
     EACH(set, sets)
-      EACH(i, PARTS * VECTORS_PER_SET) {
-        sums[set][i / VECTORS_PER_SET][i % VECTORS_PER_SET] = begin_sum();
+      EACH(i, halves_of(kind) * VECTORS_PER_SET) {
+        sums[set][i / VECTORS_PER_SET][i % VECTORS_PER_SET] = begin_sum(kind);
       }
     EACH(half, 2) {
       vu codes[4];
@@ -116,13 +99,13 @@ INLINE void add_unpacked_group(const unpacked_group *w, const fq_int8_group *x, 
         codes[word] = w->codes[0][word][half][s];
       }
       EACH(set, sets) {
-        add_half(codes, x_registers[set][half], sums[set][half % PARTS]);
+        add_half(codes, x_registers[set][half], sums[set][half % halves_of(kind)]);
       }
     }
-    const group_scales scales = w->scales[s];
+    const part_scales scales[2] = {w->scales[0][s], w->scales[1][s]};
     EACH(v, vectors) {
-      vf sum = exact_sum(sums[v / VECTORS_PER_SET], v % VECTORS_PER_SET, &scales);
-      totals[v][s] = add_scaled(totals[v][s], sum, &scales, &x[v * x_stride]);
+      totals[v][s] = add_parts(kind, totals[v][s], sums[v / VECTORS_PER_SET], v % VECTORS_PER_SET,
+                               scales, &x[v * x_stride]);
     }
     EACH(v, vectors) {
       totals[v][s] = force_evaluation(totals[v][s]);

@@ -5,101 +5,143 @@
  *     acc = -zero_point * sum(x)
  *     acc += dot(codes, x)
  *     int_sum += acc * multiplier
- *   total += int_sum * (w_scale * x_scale) + bias * (x_scale * sum(x))
+ *   total += int_sum * w_scale * x_scale + bias * (x_scale * sum(x))
  *
- * Most formats have one part, with a multiplier of 1. There are two parts in two cases. If the
- * format has subscales (Q6_K), each half of the group is a part, multiplied by its subscale. If
- * the codes have 8 bits and the instruction set accumulates in int16, the high nibbles are one
- * part, multiplied by 16, and the low nibbles are the other. */
+ * Most formats have one part, with a multiplier of 1. The flags below give the exceptions. Together
+ * they are a format's *kind*, which is all that this arithmetic knows of it. So formats of one kind
+ * share the tiled kernel. Every `kind` argument is a compile-time constant after inlining. */
 #pragma once
 
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+
 enum {
-  SPLITS_BYTES = CODE_BITS == 8 && !DOT_TAKES_BYTES,
-  /* Copies of a group's codes that an unpacked panel stores: whole codes, or both nibbles. */
-  PLANES = 1 + SPLITS_BYTES,
-  PARTS = 1 + (SPLITS_BYTES || HAS_SUBSCALES),
-  /* Subtracted from 8-bit codes where the dot product instruction takes signed bytes. */
-  SIGN_SHIFT = CODE_BITS == 8 && DOT_TAKES_BYTES && DOT_IS_SIGNED ? 128 : 0,
-  /* In a format with a bias, this is subtracted from each code, and scale times it is added to
-   * the bias. That either makes up for SIGN_SHIFT, or keeps sums of 5-bit codes within int16. */
-  CENTERING = !HAS_BIAS                ? 0
-  : CODE_BITS == 5 && !DOT_TAKES_BYTES ? 16
-                                       : SIGN_SHIFT,
-  /* Whether the accumulator starts from a value other than zero. */
-  HAS_INITIAL_SUM = SIGN_SHIFT == 0 && (!HAS_BIAS || CENTERING != 0),
+  ADDS_BIAS = 1,
+  /* Each half of the group is a part, which is scaled by its own floats. */
+  FLOAT_HALVES = 2,
+  /* Each half is a part, which is multiplied by its integer subscale. */
+  INTEGER_HALVES = 4,
+  /* The codes would overflow int16 accumulators. So their high nibbles are one part, multiplied by
+   * 16, and their low nibbles are another. */
+  SPLITS_NIBBLES = 8,
+  /* The accumulators also start from the bits of MAGIC_FLOAT, and are then read as floats. One
+   * multiply-add, acc * w_scale - MAGIC_FLOAT * w_scale, replaces a conversion and a multiply.
+   * It is exact only for SHORT_SCALES. */
+  FOLDS_CONVERSION = 16,
 };
 
-/* The zero point of the codes as the dot product sees them. The accumulator starts at
- * -zero_point * sum(x). */
-INLINE int dot_zero_point(int group) {
-  return (zero_point(group) + CENTERING - SIGN_SHIFT) >> (SPLITS_BYTES ? 4 : 0);
+/* A float whose ulp is 1. Adding an integer below 2^22 to its bits adds that to its value. */
+#define MAGIC_FLOAT 0x1.8p23f
+enum { MAGIC_BITS = 0x4b400000 };
+
+enum {
+  MAX_PLANES = DOT_TAKES_BYTES ? 1 : 2,
+  /* Whether subscales are applied as integers. With VNNI, an int32 multiply would cost as much as
+   * the two float operations that it saves. */
+  MULTIPLIES_SUMS = !DOT_TAKES_BYTES || DOT_IS_SIGNED,
+};
+
+/* Copies of a group's codes that are multiplied: the whole codes, or both nibbles. */
+INLINE int planes_of(int kind) { return kind & SPLITS_NIBBLES ? 2 : 1; }
+INLINE int halves_of(int kind) { return kind & (FLOAT_HALVES | INTEGER_HALVES) ? 2 : 1; }
+
+/* Whether part number `part` of `halves_of(kind)` includes this half of the group. */
+INLINE bool covers_half(int kind, int part, int half) {
+  return halves_of(kind) == 1 || part == half;
 }
 
-INLINE bool covers_half(int part, int half) { return !HAS_SUBSCALES || part == half; }
-
-INLINE vu code_plane(vu bytes, int part) {
-  if (SPLITS_BYTES)
-    return part ? bytes & 0x0f0f0f0f : high_nibbles(bytes);
-  return bytes ^ 0x01010101u * SIGN_SHIFT;
+/* A format with a bias for each half has no zero point, so both halves start alike. */
+INLINE uint32_t initial_sum(int kind, const fq_int8_group *x, int part, int plane) {
+  if (plane > 0)
+    return 0;
+  if ((kind & ADDS_BIAS) && (kind & FLOAT_HALVES))
+    return kind & FOLDS_CONVERSION ? MAGIC_BITS : 0;
+  return part ? x->second_initial : x->initial;
 }
 
-/* The bytes that the dot product multiplies by the activations, after any table lookup. */
-INLINE vu part_codes(codes both, int half, int part) {
-  vu code = half ? both.high : both.low;
-  return HAS_LEVELS ? shuffle_bytes(code_plane(level_codes(), part), code) : code_plane(code, part);
-}
-
-INLINE uint32_t initial_sum(const fq_int8_group *x, int part) {
-  return part == 0 ? (HAS_INITIAL_SUM ? x->initial : 0) : (HAS_SUBSCALES ? x->second_initial : 0);
-}
-
-/* A group's scales, ready for the int8 kernels. The arrays have length 0 if the format has no
- * bias or no subscales, so that they use no registers or scratch space. */
+/* What one part of a group is multiplied by. Only the fields that its kind needs are ever read. */
 typedef struct {
-  vf scale;
-  vf bias[HAS_BIAS];
-  vu multipliers[2 * HAS_SUBSCALES];
-} group_scales;
+  vf scale, bias;
+  union {
+    vf offset;      /* FOLDS_CONVERSION: -MAGIC_FLOAT * scale */
+    vu multipliers; /* INTEGER_HALVES */
+  };
+} part_scales;
 
-INLINE group_scales decode_group_scales(cursor at, int group) {
-  scaling decoded = decode_scaling(at, group);
-  group_scales scales = {decoded.scale};
-  EACH(i, HAS_BIAS)
-    scales.bias[i] =
-        CENTERING != 0 ? multiply_add(decoded.scale, splat(CENTERING), decoded.bias) : decoded.bias;
-  EACH(half, 2 * HAS_SUBSCALES) {
-    scales.multipliers[half] = dot_multipliers(decoded.subscales[half]);
-  }
-  return scales;
+INLINE void copy_scales(int kind, int part, part_scales *to, const part_scales *from) {
+  if (!(kind & INTEGER_HALVES) || part == 1)
+    to->scale = from->scale;
+  if (kind & ADDS_BIAS)
+    to->bias = from->bias;
+  if (kind & (FOLDS_CONVERSION | INTEGER_HALVES))
+    to->offset = from->offset;
 }
 
-INLINE vi finish_part(dot sum, const group_scales *scales, int part) {
-  vu multipliers = dot_multiplier(SPLITS_BYTES && part == 0 ? 16 : 1);
-  EACH(half, 2 * HAS_SUBSCALES) {
-    multipliers = half == part ? scales->multipliers[half] : multipliers;
-  }
-  return dot_finish(sum, multipliers);
+/* An accumulator as an int32, times its multiplier. */
+INLINE vi finish_dot(int kind, dot sum, const part_scales *scales, int plane) {
+  const int shift = (kind & SPLITS_NIBBLES) && plane == 0 ? 16 : 1;
+  return kind & INTEGER_HALVES ? dot_finish(sum, scales->multipliers) * shift
+                               : dot_finish(sum, dot_multiplier(shift));
 }
 
-INLINE vf add_scaled(vf total, vf sum, const group_scales *scales, const fq_int8_group *x) {
-  total = multiply_add(sum, scales->scale * x->scale, total);
-  EACH(i, HAS_BIAS) {
-    total = multiply_add(scales->bias[i], splat(x->scaled_sum), total);
+/* Whether the integer sum is scaled after this part, or carried over to the next. */
+INLINE bool ends_sum(int kind, int part) { return !(kind & INTEGER_HALVES) || part == 1; }
+INLINE bool starts_sum(int kind, int part) { return !(kind & INTEGER_HALVES) || part == 0; }
+
+INLINE vf sum_as_floats(int kind, vi int_sum) {
+  return kind & FOLDS_CONVERSION ? (vf)int_sum : to_floats(int_sum);
+}
+
+INLINE vf add_scaled(int kind, vf total, vf sum, const part_scales *scales, const fq_int8_group *x,
+                     int part) {
+  if (kind & FOLDS_CONVERSION)
+    total = multiply_add(multiply_add(sum, scales->scale, scales->offset), splat(x->scale), total);
+  else
+    total = multiply_add(sum, scales->scale * x->scale, total);
+  if (kind & ADDS_BIAS) {
+    const bool is_first_half = (kind & FLOAT_HALVES) && part == 0;
+    total = multiply_add(scales->bias, splat(is_first_half ? x->first_scaled_sum : x->scaled_sum),
+                         total);
   }
   return total;
 }
 
-/* One part's dot product, for codes that have one row in each segment. The four lanes of a
- * segment still have to be added, by `dot_reduce`. */
-INLINE dot dot_in_segments(codes code, const fq_int8_group *x, int part) {
-  dot sum = dot_begin(0);
-  EACH(half, 2) {
-    if (covers_half(part, half))
-      sum = dot_add(sum, part_codes(code, half, part), broadcast_bytes(x->values + 16 * half));
-  }
-  return sum;
+/* One group of each of a tile's strips, decoded for the tiled kernel. */
+typedef struct {
+  vu codes[MAX_PLANES][4][2][TILE_STRIPS]; /* [plane][word][half][strip] */
+  part_scales scales[2][TILE_STRIPS];      /* [part][strip] */
+} unpacked_group;
+
+#ifndef HAS_LANE_PRODUCTS
+/* Puts four words of a strip's codes in the form that the tiled kernel reads. */
+INLINE void arrange_words(vu words[4], int zero_point) {}
+#endif
+
+/* Prefetches the next few bytes into L2. */
+INLINE void prefetch_step(fq_prefetcher *ahead) {
+  const uintptr_t end = ahead->address + ahead->step;
+  uintptr_t line = ahead->address;
+  KEEP_ROLLED do {
+    __builtin_prefetch((const void *)line, 0, 2);
+  } while ((line += 64) < end);
+  ahead->address = end;
 }
 
-INLINE dot reduce_one_row(uint32_t initial, dot row) {
-  return dot_reduce(initial, (dot[]){row, row, row, row});
-}
+/* X(name, kind) for each kind that the tiled kernel is compiled for. */
+#define EACH_KIND(X)                                                                               \
+  X(plain, 0)                                                                                      \
+  X(biased, ADDS_BIAS)                                                                             \
+  X(halved, FLOAT_HALVES)                                                                          \
+  X(subscaled, INTEGER_HALVES)                                                                     \
+  X(folded, FOLDS_CONVERSION)                                                                      \
+  X(folded_biased, FOLDS_CONVERSION | ADDS_BIAS)                                                   \
+  X(folded_halved, FOLDS_CONVERSION | FLOAT_HALVES)                                                \
+  X(halved_biased, (DOT_TAKES_BYTES ? FOLDS_CONVERSION : 0) | FLOAT_HALVES | ADDS_BIAS)            \
+  X(split, SPLITS_NIBBLES)                                                                         \
+  X(split_biased, SPLITS_NIBBLES | ADDS_BIAS)                                                      \
+  X(split_subscaled, SPLITS_NIBBLES | INTEGER_HALVES)
+
+/* The flags that no format has on this instruction set. */
+enum {
+  UNUSED_FLAGS = (DOT_TAKES_BYTES ? SPLITS_NIBBLES : FOLDS_CONVERSION) | (MULTIPLIES_SUMS ? 0 : INTEGER_HALVES),
+};

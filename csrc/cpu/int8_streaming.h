@@ -10,15 +10,67 @@
  */
 #pragma once
 
-#include "cpu/int8_tile.h"
+#include "cpu/int8_codes.h"
 
 enum {
-  /* The K-quants and IQ4_XS. The other constants are prefetch distances. */
-  IS_LARGE_BLOCK = BLOCK_BYTES >= 64,
-  PANEL_AHEAD_BYTES = IS_LARGE_BLOCK ? 512 + FQ_PANEL_ROWS * BLOCK_BYTES : 1024,
-  ROW_AHEAD_BYTES = IS_LARGE_BLOCK ? 512 : 384,
-  SCALES_AHEAD_BYTES = 128,
+  STREAM_ROWS = STREAM_STRIPS * LANES,
+  MAX_STRIPS = 2 * STREAM_STRIPS,
+  MAX_VECTORS = 8,
+  IS_LARGE_BLOCK = BLOCK_BYTES >= 64, /* the K-quants and IQ4_XS */
+  /* Prefetch distances. A large block is prefetched while the one before it is read. */
+  PANEL_AHEAD = IS_LARGE_BLOCK ? FQ_PANEL_ROWS * BLOCK_BYTES + BLOCK_AHEAD_BYTES
+                               : PANEL_AHEAD_BYTES,
+  ROW_AHEAD = ROW_AHEAD_BYTES + (IS_LARGE_BLOCK ? 128 : 0),
+  SCALES_AHEAD = 128,
 };
+_Static_assert(FQ_PANEL_ROWS % STREAM_ROWS == 0, "slices come in whole panels");
+
+/* The tile reads its weights through one cursor for each strip. */
+typedef struct {
+  const cursor *at;
+  layout layout;
+  int first_group;
+  const part_scales (*scales)[PARTS][MAX_STRIPS]; /* for each group, from `first_group` */
+} tile_weights;
+
+INLINE vu strip_codes(tile_weights w, int strip, int group, int word, int half, int plane) {
+  cursor at = at_word(with_constants(w.at[strip], w.layout, ACROSS_ROWS), word);
+  return plane_codes(decode_codes(at, w.first_group + group), half, plane);
+}
+
+INLINE const part_scales *strip_scales(tile_weights w, int strip, int group, int part) {
+  return &w.scales[group][part][strip];
+}
+
+INLINE bool reloads_between_parts(tile_weights w) { return w.layout == PACKED; }
+
+#include "cpu/int8_tile.h"
+
+/* Returns a cursor for one strip of the tile that starts at `row` of the slice. */
+INLINE cursor open_strip(const fq_int8_slice *slice, layout layout, int64_t row, int strip) {
+  if (layout == IN_PLACE || (int)STREAM_ROWS < (int)FQ_PANEL_ROWS)
+    return open_rows(slice->w, slice->row + row + strip * LANES, layout, ACROSS_ROWS);
+  cursor at = open_rows(slice->w, slice->row + row, layout, ACROSS_ROWS);
+  at.row_in_panel = strip * LANES; /* a constant, so that the strips can share one base pointer */
+  return at;
+}
+
+/* `add_groups` for one in-place strip and one vector. Here it is cheaper to multiply each row's
+ * bytes as they are stored and transpose the sums, than to transpose the bytes first. */
+INLINE vf add_group_untransposed(cursor at, int group, const part_scales *scales,
+                                 const fq_int8_group *x, vf total) {
+  at = with_constants(at, IN_PLACE, ROW_IN_SEGMENT);
+  codes rows[4];
+  EACH(i, 4) {
+    rows[i] = decode_codes(at_word(at, i), group);
+  }
+  return add_rows_in_segments(rows, scales, MAX_STRIPS, x, total);
+}
+
+INLINE void prefetch_weights(uintptr_t address, int64_t bytes) {
+  for (int64_t line = 0; line < bytes; line += 64)
+    __builtin_prefetch((const void *)(address + (uintptr_t)line), 0, 4 - PREFETCH_LEVEL);
+}
 
 /* Prefetches ahead of a strip that is about to read field number `step` of each of its rows. In
  * place, each row is prefetched only once for each cache line. */
@@ -27,23 +79,23 @@ INLINE void prefetch_array(cursor at, row_pointer array, int64_t step, int field
   uintptr_t start = (uintptr_t)array.start;
   if (at.layout == PACKED) {
     int64_t offset = (step * FQ_PANEL_ROWS + at.row_in_panel) * field_bytes;
-    prefetch(start + (uintptr_t)offset + PANEL_AHEAD_BYTES, LANES * field_bytes);
+    prefetch_weights(start + (uintptr_t)offset + PANEL_AHEAD, LANES * field_bytes);
   } else if ((uint32_t)step % (uint32_t)(64 / field_bytes) == 0) {
     EACH(lane, LANES) {
-      prefetch(start + (uintptr_t)(lane * array.stride + step * field_bytes + row_ahead),
-               field_bytes);
+      prefetch_weights(start + (uintptr_t)(lane * array.stride + step * field_bytes + row_ahead),
+                       field_bytes);
     }
   }
 }
 
 INLINE void prefetch_small_block(cursor at) {
-  prefetch_array(at, at.data, at.block, BLOCK_BYTES, ROW_AHEAD_BYTES);
+  prefetch_array(at, at.data, at.block, BLOCK_BYTES, ROW_AHEAD);
   if (SCALING == FQ_GROUP_SCALES && starts_scale(at)) {
     int64_t group = at.block >> at.blocks_per_scale_log2;
     int64_t words = at.scale_type == FQ_F32 ? group : group / 2;
     if (at.scale_type == FQ_F32 || group % 2 == 0) {
-      prefetch_array(at, at.scales, words, 4, SCALES_AHEAD_BYTES);
-      prefetch_array(at, at.biases, words, 4, SCALES_AHEAD_BYTES);
+      prefetch_array(at, at.scales, words, 4, SCALES_AHEAD);
+      prefetch_array(at, at.biases, words, 4, SCALES_AHEAD);
     }
   }
 }
@@ -61,28 +113,28 @@ INLINE void prefetch_piece(cursor at, int pass) {
     const int piece_bytes = (int)fq_ceil_div(LANES * BLOCK_BYTES, passes);
     int64_t piece = pass * (FQ_PANEL_ROWS / LANES) + at.row_in_panel / LANES;
     int64_t offset = at.block * FQ_PANEL_ROWS * BLOCK_BYTES + piece * piece_bytes;
-    prefetch(start + (uintptr_t)offset + PANEL_AHEAD_BYTES, piece_bytes);
+    prefetch_weights(start + (uintptr_t)offset + PANEL_AHEAD, piece_bytes);
   } else {
     for (int lane = pass; lane < LANES; lane += passes)
-      prefetch(start +
-                   (uintptr_t)(lane * at.data.stride + at.block * BLOCK_BYTES + ROW_AHEAD_BYTES),
-               BLOCK_BYTES);
+      prefetch_weights(start +
+                           (uintptr_t)(lane * at.data.stride + at.block * BLOCK_BYTES + ROW_AHEAD),
+                       BLOCK_BYTES);
   }
 }
 
 /* One pass over a block: adds `size.groups` of its groups to `totals`. */
 INLINE void stream_pass(tile size, layout layout, const cursor *at, int pass,
-                        group_scales scales[][MAX_STRIPS], const fq_int8_group *x, int64_t x_stride,
-                        vf totals[][MAX_STRIPS]) {
-  const int first = pass * size.groups, last = first + size.groups - 1;
+                        part_scales scales[][PARTS][MAX_STRIPS], const fq_int8_group *x,
+                        int64_t x_stride, vf totals[][MAX_STRIPS]) {
+  const int first = pass * size.groups;
   EACH(s, IS_LARGE_BLOCK * size.strips) {
     prefetch_piece(with_constants(at[s], layout, ACROSS_ROWS), early_pieces(layout) + pass);
   }
   if (layout == IN_PLACE && size.vectors == 1)
-    totals[0][0] = add_group_untransposed(*at, first, scales[first], x + first, totals[0][0]);
+    totals[0][0] = add_group_untransposed(*at, first, scales[first][0], x + first, totals[0][0]);
   else
-    add_groups(size, (tile_weights){NULL, at, layout, first, {scales[first], scales[last]}},
-               x + first, x_stride, totals);
+    add_groups(size, (tile_weights){at, layout, first, scales + first}, x + first, x_stride,
+               totals);
   if (size.groups < BLOCK_GROUPS && layout == PACKED) {
     EACH(s, (size.vectors == 1) * size.strips) {
       totals[0][s] = force_evaluation(totals[0][s]);
@@ -99,18 +151,20 @@ INLINE void stream_tile(const fq_int8_slice *slice, layout layout, cursor *at, i
   const fq_int8_group *x = slice->x + vector * x_stride;
   /* Whether to unroll the loop over a block's groups. Larger tiles would spill registers, which
    * costs more than computing a group's offsets at run time. */
-  const bool unrolls = UNROLLS_BLOCKS && vectors == 1 &&
-                       (layout == IN_PLACE || (strips == MAX_STRIPS && !IS_LARGE_BLOCK));
-  /* Two groups or parts that are stored in the same bytes are decoded together, if there are
+  const bool unrolls = UNROLLS_BLOCKS && vectors == 1 && (layout == IN_PLACE || !IS_LARGE_BLOCK);
+  /* Two groups or planes that are stored in the same bytes are decoded together, if there are
    * enough registers. */
-  const tile size = {strips, vectors,
-                     .groups = unrolls && layout == PACKED && BLOCK_GROUPS > 1 ? 2 : 1,
-                     .parts = SPLITS_BYTES && strips * vectors <= 4 ? 2 : 1};
+  const tile size = {
+      KIND, strips, vectors,
+      .groups = unrolls && layout == PACKED && BLOCK_GROUPS > 1 && !(KIND & FLOAT_HALVES) ? 2 : 1,
+      .planes = SPLITS && strips * vectors <= 4 ? 2 : 1};
   const int passes = BLOCK_GROUPS / size.groups;
 
-  group_scales scales[BLOCK_GROUPS][MAX_STRIPS];
+  part_scales scales[BLOCK_GROUPS][PARTS][MAX_STRIPS];
   EACH(s, strips) {
-    scales[0][s] = (group_scales){0};
+    EACH(part, (SCALING == FQ_GROUP_SCALES) * PARTS) {
+      scales[0][part][s] = (part_scales){0};
+    }
     EACH(v, vectors) {
       totals[v][s] = (vf){0};
     }
@@ -130,7 +184,8 @@ INLINE void stream_tile(const fq_int8_slice *slice, layout layout, cursor *at, i
           if (early_pieces(layout))
             prefetch_piece(strip, stage);
           EACH(i, groups) {
-            scales[stage * groups + i][s] = decode_group_scales(strip, stage * groups + i);
+            decode_part_scales(strip, stage * groups + i, &scales[stage * groups + i][0][s],
+                               MAX_STRIPS);
           }
         }
     }
@@ -146,19 +201,19 @@ INLINE void stream_tile(const fq_int8_slice *slice, layout layout, cursor *at, i
   }
 }
 
-/* A tile of packed weights. Its first TILE_STRIPS strips start at `row`, and any others at `row
+/* A tile of packed weights. Its first STREAM_STRIPS strips start at `row`, and any others at `row
  * + distance`. */
 INLINE void packed_tile(const fq_int8_slice *slice, int64_t row, int64_t distance, int strips,
                         int64_t vector, int vectors) {
   cursor at[MAX_STRIPS];
   vf totals[MAX_VECTORS][MAX_STRIPS];
   EACH(s, strips) {
-    at[s] = open_strip(slice, PACKED, row + s / TILE_STRIPS * distance, s % TILE_STRIPS);
+    at[s] = open_strip(slice, PACKED, row + s / STREAM_STRIPS * distance, s % STREAM_STRIPS);
   }
   stream_tile(slice, PACKED, at, strips, vector, vectors, totals);
   EACH(v, vectors)
     EACH(s, strips) {
-      int64_t first = row + s / TILE_STRIPS * distance + s % TILE_STRIPS * LANES;
+      int64_t first = row + s / STREAM_STRIPS * distance + s % STREAM_STRIPS * LANES;
       store(slice->sums + (vector + v) * slice->sums_stride + first, totals[v][s]);
     }
 }
@@ -188,7 +243,7 @@ typedef void streaming_tile(const fq_int8_slice *, int64_t row, int64_t spacing,
 #define DEFINE_TILES(n)                                                                            \
   static void packed_##n(const fq_int8_slice *slice, int64_t row, int64_t distance, int64_t vector) {   \
     if (n <= PACKED_VECTORS)                                                                       \
-      packed_tile(slice, row, 0, TILE_STRIPS, vector, n);                                          \
+      packed_tile(slice, row, distance, n <= TWO_STREAM_VECTORS ? MAX_STRIPS : STREAM_STRIPS, vector, n);                                    \
   }                                                                                                \
   static void in_place_##n(const fq_int8_slice *slice, int64_t row, int64_t spacing, int64_t vector) { \
     if (n <= IN_PLACE_VECTORS)                                                                     \
@@ -214,58 +269,26 @@ static void stream_in_place(const fq_int8_slice *slice, int max_vectors) {
     }
 }
 
-static void stream_packed(const fq_int8_slice *slice, int64_t first_row, int max_vectors) {
-  for (int64_t row = first_row; row < slice->rows; row += TILE_ROWS)
+/* If the registers allow, packed weights are read as two streams, one from each half of the
+ * slice. Memory delivers two streams faster than one. With an odd number of panels, the two
+ * halves share the middle one. */
+static void stream_packed(const fq_int8_slice *slice, int max_vectors) {
+  const int64_t half = fq_round_up(slice->rows / 2, FQ_PANEL_ROWS), distance = slice->rows - half;
+  for (int64_t row = 0; row < slice->rows; row += STREAM_ROWS)
     for (int64_t v = 0, count; v < slice->vectors; v += count) {
       count = next_tile_size(slice->vectors - v, max_vectors);
-      packed_tiles[count - 1](slice, row, 0, v);
+      if (count > TWO_STREAM_VECTORS || row < half)
+        packed_tiles[count - 1](slice, row, distance, v);
     }
 }
 
 static void multiply_activation_parallel(const fq_int8_slice *slice) {
   if (slice->w->packed)
-    stream_packed(slice, 0, PACKED_VECTORS);
+    stream_packed(slice, PACKED_VECTORS);
   else
     stream_in_place(slice, IN_PLACE_VECTORS);
 }
 
-/* If the registers allow, packed weights are read as two streams, one from each half of the
- * slice. Memory delivers two streams faster than one. */
 static void multiply_weight_parallel(const fq_int8_slice *slice) {
-  if (!slice->w->packed) {
-    stream_in_place(slice, 1);
-    return;
-  }
-  int64_t half = STREAMS == 1 ? 0 : slice->rows / (2 * FQ_PANEL_ROWS) * FQ_PANEL_ROWS;
-  for (int64_t row = 0; row < half; row += TILE_ROWS)
-    for (int64_t v = 0; v < slice->vectors; v++)
-        packed_tile(slice, row, half, MAX_STRIPS, v, 1);
-  stream_packed(slice, 2 * half, 1);
-}
-
-INLINE float dot_row(cursor at, int64_t blocks, const fq_int8_group *x) {
-  vf total = {0};
-  for (at.block = 0; at.block < blocks; at.block++, x += BLOCK_GROUPS)
-    KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++) {
-      group_scales scales = decode_group_scales(at, group);
-      vi int_sum = {0};
-      EACH(part, PARTS) {
-        dot row = dot_in_segments(decode_codes(at, group), x + group, part);
-        int_sum += finish_part(reduce_one_row(initial_sum(x + group, part), row), &scales, part);
-      }
-      total = add_scaled(total, to_floats(int_sum), &scales, x + group);
-    }
-  return total[0];
-}
-
-static void multiply_no_parallel(const fq_int8_slice *slice) {
-  const fq_matrix *w = slice->w;
-  int64_t blocks = w->cols / BLOCK_WEIGHTS;
-  for (int64_t r = 0; r < slice->rows; r++)
-    for (int64_t v = 0; v < slice->vectors; v++) {
-      const fq_int8_group *x = slice->x + v * blocks * BLOCK_GROUPS;
-      slice->sums[v * slice->sums_stride + r] =
-          w->packed ? dot_row(open_rows(w, slice->row + r, PACKED, ALONG_ROW), blocks, x)
-                    : dot_row(open_rows(w, slice->row + r, IN_PLACE, ALONG_ROW), blocks, x);
-    }
+  (slice->w->packed ? stream_packed : stream_in_place)(slice, 1);
 }

@@ -14,7 +14,8 @@ enum {
   FQ_ADD_ROWS = 4,              /* rows that `add_rows` processes in one pass */
   FQ_MAX_TILE_COLS = 32,        /* upper bound on `tile_cols`, which is a power of two */
   FQ_MAX_STREAM_VECTORS = 18,   /* upper bound on every instruction set's STREAM_VECTORS */
-  FQ_UNPACKED_BYTES = 24 << 10, /* scratch buffer of the tiled int8 kernel; fits in L1 */
+  FQ_MAX_TILE_ROWS = 32,        /* upper bound on the rows in an int8 tile */
+  FQ_UNPACKED_BYTES = 64 << 10, /* the tiled int8 kernel's scratch; the part in use fits L1 */
 };
 
 typedef enum {
@@ -32,16 +33,20 @@ typedef enum { FQ_NO_GATE, FQ_SILU, FQ_GELU_TANH, FQ_RELU2 } fq_activation;
 typedef struct {
   int8_t values[FQ_GROUP];
   float scale;
-  uint32_t initial; /* the accumulator's initial value: -zero_point * sum(values) */
   union {
-    uint32_t second_initial; /* the same for the last 16 values, if they have their own subscale */
+    uint32_t initial;       /* the accumulator's initial value: -zero_point * sum(values) */
+    float first_scaled_sum; /* `scaled_sum` for the first 16 values, if they have their own bias */
+  };
+  union {
+    uint32_t second_initial; /* `initial` for the last 16 values, if they have their own scale */
     float scaled_sum;        /* scale * sum(values), to be multiplied by the format's bias */
   };
 } fq_int8_group;
 
 /* The arguments of an int8 product: sums[v][r] = dot(w[row + r], x[v]). Except for
  * FQ_NO_PARALLEL, `rows` is a multiple of 16, and packed weights must start at a panel boundary.
- * Every strategy gives the same bits. */
+ * FQ_TILED may write sums up to the next multiple of FQ_MAX_TILE_ROWS. Every strategy gives the
+ * same bits. */
 typedef struct {
   const fq_matrix *w;
   int64_t row, rows;
@@ -51,6 +56,19 @@ typedef struct {
   int64_t sums_stride;
   void *unpacked; /* FQ_UNPACKED_BYTES, aligned to 64 */
 } fq_int8_slice;
+
+/* The arguments of `unpack`: one tile's rows from `row`, and columns [col, end_col). Strips that
+ * would pass `end_row` repeat the last one. */
+typedef struct {
+  const fq_matrix *w;
+  int64_t row, end_row, col, end_col;
+  void *unpacked;
+} fq_unpacking;
+
+/* A position in memory that a loop prefetches from, and the bytes that it moves in each step. */
+typedef struct {
+  uintptr_t address, step;
+} fq_prefetcher;
 
 typedef struct {
   fq_format format;
@@ -77,7 +95,10 @@ typedef struct {
   void (*round_activations)(const float *x, int64_t groups, fq_int8_group *out);
   void (*arrange_activations)(const int8_t *values, const float *scales, int64_t groups,
                               fq_int8_group *out);
+  /* A strategy whose entry is null runs as `multiply_tiled`, which uses the next two fields. */
   void (*multiply[FQ_STRATEGY_COUNT])(const fq_int8_slice *);
+  void (*unpack)(const fq_unpacking *, fq_prefetcher *);
+  int int8_kind; /* flags from int8_group.h */
 } fq_format_kernels;
 
 /* The arguments of a product of float32 `x` and float32 or float16 `w`, which is added to
@@ -133,6 +154,8 @@ typedef struct {
   const fq_format_kernels *formats[FQ_FORMAT_COUNT];
   int stream_vectors[2]; /* the largest batch that does not use FQ_TILED: {in place, packed} */
   int tile_cols;         /* columns in the tile that `outer_tiles` uses for 3 or more vectors */
+
+  void (*multiply_tiled)(const fq_int8_slice *, const fq_format_kernels *);
 
   /* sums[v][r] += dot(x[v], w[r]), for at most FQ_DOT_COLS columns. Each row of `sums` is padded
    * to a multiple of 4. */

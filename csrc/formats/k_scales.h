@@ -9,7 +9,7 @@
  * bias in the high one), and the top two bits are the top two bits of bytes 0-7. */
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{2, 2}, {sizeof(block) / 4 - 1, 4}}
-enum { BLOCK_GROUPS = 8, TRAITS = BIASED };
+enum { BLOCK_GROUPS = 8, TRAITS = BIASED | SHORT_SCALES };
 enum { SCALE_GROUP = FQ_GROUP, LOWEST_LEVEL = 0, HIGHEST_LEVEL = (1 << CODE_BITS) - 1 };
 
 #include "formats/even_levels.h"

@@ -13,7 +13,7 @@ _Static_assert(sizeof(block) == 18, "Q4_0 has 4.5 bits for each weight");
 #define GGML_TYPE 2
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{1, 2}, {4, 4}}
-enum { BLOCK_GROUPS = 1, CODE_BITS = 4, TRAITS = 0 };
+enum { BLOCK_GROUPS = 1, CODE_BITS = 4, TRAITS = SHORT_SCALES };
 
 INLINE int zero_point(int group) { return 8; }
 

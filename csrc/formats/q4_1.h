@@ -13,7 +13,7 @@ _Static_assert(sizeof(block) == 20, "Q4_1 has 5 bits for each weight");
 #define GGML_TYPE 3
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{2, 2}, {4, 4}}
-enum { BLOCK_GROUPS = 1, CODE_BITS = 4, TRAITS = BIASED };
+enum { BLOCK_GROUPS = 1, CODE_BITS = 4, TRAITS = BIASED | SHORT_SCALES };
 
 INLINE int zero_point(int group) { return 0; }
 

@@ -13,7 +13,7 @@ _Static_assert(sizeof(block) == 22, "Q5_0 has 5.5 bits for each weight");
 #define GGML_TYPE 6
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{1, 2}, {5, 4}}
-enum { BLOCK_GROUPS = 1, CODE_BITS = 5, TRAITS = 0 };
+enum { BLOCK_GROUPS = 1, CODE_BITS = 5, TRAITS = SHORT_SCALES };
 
 INLINE int zero_point(int group) { return 16; }
 

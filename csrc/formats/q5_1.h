@@ -13,7 +13,7 @@ _Static_assert(sizeof(block) == 24, "Q5_1 has 6 bits for each weight");
 #define GGML_TYPE 7
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{2, 2}, {5, 4}}
-enum { BLOCK_GROUPS = 1, CODE_BITS = 5, TRAITS = BIASED };
+enum { BLOCK_GROUPS = 1, CODE_BITS = 5, TRAITS = BIASED | SHORT_SCALES };
 
 INLINE int zero_point(int group) { return 0; }
 

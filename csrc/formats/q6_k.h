@@ -16,7 +16,7 @@ _Static_assert(sizeof(block) == 210, "Q6_K has 6.5625 bits for each weight");
 #define GGML_TYPE 14
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{52, 4}, {1, 2}}
-enum { BLOCK_GROUPS = 8, CODE_BITS = 6, TRAITS = SUBSCALED };
+enum { BLOCK_GROUPS = 8, CODE_BITS = 6, TRAITS = SUBSCALED | SHORT_SCALES };
 enum { SCALE_GROUP = FQ_GROUP / 2, LOWEST_LEVEL = -32, HIGHEST_LEVEL = 31 };
 
 #include "formats/even_levels.h"

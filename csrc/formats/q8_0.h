@@ -13,7 +13,7 @@ _Static_assert(sizeof(block) == 34, "Q8_0 has 8.5 bits for each weight");
 #define GGML_TYPE 8
 #define SCALING FQ_BLOCK_SCALES
 #define FIELDS {{1, 2}, {8, 4}}
-enum { BLOCK_GROUPS = 1, CODE_BITS = 8, TRAITS = 0 };
+enum { BLOCK_GROUPS = 1, CODE_BITS = 8, TRAITS = SHORT_SCALES };
 
 INLINE int zero_point(int group) { return 128; }
 

@@ -6,7 +6,6 @@
 #include "cpu/isa/four_lanes.h"
 
 enum {
-  STREAMS = 1, /* a panel is already four strips, and eight would not fit in registers */
   UNROLLS_BLOCKS = true,
   DOT_TILE_VECTORS = 5,
   OUTER_TILE_WIDTH = 4,

@@ -19,7 +19,23 @@ INLINE vi add_lane_products(vi sums, vu codes, vu x, int word) {
                           : vdotq_laneq_s32(from, weights, words, 3));
 }
 
-INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word) {
+/* Subtracts the zero point while unpacking. The codes are then signed, and the accumulators need
+ * no correction. For `smmla`, words[2k] then becomes 8 bytes from each of the strip's first two
+ * rows, and words[2k + 1] the same from its last two rows. */
+INLINE void arrange_words(vu words[4], int zero_point) {
+  EACH(i, 4) {
+    words[i] = (vu)((vb)words[i] - (uint8_t)zero_point);
+  }
+#ifdef HAS_MATRIX_PRODUCT
+  EACH(k, 2) {
+    vu first = zip_words(words[2 * k], words[2 * k + 1], 0);
+    words[2 * k + 1] = zip_words(words[2 * k], words[2 * k + 1], 1);
+    words[2 * k] = first;
+  }
+#endif
+}
+
+INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word, bool is_shared) {
   return add_lane_products(sums, codes, broadcast_bytes(x), word);
 }
 

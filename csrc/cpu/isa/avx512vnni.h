@@ -8,12 +8,18 @@
 #include "cpu/isa/vectors.h"
 
 enum {
-  TILE_STRIPS = 1,
-  TILE_VECTORS = 8,
-  PACKED_VECTORS = 8,
-  IN_PLACE_VECTORS = 8,
-  STREAM_VECTORS = 16,
-  STREAMS = 2,
+  TILE_STRIPS = 2,
+  TILE_VECTORS = 6,
+  UNPACKED_COLS = 512,
+  STREAM_STRIPS = 1,
+  TWO_STREAM_VECTORS = 1,
+  PACKED_VECTORS = 4,
+  IN_PLACE_VECTORS = 4,
+  STREAM_VECTORS = 4,
+  PANEL_AHEAD_BYTES = 1024,
+  BLOCK_AHEAD_BYTES = 512,
+  ROW_AHEAD_BYTES = 384,
+  PREFETCH_LEVEL = 1,
   UNROLLS_BLOCKS = true,
   DOT_TILE_VECTORS = 5,
   OUTER_TILE_WIDTH = 2,
@@ -163,17 +169,18 @@ INLINE vi add_products(vi sums, vu codes, vu x) {
   return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
 }
 
-INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word) {
+INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word, bool is_shared) {
 #if defined(__AVX512VNNI__) && !defined(__clang__)
   /* GCC does not fold the broadcast into the memory operand by itself. */
-  typedef int32_t __attribute__((may_alias, aligned(1))) four_bytes;
-  __asm__("vpdpbusd %2%{1to16%}, %1, %0"
-          : "+v"(sums)
-          : "v"(codes), "m"(((const four_bytes *)x)[word]));
-  return sums;
-#else
-  return add_products(sums, codes, load_u32(x + 4 * word) + (vu){0});
+  if (!is_shared) {
+    typedef int32_t __attribute__((may_alias, aligned(1))) four_bytes;
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0"
+            : "+v"(sums)
+            : "v"(codes), "m"(((const four_bytes *)x)[word]));
+    return sums;
+  }
 #endif
+  return add_products(sums, codes, load_u32(x + 4 * word) + (vu){0});
 }
 
 INLINE vi segment_sums(vi a, vi b, vi c, vi d) { return ADD_SEGMENTS(vi, a, b, c, d); }

@@ -6,9 +6,16 @@
 enum {
   TILE_STRIPS = 2,
   TILE_VECTORS = 3, /* with more, the float accumulators would not fit in 16 registers */
+  UNPACKED_COLS = 1024,
+  STREAM_STRIPS = 2,
+  TWO_STREAM_VECTORS = 1,
   PACKED_VECTORS = 4,
   IN_PLACE_VECTORS = 8,
   STREAM_VECTORS = 8,
+  PANEL_AHEAD_BYTES = 1024,
+  BLOCK_AHEAD_BYTES = 512,
+  ROW_AHEAD_BYTES = 384,
+  PREFETCH_LEVEL = 1,
   DOT_IS_SIGNED = false,
 };
 
@@ -16,7 +23,7 @@ INLINE vi add_products(vi sums, vu codes, vu x) {
   return (vi)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)x);
 }
 
-INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word) {
+INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word, bool is_shared) {
   return add_products(sums, codes, (vu)broadcast_u32((const uint8_t *)x + 4 * word));
 }
 

@@ -2,16 +2,22 @@
  * tiled kernel uses `smmla`; the others use `sdot`. */
 #pragma once
 
-#include "cpu/isa/arm64_sdot.h"
-
 #define HAS_MATRIX_PRODUCT
+#include "cpu/isa/arm64_sdot.h"
 
 enum {
   TILE_STRIPS = 4,
   TILE_VECTORS = 2,
+  UNPACKED_COLS = 1024,
+  STREAM_STRIPS = 4,
+  TWO_STREAM_VECTORS = 0,
   PACKED_VECTORS = 2,
   IN_PLACE_VECTORS = 4,
   STREAM_VECTORS = 4,
+  PANEL_AHEAD_BYTES = 1024,
+  BLOCK_AHEAD_BYTES = 512,
+  ROW_AHEAD_BYTES = 384,
+  PREFETCH_LEVEL = 1,
 };
 
 /* Each operand is a 2 x 8 matrix of bytes. Lane 2i + j gains dot(row i of x, row j of codes). */

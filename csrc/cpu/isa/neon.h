@@ -10,9 +10,16 @@
 enum {
   TILE_STRIPS = 2,
   TILE_VECTORS = 2,
+  UNPACKED_COLS = 1024,
+  STREAM_STRIPS = 2,
+  TWO_STREAM_VECTORS = 0,
   PACKED_VECTORS = 2,
   IN_PLACE_VECTORS = 4,
   STREAM_VECTORS = 4,
+  PANEL_AHEAD_BYTES = 1024,
+  BLOCK_AHEAD_BYTES = 512,
+  ROW_AHEAD_BYTES = 384,
+  PREFETCH_LEVEL = 1,
   DOT_TAKES_BYTES = false,
 };
 
@@ -29,7 +36,7 @@ INLINE dot dot_add(dot sum, vu codes, vu x) {
   return sum;
 }
 
-INLINE dot dot_add_word(dot sum, vu codes, const int8_t *x, int word) {
+INLINE dot dot_add_word(dot sum, vu codes, const int8_t *x, int word, bool is_shared) {
   return dot_add(sum, codes, load_u32(x + 4 * word) + (vu){0});
 }
 

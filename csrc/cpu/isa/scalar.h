@@ -4,17 +4,24 @@
 
 #include "cpu/isa/four_lanes.h"
 
-/* Tile sizes. A strip is LANES rows, one in each lane. A vector is one row of activations. */
+/* The tuning table, which `python bench/run.py tune` sweeps. A strip is LANES rows, one in each
+ * lane. A vector is one row of activations. */
 enum {
-  TILE_STRIPS = 2,        /* strips in a tile */
-  TILE_VECTORS = 3,       /* vectors in a tile of the tiled kernel */
-  PACKED_VECTORS = 3,     /* vectors in a tile of the streaming kernel, for packed weights */
-  IN_PLACE_VECTORS = 4,   /* the same in place; larger batches use the tiled kernel */
-  STREAM_VECTORS = 4,     /* the largest batch that uses the streaming kernel on packed weights */
-  STREAMS = 2,            /* memory streams that a one-vector product reads at once: 1 or 2 */
-  UNROLLS_BLOCKS = false, /* whether one-vector tiles unroll the loop over a block's groups */
-  DOT_TILE_VECTORS = 3,   /* vectors in a tile of `dot_tiles`, which has four rows */
-  OUTER_TILE_WIDTH = 2,   /* registers across a tile of `outer_tiles` that has 3 or more vectors */
+  TILE_STRIPS = 2,          /* strips in a tile of the tiled kernel */
+  TILE_VECTORS = 3,         /* vectors in that tile */
+  UNPACKED_COLS = 1024,     /* columns that it unpacks at once */
+  STREAM_STRIPS = 2,        /* adjacent strips in a tile of the streaming kernel, if packed */
+  TWO_STREAM_VECTORS = 1,   /* up to this many vectors, that tile also has as many distant strips */
+  PACKED_VECTORS = 3,       /* the most vectors in that tile */
+  IN_PLACE_VECTORS = 4,     /* the same in place; larger batches use the tiled kernel */
+  STREAM_VECTORS = 4,       /* the largest batch that uses the streaming kernel on packed weights */
+  PANEL_AHEAD_BYTES = 1024, /* how far the streaming kernel prefetches in a panel */
+  BLOCK_AHEAD_BYTES = 512,  /* the same for blocks of 256, beyond the next block */
+  ROW_AHEAD_BYTES = 384,    /* the same in each row, in place */
+  PREFETCH_LEVEL = 1,       /* the cache that it prefetches into */
+  UNROLLS_BLOCKS = false,   /* whether one-vector tiles unroll the loop over a block's groups */
+  DOT_TILE_VECTORS = 3,     /* vectors in a tile of `dot_tiles`, which has four rows */
+  OUTER_TILE_WIDTH = 2, /* registers across a tile of `outer_tiles` that has 3 or more vectors */
 };
 
 typedef uint8_t byte_lanes __attribute__((vector_size(16)));

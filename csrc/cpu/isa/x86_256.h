@@ -6,7 +6,7 @@
 #define LANES 8
 #include "cpu/isa/vectors.h"
 
-enum { STREAMS = 2, UNROLLS_BLOCKS = true, DOT_TILE_VECTORS = 3, OUTER_TILE_WIDTH = 2 };
+enum { UNROLLS_BLOCKS = true, DOT_TILE_VECTORS = 3, OUTER_TILE_WIDTH = 2 };
 
 /* ---- Floats ---- */
 

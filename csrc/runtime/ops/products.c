@@ -9,7 +9,9 @@
 #include <string.h>
 
 enum {
-  MARGIN = FQ_PANEL_ROWS, /* kernels write whole panels, which may overhang a range at both ends */
+  /* Kernels write whole panels and tiles, which may overhang a range at both ends. */
+  MARGIN = FQ_PANEL_ROWS,
+  MARGINS = MARGIN + FQ_MAX_TILE_ROWS,
   SUM_FLOATS = 20 << 10,
   STREAM_ROWS = 1024, /* the rows in a range, for a small batch */
   BATCH_ROWS = 64,    /* the same for a large batch, which is read once for each range */
@@ -24,8 +26,8 @@ typedef struct {
   float sums[2][SUM_FLOATS];
 } scratch_space;
 _Static_assert(sizeof(scratch_space) <= FQ_SCRATCH_BYTES, "");
-_Static_assert(FQ_MAX_STREAM_VECTORS *(STREAM_ROWS + 2 * MARGIN) <= SUM_FLOATS, "");
-_Static_assert(FQ_PRODUCT_VECTORS *(BATCH_ROWS + 2 * MARGIN) <= SUM_FLOATS, "");
+_Static_assert(FQ_MAX_STREAM_VECTORS *(STREAM_ROWS + MARGINS) <= SUM_FLOATS, "");
+_Static_assert(FQ_PRODUCT_VECTORS *(BATCH_ROWS + MARGINS) <= SUM_FLOATS, "");
 
 typedef struct {
   const fq_context *context;
@@ -66,31 +68,42 @@ const char *fq_product_variant(const fq_context *context, const fq_matrix *w, bo
   return rounded ? names[choose_strategy(context, w, vectors)] : "float32";
 }
 
+static void run_kernel(const fq_kernels *kernels, fq_strategy strategy,
+                       const fq_int8_slice *slice) {
+  const fq_format_kernels *format = fq_kernels_for(kernels, slice->w);
+  if (format->multiply[strategy])
+    format->multiply[strategy](slice);
+  else
+    kernels->multiply_tiled(slice, format);
+}
+
 static void multiply_int8(const fq_context *context, row_range p, scratch_space *scratch) {
   const fq_matrix *w = &p.operands->w;
   fq_strategy strategy = choose_strategy(context, w, p.vectors);
-  void (*kernel)(const fq_int8_slice *) =
-      fq_kernels_for(context->isa->kernels, w)->multiply[strategy];
+  const fq_kernels *kernels = context->isa->kernels;
   fq_int8_slice slice = {w,         p.row,  p.rows,   p.operands->x,
                          p.vectors, p.sums, p.stride, scratch->unpacked};
 
-  if (strategy == FQ_NO_PARALLEL) {
-    kernel(&slice);
+  if (w->cols == 0) {
+    for (int64_t v = 0; v < p.vectors; v++)
+      memset(p.sums + v * p.stride, 0, (size_t)p.rows * sizeof(float));
+  } else if (strategy == FQ_NO_PARALLEL) {
+    run_kernel(kernels, strategy, &slice);
   } else if (w->packed) { /* widen the range to whole panels */
     int64_t before = (w->first_row + p.row) % FQ_PANEL_ROWS;
     slice.row -= before;
     slice.sums -= before;
     slice.rows = fq_round_up(before + p.rows, FQ_PANEL_ROWS);
-    kernel(&slice);
+    run_kernel(kernels, strategy, &slice);
   } else { /* compute a partial last panel as the 16 rows that end with it, to stay in bounds */
     slice.rows -= p.rows % FQ_PANEL_ROWS;
     if (slice.rows > 0)
-      kernel(&slice);
+      run_kernel(kernels, strategy, &slice);
     if (slice.rows < p.rows) {
       slice.row += p.rows - FQ_PANEL_ROWS;
       slice.sums += p.rows - FQ_PANEL_ROWS;
       slice.rows = FQ_PANEL_ROWS;
-      kernel(&slice);
+      run_kernel(kernels, strategy, &slice);
     }
   }
 }
@@ -161,7 +174,7 @@ static void run_rows(const fq_context *context, const fq_product *product, int64
   int64_t vectors = product->vectors;
   int64_t max_rows = is_small_batch(context, &product->main.w, vectors) ? STREAM_ROWS : BATCH_ROWS;
   for (int64_t row = begin; row < end; row += max_rows) {
-    int64_t rows = fq_min(max_rows, end - row), stride = max_rows + 2 * MARGIN;
+    int64_t rows = fq_min(max_rows, end - row), stride = max_rows + MARGINS;
     float *sums = scratch->sums[0] + MARGIN, *ups = scratch->sums[1] + MARGIN;
     multiply(context, (row_range){&product->main, row, rows, vectors, sums, stride}, scratch);
     if (product->gate)
@@ -203,6 +216,6 @@ void fq_run_products(const fq_context *context, fq_product *products, int64_t co
   bool has_many_panels =
       panels >= 8 * fq_pool_concurrency(context->threads) * BATCH_ROWS / FQ_PANEL_ROWS;
   fq_parallel(context, (fq_work){run_panels, &(job){context, products, count}, panels,
-                                 .grain = tiled && has_many_panels ? BATCH_ROWS / FQ_PANEL_ROWS : 1,
+                                 .grain = tiled && has_many_panels ? BATCH_ROWS / FQ_PANEL_ROWS : 2,
                                  .item_ns = ns / (double)panels});
 }
