@@ -205,6 +205,7 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
   module.attr("VERSION") = FQ_VERSION;
   module.attr("PANEL_ROWS") = int{FQ_PANEL_ROWS};
   module.attr("MAX_THREADS") = int{FQ_MAX_THREADS};
+  module.attr("MAX_CONCATENATED") = int{FQ_MAX_CONCATENATED};
   module.attr("MAX_PRODUCTS") = int{FQ_MAX_PRODUCTS};
   module.attr("MAX_AXES") = int{FQ_MAX_AXES};
   module.attr("MAX_HEAD_DIM") = int{FQ_MAX_HEAD_DIM};

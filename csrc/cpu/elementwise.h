@@ -32,11 +32,20 @@ INLINE vf activate(fq_activation activation, vf x) {
   return blend(x < 0, splat(0), x * x);
 }
 
+/* A NaN stays a NaN. */
+INLINE vf at_most(vf x, float limit) { return blend(x > limit, splat(limit), x); }
+
+INLINE vf gated(fq_activation activation, vf gate, vf up) {
+  if (activation != FQ_CLAMPED_SWIGLU)
+    return activate(activation, gate) * up;
+  gate = at_most(gate, 7);
+  return times_sigmoid(gate, gate * 1.702f) * (1 - at_most(-at_most(up, 7), 7));
+}
+
 INLINE void gate_with(fq_activation activation, const float *gate, const float *up, float *y,
                       int64_t count) {
   FOR_EACH_REGISTER(
-      count,
-      store_part(y + i, activate(activation, load_part(gate + i, n)) * load_part(up + i, n), n));
+      count, store_part(y + i, gated(activation, load_part(gate + i, n), load_part(up + i, n)), n));
 }
 
 static void gate(fq_activation activation, const float *gate, const float *up, float *y,
@@ -44,6 +53,7 @@ static void gate(fq_activation activation, const float *gate, const float *up, f
   switch (activation) {
   case FQ_SILU: gate_with(FQ_SILU, gate, up, y, count); break;
   case FQ_GELU_TANH: gate_with(FQ_GELU_TANH, gate, up, y, count); break;
+  case FQ_CLAMPED_SWIGLU: gate_with(FQ_CLAMPED_SWIGLU, gate, up, y, count); break;
   default: gate_with(FQ_RELU2, gate, up, y, count);
   }
 }
@@ -80,6 +90,43 @@ static void rms_norm(const float *x, const float *weight, double eps, float *y, 
         count, store_part(y + i, load_part(x + i, n) * factor * load_part(weight + i, n), n));
   else
     scale(x, factor, y, count);
+}
+
+/* `values` in the first `n` lanes, and `padding` in the others. */
+INLINE vf pad_lanes(vf values, int64_t n, float padding) {
+  return n >= LANES ? values : blend((vi)lane_numbers() < (int32_t)n, values, splat(padding));
+}
+
+/* The maximum is subtracted before the factor is applied, so that the product cannot overflow. */
+static void softmax(const float *x, float factor, float *y, int64_t count) {
+  enum { PIECE = 1024 }; /* the pieces' totals are added in double precision */
+  const float sign = factor < 0 ? -1 : 1;
+  vf maxima = splat(-INFINITY);
+  FOR_EACH_REGISTER(
+      count, maxima = max_floats(pad_lanes(load_part(x + i, n) * sign, n, -INFINITY), maxima));
+  const float peak = max_of_lanes(maxima) * sign;
+  double total = 0;
+  for (int64_t first = 0; first < count; first += PIECE) {
+    vf totals = {0};
+    FOR_EACH_REGISTER(fq_min(PIECE, count - first), {
+      const vf exponents = (load_part(x + first + i, n) - peak) * factor;
+      const vf weights = exp_nonpositive(pad_lanes(exponents, n, -INFINITY));
+      store_part(y + first + i, weights, n);
+      totals += weights;
+    });
+    total += sum_lanes(totals);
+  }
+  scale(y, (float)(1 / total), y, count);
+}
+
+static void weighted_sum(const float *x, int64_t rows, int64_t stride, const float *weights,
+                         float *y, int64_t count) {
+  FOR_EACH_REGISTER(count, {
+    vf sum = {0};
+    for (int64_t r = 0; r < rows; r++)
+      sum = multiply_add(load_part(x + r * stride + i, n), splat(weights[r]), sum);
+    store_part(y + i, sum, n);
+  });
 }
 
 /* `turns` are angles divided by 2 pi, in [-1/2, 1/2]. The arrays are padded to a multiple of

@@ -27,7 +27,7 @@ typedef enum {
   FQ_AUTO_STRATEGY = FQ_STRATEGY_COUNT,
 } fq_strategy;
 
-typedef enum { FQ_NO_GATE, FQ_SILU, FQ_GELU_TANH, FQ_RELU2 } fq_activation;
+typedef enum { FQ_NO_GATE, FQ_SILU, FQ_GELU_TANH, FQ_RELU2, FQ_CLAMPED_SWIGLU } fq_activation;
 
 /* A group of 32 activations rounded to int8, with the sums that one format's kernels need. */
 typedef struct {
@@ -173,6 +173,10 @@ typedef struct {
   void (*multiply)(const float *a, const float *b, float *y, int64_t count);
   void (*scale)(const float *x, float factor, float *y, int64_t count);
   void (*rms_norm)(const float *x, const float *weight, double eps, float *y, int64_t count);
+  void (*softmax)(const float *x, float factor, float *y, int64_t count);
+  /* y = the sum of weights[r] * x[r * stride :], in order of r. */
+  void (*weighted_sum)(const float *x, int64_t rows, int64_t stride, const float *weights, float *y,
+                       int64_t count);
   /* RoPE: rotates the pairs (i, i + pairs) of each head, or (2i, 2i + 1) if interleaved. */
   void (*rotate)(const float *x, const float *cosines, const float *sines, bool interleaved,
                  float *y, int64_t heads, int64_t pairs);

@@ -7,6 +7,7 @@
 
 enum {
   FQ_MAX_PRODUCTS = 3,
+  FQ_MAX_CONCATENATED = 16,
   FQ_MAX_AXES = 8,
   FQ_MAX_BROADCAST_AXES = 40, /* axes of length 1 are left out, so more would take over 4 TiB */
   FQ_MAX_HEAD_DIM = 512,

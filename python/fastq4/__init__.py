@@ -12,13 +12,14 @@ from ._core import threadpoolctl as _threadpoolctl
 from ._core.formats import formats
 from ._core.settings import configure, options
 from ._info import get_cmake_dir, get_include, info
-from ._layers import Layer, full_layer, multi_layer_ffn, q4_matvec_pair
+from ._layers import Experts, Layer, full_layer, moe_ffn, multi_layer_ffn, q4_matvec_pair
 from ._ops.attention import causal_attention
 from ._ops.dense import matmul, matmul_transb
 from ._ops.elementwise import add, geglu, multiply, rms_norm, rope, scale
 from ._ops.kv_cache import KVCache
 from ._ops.products import q4_matvec, q4_vecmat
 from ._ops.quantize import dequantize, quantize, quantize_q8
+from ._ops.rows import concatenate, softmax, top_k
 from ._tensor.q8 import Q8
 from ._tensor.qtensor import QTensor
 
@@ -46,6 +47,7 @@ __version__ = _fastq4.VERSION
 __all__ = [
     "Q8",
     "BackendUnavailable",
+    "Experts",
     "FileFormatError",
     "KVCache",
     "Layer",
@@ -53,6 +55,7 @@ __all__ = [
     "add",
     "causal_attention",
     "compile",
+    "concatenate",
     "configure",
     "dequantize",
     "formats",
@@ -64,6 +67,7 @@ __all__ = [
     "load",
     "matmul",
     "matmul_transb",
+    "moe_ffn",
     "multi_layer_ffn",
     "multiply",
     "options",
@@ -77,6 +81,8 @@ __all__ = [
     "rope",
     "save",
     "scale",
+    "softmax",
+    "top_k",
 ]
 
 _threadpoolctl.register_pool()

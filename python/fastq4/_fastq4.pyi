@@ -14,6 +14,7 @@ _Timings = list[tuple[str, int, int]] | None
 VERSION: str
 PANEL_ROWS: int
 MAX_THREADS: int
+MAX_CONCATENATED: int
 MAX_PRODUCTS: int
 MAX_AXES: int
 MAX_HEAD_DIM: int

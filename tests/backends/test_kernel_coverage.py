@@ -82,6 +82,9 @@ def run_other_kernels(normal):
     check("geglu", x, y, "silu")
     check("rms_norm", x, y[0, 0])
     check("rope", x, 7)
+    check("concatenate", [x, y])
+    stack = normal(4, 32, 32) / 8  # moe_ffn runs softmax, top_k and weighted_sum
+    check("moe_ffn", fastq4.Experts(router=x[0], gate=stack, up=stack, down=stack, top_k=2), y[0])
     np.testing.assert_equal(fastq4.quantize_q8(x), Reference().quantize_q8(x))
     check("q4_matvec", normal(9, 32), Reference().quantize_q8(x))
     check("q4_vecmat", normal(3, 300) / 16, normal(300, 32))

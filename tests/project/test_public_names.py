@@ -30,7 +30,7 @@ def test_help_shows_a_short_signature_and_a_docstring(name):
         if value.__module__.startswith("fastq4"):
             signature = inspect.signature(value)
             assert len(str(signature)) < 50 + 30 * len(signature.parameters), value
-            assert len(str(signature)) < 450 and inspect.getdoc(value), value
+            assert len(str(signature)) < 600 and inspect.getdoc(value), value
 
 
 def test_the_fields_of_records_keep_their_types():

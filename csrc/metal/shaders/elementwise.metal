@@ -1,5 +1,6 @@
 // The kernels that read no weight matrix: activation functions, RMS norm, RoPE and conversions.
 #include "common.metal"
+#include "routing.metal"
 
 struct GegluArguments {
   uint items, activation;
@@ -19,11 +20,18 @@ inline float activate(uint activation, float x) {
   return x < 0 ? 0 : x * x; // relu2
 }
 
+inline float gated(uint activation, float gate, float up) {
+  if (activation != 4)
+    return activate(activation, gate) * up;
+  gate = gate > 7 ? 7 : gate; // clamped_swiglu. Unlike min and max, the comparisons keep a NaN.
+  return times_sigmoid(gate, gate * 1.702f) * ((up > 7 ? 7 : up < -7 ? -7 : up) + 1);
+}
+
 kernel void geglu(constant GegluArguments &a [[buffer(0)]], device const float *gate [[buffer(1)]],
                   device const float *up [[buffer(2)]], device float *y [[buffer(3)]],
                   uint i [[thread_position_in_grid]]) {
   if (i < a.items)
-    y[i] = activate(a.activation, gate[i]) * up[i];
+    y[i] = gated(a.activation, gate[i], up[i]);
 }
 
 struct CombineArguments {
@@ -184,6 +192,18 @@ kernel void dequantize_q8(constant Q8Arguments &a [[buffer(0)]],
                           uint i [[thread_position_in_grid]]) {
   if (i < a.items)
     y[i] = float(values[ulong(i) + a.values_start]) * scales[i / 32];
+}
+
+struct ConcatenateArguments {
+  uint items, cols, y_cols;
+};
+
+// Copies one input of a concatenation into its columns of y. One thread copies one element.
+kernel void concatenate(constant ConcatenateArguments &a [[buffer(0)]],
+                        device const uint *x [[buffer(1)]], device uint *y [[buffer(2)]],
+                        uint i [[thread_position_in_grid]]) {
+  if (i < a.items)
+    y[ulong(i / a.cols) * a.y_cols + i % a.cols] = x[i];
 }
 
 struct CopyArguments {

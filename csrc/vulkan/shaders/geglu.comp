@@ -25,8 +25,15 @@ float activate(float x) {
   return x < 0 ? 0 : x * x; // relu2
 }
 
+float gated(float x, float linear) {
+  if (a.activation != 4)
+    return activate(x) * linear;
+  x = x > 7 ? 7 : x; // clamped_swiglu. Unlike min and max, the comparisons keep a NaN.
+  return times_sigmoid(x, x * 1.702) * ((linear > 7 ? 7 : linear < -7 ? -7 : linear) + 1);
+}
+
 void main() {
   const uint i = thread_id();
   if (i < a.items)
-    y[BASE(2) + i] = activate(gate[BASE(0) + i]) * up[BASE(1) + i];
+    y[BASE(2) + i] = gated(gate[BASE(0) + i], up[BASE(1) + i]);
 }

@@ -152,13 +152,25 @@ class _Results:
         is_whole = value.is_contiguous and value.nbytes == value.buffer.nbytes
         if not is_whole or value.buffer in self.written:
             if value.dtype != FLOAT32:
-                raise TypeError("compile: a Q8's values can be returned only once, and unsliced")
+                return self._plan_integer_view(value)
             whole = call.new(value.shape)
             copy_into(call, value, whole)
             value = whole
         index = len(self.written)
         self.written[value.buffer] = value
         return lambda arrays, _: arrays[index]
+
+    def _plan_integer_view(self, view: Traced) -> _ResultBuilder:
+        """No step copies integers, so the whole buffer is a result, and NumPy copies the view."""
+        buffer, dtype = view.buffer, view.dtype
+        whole = Traced(view.buffers, buffer, (buffer.nbytes // dtype.itemsize,), dtype)
+        self.written.setdefault(buffer, whole)
+        index, shape, place = (
+            list(self.written).index(buffer),
+            view.shape,
+            (view.offset, view.strides),
+        )
+        return lambda arrays, _: np.ndarray(shape, dtype, arrays[index], *place).copy()
 
 
 class _ArraySlots:

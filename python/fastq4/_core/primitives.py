@@ -12,7 +12,7 @@ Operand = Any  # a NumPy array, a traced value, or None
 
 GROUP = 32  # the number of activations that share one int8 scale
 F32, F16, BF16 = range(3)  # fq_type
-ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "relu2": 3}  # fq_activation
+ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "relu2": 3, "clamped_swiglu": 4}  # fq_activation
 
 
 class Matrix(NamedTuple):
@@ -115,6 +115,39 @@ class RmsNorm(NamedTuple):
     rows: int
     cols: int
     eps: float
+
+
+class Softmax(NamedTuple):
+    x: Operand
+    y: Operand
+    rows: int
+    cols: int
+    scale: float
+
+
+class TopK(NamedTuple):
+    x: Operand
+    values: Operand
+    indices: Operand
+    rows: int
+    cols: int
+    k: int
+
+
+class WeightedSum(NamedTuple):
+    x: Operand
+    weights: Operand
+    y: Operand
+    rows: int
+    terms: int
+    cols: int
+
+
+class Concatenate(NamedTuple):
+    x: tuple[Operand, ...]
+    cols: tuple[int, ...]
+    y: Operand
+    rows: int
 
 
 class Rope(NamedTuple):

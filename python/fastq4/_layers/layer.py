@@ -11,6 +11,9 @@ from .._ops.call import Call, begin
 from .._ops.elementwise import ROPE_STYLES
 from .._ops.weights import Weight
 from .composite import OptionalVector, as_operand, check_shape, matrix_shape
+from .moe import Experts
+
+_Groups = list[tuple[str, Shape, str]]  # the names of fields, their shape, and its description
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -30,19 +33,26 @@ class Layer:
         q_norm, k_norm                   (head_dim,)
         attn_sub_norm                    (heads * head_dim,)
         ffn_sub_norm                     (intermediate,)
-        rope_factors                     (head_dim / 2,)
+        rope_factors                     (rope_dim / 2,)
+        attn_temperatures                (positions,)
 
+    `experts` is an `Experts`, which takes the place of `gate`, `up` and `down`.
     A norm or bias that is `None` is skipped. Norm weights multiply as given, without adding 1.
     The settings mean what they do in `rms_norm`, `geglu`, `causal_attention` and `rope`.
+
+    RoPE rotates the first `rope_dim` elements of each head: all by default, and none if it is 0.
+    It multiplies those by `rope_amplitude`. The query at position `p` is also multiplied by
+    `attn_temperatures[p]`.
     """
 
     q: Weight
     k: Weight
     v: Weight
     o: Weight
-    gate: Weight
-    up: Weight
-    down: Weight
+    gate: Weight | None = None
+    up: Weight | None = None
+    down: Weight | None = None
+    experts: Experts | None = None
     heads: int
     kv_heads: int
     q_bias: OptionalVector = None
@@ -64,6 +74,9 @@ class Layer:
     rope_base: float = 10000.0
     rope_style: str = "half"
     rope_factors: OptionalVector = None
+    rope_dim: int | None = None
+    rope_amplitude: float = 1.0
+    attn_temperatures: OptionalVector = None
 
     def __post_init__(self) -> None:
         call, fields = begin("Layer", None), vars(self)
@@ -73,19 +86,21 @@ class Layer:
         fields["rope_base"] = number("Layer", "rope_base", self.rope_base, least=1)
         if self.attn_scale is not None:
             fields["attn_scale"] = number("Layer", "attn_scale", self.attn_scale)
+        if self.rope_dim is not None:
+            fields["rope_dim"] = integer("Layer", "rope_dim", self.rope_dim, 0)
+        fields["rope_amplitude"] = number("Layer", "rope_amplitude", self.rope_amplitude)
         choice("Layer", "activation", self.activation, ACTIVATIONS)
         choice("Layer", "rope_style", self.rope_style, ROPE_STYLES)
 
-        fields["q"], fields["gate"] = (as_operand(call, n, fields[n]) for n in ("q", "gate"))
+        fields["q"] = as_operand(call, "q", self.q)
         for name, (shape, meaning) in self._shapes(call).items():
             if fields[name] is not None or len(shape) == 2:
                 fields[name] = as_operand(call, name, fields[name])
                 check_shape(call, name, fields[name], shape, meaning)
 
     def _shapes(self, call: Call) -> dict[str, tuple[Shape, str]]:
-        """The shape that each field must have, given `q` and `gate`, and its description."""
+        """The shape that each field must have, given `q`, and its description."""
         q_width, hidden = matrix_shape(call, "q", self.q)
-        inner = matrix_shape(call, "gate", self.gate)[0]
         dim, remainder = divmod(q_width, self.heads)
         if remainder or dim % 2 or not dim:
             raise call.error(f"q has {q_width} rows, which are not {self.heads} heads of even size")
@@ -95,20 +110,52 @@ class Layer:
             raise call.error(
                 f"heads ({self.heads}) is not a multiple of kv_heads ({self.kv_heads})"
             )
+        rope_dim = dim if self.rope_dim is None else self.rope_dim
+        if rope_dim % 2 or rope_dim > dim:
+            raise call.error(f"rope_dim must be even and at most {dim}, not {rope_dim}")
         kv_width = self.kv_heads * dim
-        groups: list[tuple[str, Shape, str]] = [
+        groups: _Groups = [
             ("k v", (kv_width, hidden), "(kv_heads * head_dim, hidden)"),
             ("o", (hidden, q_width), "(hidden, heads * head_dim)"),
-            ("gate up", (inner, hidden), "(intermediate, hidden)"),
-            ("down", (hidden, inner), "(hidden, intermediate)"),
+            *self._ffn_shapes(call, hidden),
             ("q_bias attn_sub_norm", (q_width,), "(heads * head_dim,)"),
             ("k_bias v_bias", (kv_width,), "(kv_heads * head_dim,)"),
             ("o_bias attn_norm post_attn_norm ffn_norm post_ffn_norm", (hidden,), "(hidden,)"),
             ("q_norm k_norm", (dim,), "(head_dim,)"),
-            ("ffn_sub_norm", (inner,), "(intermediate,)"),
-            ("rope_factors", (dim // 2,), "(head_dim / 2,)"),
+            ("rope_factors", (rope_dim // 2,), "(rope_dim / 2,)"),
         ]
+        if self.attn_temperatures is not None:
+            positions = call.reals("attn_temperatures", self.attn_temperatures).size
+            groups.append(("attn_temperatures", (positions,), "(positions,)"))
         return {name: (shape, why) for names, shape, why in groups for name in names.split()}
+
+    def _ffn_shapes(self, call: Call, hidden: int) -> _Groups:
+        """Also checks that there is one kind of feed-forward network."""
+        fields, matrices = vars(self), ("gate", "up", "down")
+        if self.experts is None:
+            if missing := [name for name in matrices if fields[name] is None]:
+                raise TypeError(
+                    f"Layer: {missing[0]} is missing; give gate, up and down, or experts"
+                )
+            fields["gate"] = as_operand(call, "gate", self.gate)
+            inner = matrix_shape(call, "gate", self.gate)[0]
+            return [
+                ("gate up", (inner, hidden), "(intermediate, hidden)"),
+                ("down", (hidden, inner), "(hidden, intermediate)"),
+                ("ffn_sub_norm", (inner,), "(intermediate,)"),
+            ]
+        if not isinstance(self.experts, Experts):
+            kind = type(self.experts).__name__
+            raise TypeError(f"Layer: experts must be a fastq4.Experts, not {kind}")
+        if given := [name for name in (*matrices, "ffn_sub_norm") if fields[name] is not None]:
+            raise TypeError(f"Layer: {given[0]} cannot be given together with experts")
+        if self.activation not in (Layer.activation, self.experts.activation):
+            raise call.error(
+                f"activation is {self.activation!r}, but experts has {self.experts.activation!r}"
+            )
+        if (width := matrix_shape(call, "experts.router", self.experts.router)[1]) != hidden:
+            raise call.error(f"experts has a hidden size of {width}, but q has {hidden} columns")
+        return []
 
 
 hide_annotations(Layer.__init__)

@@ -12,16 +12,17 @@ from .._core.arrays import Floats
 from .._core.checks import choice
 from .._ops.attention import attend_each, causal_attention
 from .._ops.call import Call, begin
-from .._ops.elementwise import add, geglu, rope
+from .._ops.elementwise import add, geglu
 from .._ops.kv_cache import KVCache
 from .._ops.products import ROUNDS, q4_matvec
-from .._ops.weights import Weight
 from .composite import (
     OptionalVector,
     optional_norm,
     run_into,
 )
 from .layer import Layer
+from .moe import moe_ffn
+from .positions import apply_temperatures, rotate
 
 Caches = KVCache | tuple[KVCache, ...] | None
 
@@ -44,13 +45,12 @@ def _attend(layer: Layer, q: Floats, k: Floats, v: Floats, cache: Caches) -> Flo
 
 @Compiled
 def _transformer_layer(layer: Layer, x: Floats, cache: Caches, precision: str) -> Floats:
-    def project(w: Weight, h: Floats, bias: OptionalVector = None) -> Floats:
+    def project(w: Any, h: Floats, bias: OptionalVector = None) -> Floats:
         y = q4_matvec(w, h, precision=precision)
         return y if bias is None else add(y, bias)
 
     def norm_and_rope(h: Floats, norm: OptionalVector) -> Floats:
-        h, factors = optional_norm(h, norm, eps), layer.rope_factors
-        return rope(h, position, base=layer.rope_base, style=layer.rope_style, freq_factors=factors)
+        return rotate(layer, optional_norm(h, norm, eps), position)
 
     shape, eps = x.shape, layer.eps
     x = x.reshape(-1, shape[-1])  # (seq, hidden)
@@ -59,7 +59,7 @@ def _transformer_layer(layer: Layer, x: Floats, cache: Caches, precision: str) -
 
     h = optional_norm(x, layer.attn_norm, eps)
     q = project(layer.q, h, layer.q_bias).reshape(seq, layer.heads, dim)
-    q = norm_and_rope(q, layer.q_norm)
+    q = apply_temperatures(layer, norm_and_rope(q, layer.q_norm), position)
     k = project(layer.k, h, layer.k_bias).reshape(seq, layer.kv_heads, dim)
     k = norm_and_rope(k, layer.k_norm)
     v = project(layer.v, h, layer.v_bias).reshape(seq, layer.kv_heads, dim)
@@ -68,8 +68,11 @@ def _transformer_layer(layer: Layer, x: Floats, cache: Caches, precision: str) -
     x = add(x, optional_norm(project(layer.o, h, layer.o_bias), layer.post_attn_norm, eps))
 
     h = optional_norm(x, layer.ffn_norm, eps)
-    h = geglu(project(layer.gate, h), project(layer.up, h), layer.activation)  # (seq, inner)
-    h = project(layer.down, optional_norm(h, layer.ffn_sub_norm, eps))
+    if layer.experts is not None:
+        h = moe_ffn(layer.experts, h, precision=precision)
+    else:
+        h = geglu(project(layer.gate, h), project(layer.up, h), layer.activation)  # (seq, inner)
+        h = project(layer.down, optional_norm(h, layer.ffn_sub_norm, eps))
     return add(x, optional_norm(h, layer.post_ffn_norm, eps)).reshape(shape)
 
 
@@ -90,6 +93,8 @@ def full_layer(
         x = x + post_attn_norm(o @ attn_sub_norm(h))
         h = ffn_norm(x)
         x = x + post_ffn_norm(down @ ffn_sub_norm(geglu(gate @ h, up @ h)))
+
+    A layer with experts has `post_ffn_norm(moe_ffn(experts, h))` in the last line.
 
     With a cache, `x` starts at `cache.position`, and its keys and values are appended. Without
     one, it starts at position 0. With a list of caches, row `i` of `x` is the next position of

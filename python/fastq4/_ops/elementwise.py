@@ -29,7 +29,8 @@ def geglu(
 ) -> Floats:
     """Computes `activation(gate) * up`, for `"silu"`, `"gelu_tanh"` or `"relu2"`.
 
-    `gate`, `up` and the result have the same shape, with any number of axes.
+    `"clamped_swiglu"` is gpt-oss's `g * sigmoid(1.702 * g) * (clip(up, -7, 7) + 1)`, where `g` is
+    `minimum(gate, 7)`. `gate`, `up` and the result have the same shape, with any number of axes.
     """
     call = begin("geglu", backend)
     code = choice(call.function, "activation", activation, ACTIVATIONS)

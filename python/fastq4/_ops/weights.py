@@ -41,19 +41,19 @@ def read_weights(call: Call, name: str, w: Any) -> Weights:
     return dense_weights(call, array)
 
 
-def read_experts(call: Call, w: Any) -> tuple[Matrix, int, int]:
+def read_experts(call: Call, w: Any, name: str = "w") -> tuple[Matrix, int, int]:
     """Returns a stack's first expert, the number of experts, and their stride in rows."""
     if not isinstance(w, QTensor | Transposed):
-        array = call.array("w", w)
+        array = call.array(name, w)
         if array.ndim == 3 and array.size and is_float(array.dtype):
             expert_bytes, row_bytes, step = array.strides
             is_readable = array.dtype == dense_dtype(array.dtype) and step == array.dtype.itemsize
             # A view such as stack[:, :half] is read in place too.
             if is_readable and row_bytes and expert_bytes % row_bytes == 0:
                 return dense_weights(call, array[0]).matrix, len(array), expert_bytes // row_bytes
-    weights = read_weights(call, "w", w)
+    weights = read_weights(call, name, w)
     if len(weights.shape) != 3:
-        raise call.error(f"experts needs a 3-D stack, but w has shape {weights.shape}")
+        raise call.error(f"experts needs a 3-D stack, but {name} has shape {weights.shape}")
     count, rows, _ = weights.shape
     return weights.matrix._replace(rows=rows), count, rows
 

@@ -82,6 +82,10 @@ def _two_arrays(
     ), options
 
 
+def _concatenate(make: Inputs, shapes: tuple[tuple[int, ...], ...], **options: Any) -> Arguments:
+    return ([make.activations(*shape) for shape in shapes],), options
+
+
 def _rms_norm(make: Inputs, shape: tuple[int, ...], **options: Any) -> Arguments:
     return (make.activations(*shape), make.norm(shape[-1])), options
 
@@ -122,6 +126,39 @@ def _ffn(
     return (stack, make.activations(*_batch(batch), hidden)), options
 
 
+def _make_experts(
+    make: Inputs, hidden: int, inner: int, count: int, biases: bool = False, **settings: Any
+) -> fastq4.Experts:
+    lengths = {
+        "gate_bias": (inner,),
+        "up_bias": (inner,),
+        "down_bias": (hidden,),
+        "router_bias": (),
+    }
+    if biases:
+        settings |= {name: make.normal(count, *length) for name, length in lengths.items()}
+    return fastq4.Experts(
+        router=make.dense(count, hidden),
+        gate=make.weights(count, inner, hidden),
+        up=make.weights(count, inner, hidden),
+        down=make.weights(count, hidden, inner),
+        **settings,
+    )
+
+
+def _moe_ffn(
+    make: Inputs,
+    hidden: int,
+    inner: int,
+    batch: int | None = None,
+    precision: str = "fast",
+    **settings: Any,
+) -> Arguments:
+    hidden, inner = make.columns(hidden), make.columns(inner)
+    experts = _make_experts(make, hidden, inner, **settings)
+    return (experts, make.activations(*_batch(batch), hidden)), {"precision": precision}
+
+
 def _layer(
     make: Inputs,
     seq: int,
@@ -132,6 +169,7 @@ def _layer(
     dense_attention: bool = False,
     extras: tuple[str, ...] = (),
     precision: str = "fast",
+    mixture: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Arguments:
     hidden, inner = make.columns(hidden), make.columns(inner)
@@ -140,21 +178,22 @@ def _layer(
     attention: Callable[..., Any] = make.dense if dense_attention else make.weights
     lengths = {"q_bias": q_width, "k_bias": kv_width, "v_bias": kv_width, "attn_sub_norm": q_width}
     lengths |= {"q_norm": dim, "k_norm": dim, "ffn_sub_norm": inner, "rope_factors": dim // 2}
+    lengths |= {"attn_temperatures": seq}
     vectors: dict[str, Any] = {
         name: make.norm(lengths.get(name, hidden)) for name in ("attn_norm", "ffn_norm", *extras)
     }
-    layer = fastq4.Layer(
-        q=attention(q_width, hidden),
-        k=attention(kv_width, hidden),
-        v=attention(kv_width, hidden),
-        o=attention(hidden, q_width),
-        gate=make.weights(inner, hidden),
-        up=make.weights(inner, hidden),
-        down=make.weights(hidden, inner),
-        heads=heads[0],
-        kv_heads=heads[1],
-        **(vectors | settings),
-    )
+    weights = {
+        "q": attention(q_width, hidden),
+        "k": attention(kv_width, hidden),
+        "v": attention(kv_width, hidden),
+        "o": attention(hidden, q_width),
+    }
+    if mixture:
+        weights["experts"] = _make_experts(make, hidden, inner, **mixture)
+    else:
+        shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+        weights |= {name: make.weights(*shape) for name, shape in shapes.items()}
+    layer = fastq4.Layer(heads=heads[0], kv_heads=heads[1], **(weights | vectors | settings))
     return (layer, make.activations(seq, hidden)), {"precision": precision}
 
 
@@ -164,6 +203,7 @@ _BUILDERS: dict[str, Builder] = {
     "q4_vecmat": _vecmat,
     "dequantize": _dequantize,
     "multi_layer_ffn": _ffn,
+    "moe_ffn": _moe_ffn,
     "full_layer": _layer,
     "matmul": _matmul,
     "matmul_transb": _matmul_transb,
@@ -173,6 +213,9 @@ _BUILDERS: dict[str, Builder] = {
     "multiply": _two_arrays,
     "scale": _one_array,
     "rms_norm": _rms_norm,
+    "softmax": _one_array,
+    "top_k": _one_array,
+    "concatenate": _concatenate,
     "rope": _rope,
     "causal_attention": _attention,
 }
@@ -191,6 +234,8 @@ def multiply_adds(operation: str, size: dict[str, Any]) -> int:
         return int(size["m"] * size["k"] * size["n"])
     if operation == "multi_layer_ffn":
         return int(3 * size["layers"] * size["hidden"] * size["inner"] * batch)
+    if operation == "moe_ffn":
+        return int((3 * size["top_k"] * size["inner"] + size["count"]) * size["hidden"] * batch)
     if operation == "full_layer":
         widths = 2 * sum(size["heads"]) * size["dim"] + 3 * size["inner"]
         return int(size["seq"] * size["hidden"] * widths)

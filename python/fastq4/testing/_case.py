@@ -149,7 +149,7 @@ class Case:
             for part, wanted in zip(result, expected, strict=True):
                 self.check(part, wanted)
             return
-        dtype = np.int8 if expected.dtype == np.int8 else np.float32
+        dtype = expected.dtype if expected.dtype.kind == "i" else np.float32
         if result.shape != expected.shape or result.dtype != dtype:
             raise AssertionError(
                 f"{self}: the result is {result.dtype} of shape {result.shape}, "

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._core.arrays import Array
-from .._layers import Layer
+from .._layers import Experts, Layer
 from .._ops.kv_cache import KVCache
 from .._tensor.q8 import Q8
 from .._tensor.qtensor import QTensor
@@ -92,8 +92,13 @@ class Reference:
         return self._floats(a) @ self._floats(b).T
 
     def geglu(self, gate: Any, up: Any, activation: str) -> Array:
-        """`activation(gate) * up`, for "silu", "gelu_tanh" or "relu2". All have one shape."""
+        """`activation(gate) * up`, or gpt-oss's "clamped_swiglu". All have one shape."""
         x = self._floats(gate)
+        if activation == "clamped_swiglu":
+            x = np.minimum(x, 7)
+            return self.multiply(
+                x * (1 + np.tanh(1.702 * x / 2)) / 2, self._floats(up).clip(-7, 7) + 1
+            )
         if activation == "silu":
             active = x * (1 + np.tanh(x / 2)) / 2
         elif activation == "gelu_tanh":
@@ -119,6 +124,23 @@ class Reference:
         x = self._floats(x)
         y: Array = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)
         return y if weight is None else self.multiply(y, weight)
+
+    def softmax(self, x: Any, *, scale: float = 1.0) -> Array:
+        """`exp(scale * x) / sum(exp(scale * x))` over the last axis of `x` (..., n)."""
+        x = self._floats(x) * scale
+        weights: Array = np.exp(x - x.max(axis=-1, keepdims=True, initial=-np.inf))
+        weights /= weights.sum(axis=-1, keepdims=True)
+        return weights
+
+    def top_k(self, x: Any, k: int) -> tuple[Array, Array]:
+        """The `k` largest of `x` (..., n) and their indices, each (..., k). NaN is the largest."""
+        x = self._floats(x)
+        indices = np.lexsort([-x, ~np.isnan(x)])[..., :k].astype(np.int64)
+        return np.take_along_axis(x, indices, axis=-1), indices
+
+    def concatenate(self, arrays: Sequence[Any], axis: int = -1) -> Array:
+        """The arrays joined along `axis`."""
+        return np.concatenate([self._floats(array) for array in arrays], axis)
 
     def rope(
         self,
@@ -196,6 +218,25 @@ class Reference:
             y = y + h if residual else h
         return y
 
+    def moe_ffn(self, experts: Experts, x: Any, *, precision: str = "fast") -> Array:
+        """A mixture of experts, from and to (..., hidden)."""
+
+        def project(w: Any, h: Array, bias: Any) -> Array:
+            y = self.q4_matvec(w, h, experts=chosen, precision=precision)
+            return y if bias is None else self.add(y, self._floats(bias)[chosen])
+
+        scores = self.q4_matvec(experts.router, x, precision="float32")
+        if experts.router_bias is not None:
+            scores = self.add(scores, experts.router_bias)
+        weights, chosen = self.top_k(self.softmax(scores), experts.top_k)
+        if experts.normalize:
+            weights /= weights.sum(axis=-1, keepdims=True)
+        h = self._floats(x)[..., None, :]
+        gates = project(experts.gate, h, experts.gate_bias)
+        h = self.geglu(gates, project(experts.up, h, experts.up_bias), experts.activation)
+        y: Array = (weights[..., None] * project(experts.down, h, experts.down_bias)).sum(axis=-2)
+        return y
+
     def full_layer(
         self, layer: Layer, x: Any, cache: KVCache | None = None, *, precision: str = "fast"
     ) -> Array:
@@ -216,12 +257,17 @@ class Reference:
 
         def rotate(h: Array) -> Array:
             base, style, factors = layer.rope_base, layer.rope_style, layer.rope_factors
-            return self.rope(h, position, base=base, style=style, freq_factors=factors)
+            part = h[..., : layer.rope_dim]  # a view
+            part[...] = self.rope(part, position, base=base, style=style, freq_factors=factors)
+            part *= layer.rope_amplitude
+            return h
 
         position = 0 if cache is None else cache.position
         y = np.atleast_2d(self._floats(x))
         h = norm(y, layer.attn_norm)
         q = rotate(norm(split(project(layer.q, h, layer.q_bias), layer.heads), layer.q_norm))
+        if layer.attn_temperatures is not None:
+            q *= self._floats(layer.attn_temperatures)[position + np.arange(len(q)), None, None]
         k = rotate(norm(split(project(layer.k, h, layer.k_bias), layer.kv_heads), layer.k_norm))
         v = split(project(layer.v, h, layer.v_bias), layer.kv_heads)
         if cache is not None:
@@ -231,8 +277,12 @@ class Reference:
         h = norm(h.reshape(len(h), h.shape[1] * h.shape[2]), layer.attn_sub_norm)
         y = y + norm(project(layer.o, h, layer.o_bias), layer.post_attn_norm)
         h = norm(y, layer.ffn_norm)
-        h = self.geglu(project(layer.gate, h), project(layer.up, h), layer.activation)
-        y = y + norm(project(layer.down, norm(h, layer.ffn_sub_norm)), layer.post_ffn_norm)
+        if layer.experts is not None:
+            h = self.moe_ffn(layer.experts, h, precision=precision)
+        else:
+            h = self.geglu(project(layer.gate, h), project(layer.up, h), layer.activation)
+            h = project(layer.down, norm(h, layer.ffn_sub_norm))
+        y = y + norm(h, layer.post_ffn_norm)
         return y.reshape(np.shape(x))
 
 

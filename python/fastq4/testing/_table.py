@@ -15,7 +15,7 @@ _INT8_STEP_TOLERANCE = 0.03
 
 
 def _case(operation: str, label: str = "", *, format: str = "q4_0", **size: Any) -> Case:
-    is_composite = operation in ("multi_layer_ffn", "full_layer")
+    is_composite = operation in ("multi_layer_ffn", "moe_ffn", "full_layer")
     has_weights = is_composite or operation.startswith(("q4_", "dequantize"))
     tolerance = Case.tolerance
     if is_composite and size.get("precision") != "float32":
@@ -65,6 +65,7 @@ def _test_cases() -> Iterator[Case]:
             rope_style="interleaved", **shape, **options,
         )  # fmt: skip
     yield _case("q4_matvec", rows=33, cols=96, batch=5, q8=True)
+    yield from _routing_cases()
 
     for rows, cols, batch, zeros in (
         (1, 32, None, 0), (7, 95, None, 0), (1033, 545, None, 0.8), (33, 96, 0, 0), (33, 289, 2, 0),
@@ -81,7 +82,7 @@ def _test_cases() -> Iterator[Case]:
             yield _case(operation, m=m, k=k, n=n)
 
     for dims in ((0,), (1,), (7,), (3, 33), (9, 4099)):
-        for activation in ("silu", "gelu_tanh", "relu2"):
+        for activation in ("silu", "gelu_tanh", "relu2", "clamped_swiglu"):
             yield _case("geglu", shape=dims, activation=activation)
         yield _case("scale", shape=dims, factor=-0.3)
     for dims in ((0, 32), (32,), (5, 96), (129, 1056)):
@@ -107,6 +108,28 @@ def _test_cases() -> Iterator[Case]:
         ):  # fmt: skip
             size = {"queries": queries, "keys": keys, "heads": heads, "dim": dim}
             yield _case("causal_attention", **size, kv=kv, window=window)
+
+
+def _routing_cases() -> Iterator[Case]:
+    size: dict[str, Any] = {"hidden": 64, "inner": 32, "count": 5}
+    yield _case("moe_ffn", **size, top_k=2)
+    yield _case(
+        "moe_ffn", **size, batch=21, top_k=3, normalize=False, biases=True,
+        activation="clamped_swiglu", precision="float32",
+    )  # fmt: skip
+    yield _case(
+        "full_layer", "with experts and partial RoPE", seq=5, hidden=64, inner=32, heads=(2, 1),
+        dim=32, mixture={"count": 3, "top_k": 2}, extras=("attn_temperatures",), rope_dim=24,
+        rope_amplitude=1.2, precision="float32",
+    )  # fmt: skip
+    for dims, factor in (((1,), 1.0), ((0, 5), 1.0), ((3, 33), -2.0), ((2, 9, 1031), 8.0)):
+        yield _case("softmax", shape=dims, scale=factor)
+    for dims, k in (((1,), 1), ((70, 128), 8), ((2, 3, 129), 129), ((3, 1031), 300), ((700,), 5)):
+        yield _case("top_k", shape=dims, k=k)
+    yield _case("concatenate", shapes=((7,),))
+    yield _case("concatenate", shapes=((129, 300), (129, 0), (129, 1), (129, 33)))
+    yield _case("concatenate", shapes=((2, 1, 9), (2, 4, 9)), axis=1)
+    yield _case("concatenate", "19 arrays", shapes=tuple((3, cols) for cols in range(19)))
 
 
 def _main_cases() -> Iterator[Case]:
@@ -146,11 +169,15 @@ def _ops_cases() -> Iterator[Case]:
     yield _case("q4_vecmat", "2560 x 2560", **square)
     yield _case("dequantize", "128 rows of 2560", picks=128, **square)
     yield _case("multi_layer_ffn", "2 layers of 1024", layers=2, hidden=1024, inner=4096)
+    yield _case("moe_ffn", "2 of 8 experts of 1024", hidden=1024, inner=512, count=8, top_k=2)
     yield _case("full_layer", "1024, seq 1", seq=1, hidden=1024, inner=4096, heads=(8, 4), dim=128)
     yield from (case for case in _main_cases() if case.operation.startswith("matmul"))
     yield _case("quantize_q8", "128 x 2560", shape=(128, HIDDEN))
     yield _case("geglu", "128 x 10240", shape=(128, INNER), activation="silu")
     yield _case("rms_norm", "128 x 2560", shape=(128, HIDDEN))
+    yield _case("softmax", "128 x 2560", shape=(128, HIDDEN))
+    yield _case("top_k", "8 of 128, 256 rows", shape=(256, 128), k=8)
+    yield _case("concatenate", "2 of 128 x 2560", shapes=((128, HIDDEN),) * 2)
     yield _case("rope", "128 x 8 x 320", shape=(128, 8, 320))
     yield _case("add", "128 x 2560", shape=(128, HIDDEN))
     yield _case("multiply", "128 x 2560", shape=(128, HIDDEN))

@@ -20,7 +20,7 @@ def launch_kernel(plan: Plan, kernel: str, items: int, arguments: Any, *operands
         plan.launch(kernel, plan.shaders.pipeline(kernel), items, arguments, operands)
 
 
-def _launch_by_rows(
+def launch_by_rows(
     plan: Plan,
     kernel: str,
     shape: tuple[int, int],
@@ -49,12 +49,12 @@ def as_floats(plan: Plan, x: Activations) -> Binding:
         return plan.bind(x.floats)
     values, floats = plan.bind(x.values), plan.temporary(x.values.size)
     shape, arguments = (x.values.size // GROUP, GROUP), ("I", values.start)
-    _launch_by_rows(plan, "dequantize_q8", shape, arguments, values, plan.bind(x.scales), floats)
+    launch_by_rows(plan, "dequantize_q8", shape, arguments, values, plan.bind(x.scales), floats)
     return floats.as_input()
 
 
 def launch_geglu(plan: Plan, size: int, activation: int, *operands: Binding) -> None:
-    _launch_by_rows(plan, "geglu", (size, 1), ("I", activation), *operands)
+    launch_by_rows(plan, "geglu", (size, 1), ("I", activation), *operands)
 
 
 def geglu(plan: Plan, step: steps.Geglu) -> None:
@@ -65,7 +65,7 @@ def geglu(plan: Plan, step: steps.Geglu) -> None:
 def quantize_q8(plan: Plan, step: steps.QuantizeQ8) -> None:
     operands = plan.bind(step.x), plan.bind_result(step.values), plan.bind_result(step.scales)
     shape = step.x.size // GROUP, 1
-    _launch_by_rows(plan, "quantize_q8", shape, ("I", operands[1].start), *operands)
+    launch_by_rows(plan, "quantize_q8", shape, ("I", operands[1].start), *operands)
 
 
 def combine(plan: Plan, step: steps.Combine) -> None:
@@ -103,14 +103,14 @@ def _launch_combine(
 
 def scale(plan: Plan, step: steps.Scale) -> None:
     operands = plan.bind(step.x), plan.bind_result(step.y)
-    _launch_by_rows(plan, "scale", (step.size, 1), ("f", step.factor), *operands)
+    launch_by_rows(plan, "scale", (step.size, 1), ("f", step.factor), *operands)
 
 
 def rms_norm(plan: Plan, step: steps.RmsNorm) -> None:
     operands = plan.bind(step.x), plan.bind(step.weight), plan.bind_result(step.y)
     arguments = "IIf", step.cols, step.weight is not None, math.sqrt(step.eps)
     shape = step.rows, min(step.cols, 1)  # one work item for each row, unless the rows are empty
-    _launch_by_rows(plan, "rms_norm", shape, arguments, *operands, shared=1)
+    launch_by_rows(plan, "rms_norm", shape, arguments, *operands, shared=1)
 
 
 def rope(plan: Plan, step: steps.Rope) -> None:

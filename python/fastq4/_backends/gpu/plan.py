@@ -148,6 +148,7 @@ class Plan:
         self._tables: dict[Any, Array] = {}
         self._temporaries_start = self._temporaries_end = self.scratch_bytes
         self._since_barrier: list[Binding] = []
+        self._computed_indices: dict[object, int] = {}  # each buffer's limit
 
     def bind(
         self,
@@ -188,10 +189,27 @@ class Plan:
         return self.bind(operand, writes=True)
 
     def bind_indices(self, name: str, operand: Operand, limit: int) -> Binding:
-        """Binds indices that the CPU checks before each run. No step computes integers."""
+        """Binds indices that must be in range(limit).
+
+        The CPU checks an input before each run. It cannot check those that `top_k` computes, so
+        every index that `top_k` might give must be in range.
+        """
         if operand is not None and operand.size:
-            self.index_checks.append(IndexCheck(name, *self._locate(operand), operand.size, limit))
+            computed_limit = self._computed_indices.get(getattr(operand, "buffer", None))
+            if computed_limit is None:
+                place = self._locate(operand)
+                self.index_checks.append(IndexCheck(name, *place, operand.size, limit))
+            elif computed_limit > limit:
+                raise RuntimeError(
+                    f"{name} must be in range({limit}), but comes from top_k of {computed_limit} "
+                    "elements, and a GPU cannot check it"
+                )
         return self.bind(operand)
+
+    def note_computed_indices(self, operand: Operand, limit: int) -> None:
+        """Records that a step writes indices in range(limit) to `operand`, for later steps."""
+        if hasattr(operand, "buffer"):  # only a traced value can have later steps
+            self._computed_indices[operand.buffer] = limit
 
     def bind_table(self, key: Any, make: Callable[[], Array]) -> Binding:
         """Binds a constant array that belongs to the plan. Steps with the same key share it."""

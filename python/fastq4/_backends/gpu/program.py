@@ -15,7 +15,7 @@ from ..._tensor.matrix import relayout
 from .. import Locate
 from ..profiler import Timing
 from ..single_step import locate, separate_arrays
-from . import attention, elementwise, products
+from . import attention, elementwise, products, rows
 from .device import Device
 from .memory import Memory, address_of
 from .plan import IndexCheck, Placement, Plan
@@ -33,6 +33,10 @@ _PLANNERS: dict[type, Callable[[Plan, Any], None]] = {
     steps.Combine: elementwise.combine,
     steps.Scale: elementwise.scale,
     steps.RmsNorm: elementwise.rms_norm,
+    steps.Softmax: rows.softmax,
+    steps.TopK: rows.top_k,
+    steps.WeightedSum: rows.weighted_sum,
+    steps.Concatenate: rows.concatenate,
     steps.Rope: elementwise.rope,
     steps.Attention: attention.attention,
     steps.Copy: elementwise.copy,

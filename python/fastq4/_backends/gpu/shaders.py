@@ -9,7 +9,7 @@ from .properties import DeviceProperties, Unusable
 
 # In these kernels, a simdgroup (Metal) or a workgroup (Vulkan) computes one work item. A kernel
 # whose name ends in "_tiled" always has a workgroup for each item, and the rest have one thread.
-_COOPERATIVE_KERNELS = ("matvec", "matvec_batch", "attention", "rms_norm")
+_COOPERATIVE_KERNELS = ("matvec", "matvec_batch", "attention", "rms_norm", "softmax")
 _WORKGROUP_SIZE, _TILE_THREADS = 256, 128
 
 
