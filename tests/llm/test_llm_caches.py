@@ -34,7 +34,7 @@ def test_a_window_keeps_few_rows_and_changes_no_bits(windowed, unslid_logits):
     np.testing.assert_array_equal(sequence.decoder.caches[1].position, len(IDS))
 
 
-@pytest.mark.parametrize(("n", "recomputes"), [(1290, 0), (1044, 0), (700, 1), (1, 1), (0, 0)])
+@pytest.mark.parametrize(("n", "recomputes"), [(1290, 0), (679, 0), (678, 1), (1, 1), (0, 0)])
 def test_truncating_a_window(n, recomputes, windowed, unslid_logits, monkeypatch):
     sequence = windowed.empty(len(IDS))
     sequence.forward(IDS[:1300])
