@@ -110,10 +110,11 @@ Owned wrap(const Handle &device, uintptr_t pages, int64_t bytes) {
 using BufferView = std::pair<Owned, int64_t>;                                // buffer, offset
 using Transfer = std::optional<std::tuple<BufferView, BufferView, int64_t>>; // from, to, bytes
 using Operands = std::vector<std::tuple<size_t, int64_t, int64_t>>; // resource, offset, bytes
+using Order = std::tuple<bool, bool, int64_t>; // needs_barrier, starts_submission, parts
 
 // The launches of a plan. Operands name resources by index, and a Recording supplies the buffers.
 struct Commands {
-  void add(const Owned &pipeline, int64_t workgroups, int64_t workgroup_size, bool needs_barrier,
+  void add(const Owned &pipeline, int64_t workgroups, int64_t workgroup_size, const Order &order,
            const std::string &arguments, const Operands &bindings) {
     if (arguments.size() > FQ_GPU_MAX_ARGUMENT_BYTES || bindings.size() > FQ_GPU_MAX_OPERANDS)
       throw py::value_error("a launch has too many arguments or operands");
@@ -121,7 +122,7 @@ struct Commands {
     launch.pipeline = pipeline->get();
     launch.workgroups = workgroups;
     launch.workgroup_size = workgroup_size;
-    launch.needs_barrier = needs_barrier;
+    std::tie(launch.needs_barrier, launch.starts_submission, launch.parts) = order;
     launch.operand_count = int(bindings.size());
     launch.argument_bytes = int(arguments.copy(launch.arguments, arguments.size()));
     launches.push_back(launch);

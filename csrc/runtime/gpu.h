@@ -41,6 +41,9 @@ typedef struct {
   void *pipeline;
   int64_t workgroups, workgroup_size;
   bool needs_barrier; /* whether all earlier launches must finish before this one starts */
+  /* These two keep each submission shorter than the driver's watchdog allows. */
+  bool starts_submission; /* whether it must not share a submission with earlier launches */
+  int64_t parts; /* how many submissions its workgroups should be divided among. Metal cannot. */
   int operand_count, argument_bytes;
   fq_gpu_operand operands[FQ_GPU_MAX_OPERANDS];
   char arguments[FQ_GPU_MAX_ARGUMENT_BYTES];
@@ -80,11 +83,11 @@ void fq_gpu_release(void *handle);
 
 int64_t fq_gpu_allocated_bytes(void *device);
 
-/* Submits the program as one command buffer, and waits for it. *recording is null on the first run.
+/* Submits the program, and waits for it. *recording is null on the first run.
  * The host may store a handle there, which the caller passes to later runs and finally releases.
  *
  * For a timed program, `ns` receives the device's time for the transfer in, each launch and the
- * transfer out. Timing may need more than one command buffer. */
+ * transfer out. */
 bool fq_gpu_run(void *device, const fq_gpu_program *program, void **recording, int64_t *ns,
                 fq_gpu_error *error);
 

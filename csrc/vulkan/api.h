@@ -27,7 +27,7 @@
   X(vkCmdPushConstants) X(vkCmdDispatch) X(vkCmdCopyBuffer) X(vkCmdPipelineBarrier)                \
   X(vkCreateQueryPool) X(vkDestroyQueryPool) X(vkCmdResetQueryPool) X(vkCmdWriteTimestamp)         \
   X(vkGetQueryPoolResults) X(vkCreateFence) X(vkDestroyFence) X(vkResetFences) X(vkWaitForFences)  \
-  X(vkQueueSubmit) X(vkQueueWaitIdle)
+  X(vkQueueSubmit) X(vkQueueWaitIdle) X(vkCmdDispatchBase)
 // clang-format on
 
 namespace fq {

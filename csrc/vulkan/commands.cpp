@@ -1,7 +1,8 @@
-// Records a program into a Vulkan command buffer on its first run, and submits that on every run.
+// Records a program into Vulkan command buffers on its first run, and submits those on every run.
 #include <string.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "vulkan/device.h"
 
@@ -10,6 +11,9 @@ namespace {
 
 constexpr VkPipelineStageFlags COMPUTE = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
 constexpr VkPipelineStageFlags TRANSFER = VK_PIPELINE_STAGE_TRANSFER_BIT;
+constexpr int64_t MAX_PARTS = 16384; // of one launch, so that its rows fit along y
+
+int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 struct PushConstants {
   uint32_t bases[FQ_GPU_MAX_OPERANDS];
@@ -31,8 +35,7 @@ public:
     make_pools(program);
     const VkFenceCreateInfo unsignalled{VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
     fence_ = device->create(vk.vkCreateFence, unsignalled, "record");
-    const VkCommandBufferBeginInfo begin{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
-    check(vk.vkBeginCommandBuffer(commands_, &begin), "record");
+    start_submission();
     if (query_pool_)
       vk.vkCmdResetQueryPool(commands_, query_pool_, 0, uint32_t(program.count + 3));
     barrier(COMPUTE | TRANSFER, COMPUTE | TRANSFER); // after earlier submissions
@@ -41,6 +44,8 @@ public:
       barrier(TRANSFER, COMPUTE | TRANSFER);
     write_timestamp();
     for (int64_t i = 0; i < program.count; i++) {
+      if (program.launches[i].starts_submission)
+        start_submission();
       if (program.launches[i].needs_barrier || program.is_timed)
         barrier(COMPUTE, COMPUTE);
       dispatch(program.launches[i], dummy_buffer);
@@ -55,11 +60,16 @@ public:
   }
 
   void submit() const {
-    VkSubmitInfo info{VK_STRUCTURE_TYPE_SUBMIT_INFO};
-    info.commandBufferCount = 1;
-    info.pCommandBuffers = &commands_;
     check(vk.vkResetFences(device->handle, 1, &fence_), "run the program");
-    VkResult result = vk.vkQueueSubmit(device->queue, 1, &info, fence_);
+    VkResult result = VK_SUCCESS;
+    for (size_t i = 0; i < submissions_.size() && result == VK_SUCCESS; i++) {
+      VkSubmitInfo info{VK_STRUCTURE_TYPE_SUBMIT_INFO};
+      info.commandBufferCount = 1;
+      info.pCommandBuffers = &submissions_[i];
+      // A fence also waits for the queue's earlier submissions.
+      const VkFence fence = submissions_[i] == commands_ ? fence_ : VK_NULL_HANDLE;
+      result = vk.vkQueueSubmit(device->queue, 1, &info, fence);
+    }
     if (result == VK_SUCCESS)
       do
         result = vk.vkWaitForFences(device->handle, 1, &fence_, VK_TRUE, UINT64_MAX);
@@ -86,9 +96,6 @@ private:
     VkCommandPoolCreateInfo commands{VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO};
     commands.queueFamilyIndex = device->gpu.queue_family;
     command_pool_ = device->create(vk.vkCreateCommandPool, commands, "record");
-    const VkCommandBufferAllocateInfo one{VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, nullptr,
-                                          command_pool_, VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
-    check(vk.vkAllocateCommandBuffers(device->handle, &one, &commands_), "record");
 
     if (const auto sets = uint32_t(program.count)) {
       const VkDescriptorPoolSize size{VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
@@ -104,6 +111,19 @@ private:
                                           VK_QUERY_TYPE_TIMESTAMP, uint32_t(program.count + 3)};
       query_pool_ = device->create(vk.vkCreateQueryPool, queries, "record");
     }
+  }
+
+  // Ends the command buffer, if there is one, and begins the next. Barriers reach across them.
+  void start_submission() {
+    if (commands_)
+      check(vk.vkEndCommandBuffer(commands_), "record");
+    const VkCommandBufferAllocateInfo one{VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, nullptr,
+                                          command_pool_, VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
+    check(vk.vkAllocateCommandBuffers(device->handle, &one, &commands_), "record");
+    submissions_.push_back(commands_);
+    const VkCommandBufferBeginInfo begin{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
+    check(vk.vkBeginCommandBuffer(commands_, &begin), "record");
+    bound_pipeline_ = VK_NULL_HANDLE;
   }
 
   // Later commands in the stages `to` wait for earlier ones in `from`, and see their writes.
@@ -138,7 +158,8 @@ private:
   }
 
   // Rounds each operand's offset down to the device's alignment, and puts the remainder in `bases`.
-  void bind(const fq_gpu_launch &launch, const Buffer &dummy_buffer, uint32_t *bases) {
+  VkDescriptorSet describe(const fq_gpu_launch &launch, const Buffer &dummy_buffer,
+                           uint32_t *bases) {
     const auto alignment =
         std::max<VkDeviceSize>(device->gpu.limits.minStorageBufferOffsetAlignment, 16);
     VkDescriptorBufferInfo ranges[FQ_GPU_MAX_OPERANDS];
@@ -163,8 +184,16 @@ private:
       writes[i].pBufferInfo = &ranges[i];
     }
     vk.vkUpdateDescriptorSets(device->handle, FQ_GPU_MAX_OPERANDS, writes, 0, nullptr);
+    return set;
+  }
+
+  void bind(VkPipeline pipeline, VkDescriptorSet set, const PushConstants &constants) {
+    if (std::exchange(bound_pipeline_, pipeline) != pipeline)
+      vk.vkCmdBindPipeline(commands_, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
     vk.vkCmdBindDescriptorSets(commands_, VK_PIPELINE_BIND_POINT_COMPUTE, device->pipeline_layout,
                                0, 1, &set, 0, nullptr);
+    vk.vkCmdPushConstants(commands_, device->pipeline_layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                          sizeof constants, &constants);
   }
 
   void dispatch(const fq_gpu_launch &launch, const Buffer &dummy_buffer) {
@@ -172,16 +201,24 @@ private:
     if (size_t(launch.argument_bytes) > sizeof constants.arguments)
       throw VulkanError("a launch has too many arguments");
     memcpy(constants.arguments, launch.arguments, size_t(launch.argument_bytes));
-    vk.vkCmdBindPipeline(commands_, VK_PIPELINE_BIND_POINT_COMPUTE,
-                         from_handle<Pipeline>(launch.pipeline).handle);
-    bind(launch, dummy_buffer, constants.bases);
-    vk.vkCmdPushConstants(commands_, device->pipeline_layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
-                          sizeof constants, &constants);
-    // A grid too long for x is folded into y. Each axis allows at least 65535, and there are fewer
-    // than 2^31 workgroups, so two axes are enough.
+    const VkDescriptorSet set = describe(launch, dummy_buffer, constants.bases);
+    // The grid is folded into rows that fit along x, and each part takes some of the rows. Each
+    // axis allows at least 65535, and there are fewer than 2^31 workgroups, so two axes are enough.
     const int64_t max_width = device->gpu.limits.maxComputeWorkGroupCount[0];
-    const int64_t rows = (launch.workgroups + max_width - 1) / max_width;
-    vk.vkCmdDispatch(commands_, uint32_t((launch.workgroups + rows - 1) / rows), uint32_t(rows), 1);
+    const int64_t parts = std::min(launch.parts, MAX_PARTS);
+    const int64_t part_rows = ceil_div(launch.workgroups, parts * max_width);
+    const int64_t width = ceil_div(launch.workgroups, parts * part_rows);
+    const int64_t rows = ceil_div(launch.workgroups, width);
+    for (int64_t row = 0; row < rows; row += part_rows) {
+      if (row > 0)
+        start_submission();
+      bind(from_handle<Pipeline>(launch.pipeline).handle, set, constants);
+      const auto height = uint32_t(std::min(part_rows, rows - row));
+      if (row == 0) // the validation layer checks only this command for hazards
+        vk.vkCmdDispatch(commands_, uint32_t(width), height, 1);
+      else
+        vk.vkCmdDispatchBase(commands_, 0, uint32_t(row), 0, uint32_t(width), height, 1);
+    }
   }
 
   const Instance &vk = device->vk;
@@ -189,7 +226,9 @@ private:
   VkDescriptorPool descriptor_pool_ = VK_NULL_HANDLE;
   VkQueryPool query_pool_ = VK_NULL_HANDLE;
   VkFence fence_ = VK_NULL_HANDLE;
-  VkCommandBuffer commands_ = VK_NULL_HANDLE;
+  std::vector<VkCommandBuffer> submissions_;
+  VkCommandBuffer commands_ = VK_NULL_HANDLE; // the last of them
+  VkPipeline bound_pipeline_ = VK_NULL_HANDLE;
   uint32_t timestamp_count_ = 0;
 };
 

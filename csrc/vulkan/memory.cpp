@@ -10,15 +10,27 @@ constexpr VkMemoryPropertyFlags VISIBLE =
 constexpr VkMemoryPropertyFlags CACHED = VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
 constexpr auto HOST_PAGES = VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT;
 
-// Drivers list the memory types with the fewest extra flags first. Host-visible memory should also
-// be cached, or the CPU reads results from it slowly.
-uint32_t find_type(const Device &device, uint32_t allowed, bool is_visible) {
+// The first type that has the flags of one of `choices`, tried in order, or -1. Drivers list the
+// types with the fewest extra flags first.
+int find_type(const Device &device, uint32_t allowed,
+              std::initializer_list<VkMemoryPropertyFlags> choices) {
   const VkPhysicalDeviceMemoryProperties &memory = device.gpu.memory;
-  for (const auto wanted : {is_visible ? VISIBLE | CACHED : LOCAL, is_visible ? VISIBLE : LOCAL})
+  for (const auto wanted : choices)
     for (uint32_t i = 0; i < memory.memoryTypeCount; i++)
       if (allowed >> i & 1 && (memory.memoryTypes[i].propertyFlags & wanted) == wanted)
-        return i;
-  throw VulkanError("the device has no memory of the right type");
+        return int(i);
+  return -1;
+}
+
+// Host memory should be cached, or the CPU reads results from it slowly.
+int host_type(const Device &device, uint32_t allowed) {
+  return find_type(device, allowed, {VISIBLE | CACHED, VISIBLE});
+}
+
+int local_type(const Device &device, uint32_t allowed) {
+  if (device.gpu.properties.shares_memory)
+    return find_type(device, allowed, {LOCAL | VISIBLE | CACHED, LOCAL | VISIBLE, LOCAL});
+  return find_type(device, allowed, {LOCAL});
 }
 
 // A buffer with no memory bound yet. Its size is rounded up to 16 bytes, the widest load.
@@ -34,12 +46,15 @@ std::unique_ptr<Buffer> make_buffer(const std::shared_ptr<Device> &device, int64
   return buffer;
 }
 
-void allocate_and_bind(Buffer &buffer, VkDeviceSize bytes, uint32_t type, const void *extension) {
+void allocate_and_bind(Buffer &buffer, VkDeviceSize bytes, int type, const void *extension) {
   Device &device = *buffer.device;
+  if (type < 0)
+    throw VulkanError("the device has no memory of the right type");
   if (device.allocations >= device.gpu.limits.maxMemoryAllocationCount ||
       bytes > device.gpu.memory.memoryHeaps[device.gpu.memory.memoryTypes[type].heapIndex].size)
     check(VK_ERROR_OUT_OF_DEVICE_MEMORY, "allocate"); // exceeding these is undefined behaviour
-  const VkMemoryAllocateInfo info{VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, extension, bytes, type};
+  const VkMemoryAllocateInfo info{VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, extension, bytes,
+                                  uint32_t(type)};
   buffer.memory = device.create(device.vk.vkAllocateMemory, info, "allocate");
   device.allocations++;
   device.allocated_bytes += int64_t(buffer.bytes);
@@ -59,8 +74,23 @@ std::unique_ptr<Buffer> wrap(const std::shared_ptr<Device> &device, void *pages,
     return nullptr;
   const VkImportMemoryHostPointerInfoEXT import{
       VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT, nullptr, HOST_PAGES, pages};
-  const uint32_t type = find_type(*device, requirements.memoryTypeBits & host.memoryTypeBits, true);
+  const int type = host_type(*device, requirements.memoryTypeBits & host.memoryTypeBits);
   allocate_and_bind(*buffer, VkDeviceSize(bytes), type, &import);
+  return buffer;
+}
+
+std::unique_ptr<Buffer> allocate_in(const std::shared_ptr<Device> &device, int64_t bytes,
+                                    bool is_local) {
+  VkMemoryRequirements requirements;
+  auto buffer = make_buffer(device, bytes, nullptr, requirements);
+  const int type = (is_local ? local_type : host_type)(*device, requirements.memoryTypeBits);
+  allocate_and_bind(*buffer, requirements.size, type, nullptr);
+  // Local memory that the CPU does not cache stays unmapped: a staging buffer is faster to read.
+  const VkMemoryPropertyFlags flags = device->gpu.memory.memoryTypes[type].propertyFlags;
+  if (!is_local || (flags & (VISIBLE | CACHED)) == (VISIBLE | CACHED))
+    check(device->vk.vkMapMemory(device->handle, buffer->memory, 0, VK_WHOLE_SIZE, 0,
+                                 &buffer->contents),
+          "map memory");
   return buffer;
 }
 
@@ -68,16 +98,11 @@ std::unique_ptr<Buffer> wrap(const std::shared_ptr<Device> &device, void *pages,
 
 std::unique_ptr<Buffer> allocate(const std::shared_ptr<Device> &device, int64_t bytes,
                                  bool is_staging) {
-  const bool is_visible = is_staging || device->gpu.properties.shares_memory;
-  VkMemoryRequirements requirements;
-  auto buffer = make_buffer(device, bytes, nullptr, requirements);
-  allocate_and_bind(*buffer, requirements.size,
-                    find_type(*device, requirements.memoryTypeBits, is_visible), nullptr);
-  if (is_visible)
-    check(device->vk.vkMapMemory(device->handle, buffer->memory, 0, VK_WHOLE_SIZE, 0,
-                                 &buffer->contents),
-          "map memory");
-  return buffer;
+  if (is_staging || !device->gpu.properties.shares_memory)
+    return allocate_in(device, bytes, !is_staging);
+  // An integrated GPU's local heap may be a small carve-out. Once it is full, host memory serves.
+  auto local = catch_errors(nullptr, [&] { return allocate_in(device, bytes, true); });
+  return local ? std::move(local) : allocate_in(device, bytes, false);
 }
 
 Buffer::~Buffer() {

@@ -61,6 +61,7 @@ void *fq_gpu_pipeline(void *opened, void *library, const char *kernel, const uin
                                               4 * values.size(), values.data()};
 
     VkComputePipelineCreateInfo info{VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO};
+    info.flags = VK_PIPELINE_CREATE_DISPATCH_BASE_BIT; // a long launch is submitted in parts
     info.stage.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO;
     info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;
     info.stage.module = from_handle<Library>(library).handle;

@@ -20,6 +20,7 @@ layout(constant_id = 5) const bool LOADS_VEC4 = false; // whether x, k and v are
 layout(constant_id = 6) const uint DIM = 32;           // the head size, rounded up to 32
 layout(constant_id = 7) const bool IS_HALF = false;    // whether the keys and values are float16
 layout(constant_id = 8) const uint VARIANT = 0;        // selects the kernel in a file that has two
+layout(constant_id = 9) const bool IS_SPLIT = false;   // the layout of gpu/split_rows.py
 
 #define WORKGROUP_SIZE gl_WorkGroupSize.x
 #define TID gl_LocalInvocationID.x

@@ -57,6 +57,23 @@ uint column_of(uint piece, uint quad) {
 // The byte offset of the block that holds a piece.
 uint block_of(Row row, uint piece) { return row.data + piece / BLOCK_PIECES * BLOCK_BYTES; }
 
+// The byte offsets of the two parts of that block, for the formats that gpu/split_rows.py lists.
+// The codes are a multiple of 16 bytes, and the header is the rest.
+const uint HEADER_BYTES = BLOCK_BYTES % 16, CODE_BYTES = BLOCK_BYTES - HEADER_BYTES;
+const bool HEADER_IS_LAST = IS(q6_k);
+
+uint codes_of(Row row, uint piece) {
+  if (IS_SPLIT)
+    return row.data + piece / BLOCK_PIECES * CODE_BYTES;
+  return block_of(row, piece) + (HEADER_IS_LAST ? 0 : HEADER_BYTES);
+}
+
+uint header_of(Row row, uint piece) {
+  if (IS_SPLIT)
+    return row.data + a.cols / BLOCK_WEIGHTS * CODE_BYTES + piece / BLOCK_PIECES * HEADER_BYTES;
+  return block_of(row, piece) + (HEADER_IS_LAST ? CODE_BYTES : 0);
+}
+
 vec4 unpack_u8x4(uint word) { return vec4(uvec4(word) >> uvec4(0, 8, 16, 24) & 255); }
 vec4 unpack_i8x4(uint word) { return vec4(ivec4(word) << ivec4(24, 16, 8, 0) >> 24); }
 
@@ -76,20 +93,20 @@ uvec4 nibbles(uint at) {
 // q4_0, q4_1, q5_0 and q5_1. A block is a scale, a bias (_1), the fifth bits (q5), and the nibbles.
 Piece decode_legacy(Row row, uint piece) {
   const bool has_fifth = IS(q5_0) || IS(q5_1);
-  const uint block = block_of(row, piece), header = BLOCK_BYTES - 16;
-  uvec4 codes = nibbles(block + header + piece % 2 * 8);
+  const uint header = header_of(row, piece);
+  uvec4 codes = nibbles(codes_of(row, piece) + piece % 2 * 8);
   if (has_fifth) { // the multiplication spreads four bits over four bytes
-    const uvec4 bits = uvec4(load_u32(block + header - 4) >> piece % 2 * 8) >> uvec4(0, 4, 16, 20);
+    const uint fifth = load_u32(header + HEADER_BYTES - 4);
+    const uvec4 bits = uvec4(fifth >> piece % 2 * 8) >> uvec4(0, 4, 16, 20);
     codes |= ((bits & 15) * 0x00204081u & 0x01010101u) << 4;
   }
-  const vec2 scale_bias = HAS_BIAS ? unpack_f16x2(load_u32(block)) : vec2(load_f16(block), 0);
+  const vec2 scale_bias = HAS_BIAS ? unpack_f16x2(load_u32(header)) : vec2(load_f16(header), 0);
   return Piece(as_codes(codes), scale_bias.xx, scale_bias.yy);
 }
 
 Piece decode_q8_0(Row row, uint piece) {
-  const uint block = block_of(row, piece);
-  const uvec4 words = load_16_bytes(block + 2 + piece % 2 * 16);
-  Piece decoded = Piece(mat4(0), vec2(load_f16(block)), vec2(0));
+  const uvec4 words = load_16_bytes(codes_of(row, piece) + piece % 2 * 16);
+  Piece decoded = Piece(mat4(0), vec2(load_f16(header_of(row, piece))), vec2(0));
   EACH(i, 4) {
     decoded.codes[i] = unpack_i8x4(words[i]);
   }
@@ -98,8 +115,8 @@ Piece decode_q8_0(Row row, uint piece) {
 
 // Level tables are packed into integer constants, since an indexed array would live in memory.
 Piece decode_mxfp4(Row row, uint piece) {
-  const uint block = block_of(row, piece), exponent = load_u8(block);
-  const uvec4 words = nibbles(block + 1 + piece % 2 * 8);
+  const uint exponent = load_u8(header_of(row, piece));
+  const uvec4 words = nibbles(codes_of(row, piece) + piece % 2 * 8);
   const float scale = uintBitsToFloat(exponent < 2 ? 0x00200000u << exponent : exponent - 1 << 23);
   Piece decoded = Piece(mat4(0), vec2(scale), vec2(0));
   EACH(i, 4) {
@@ -124,18 +141,18 @@ mat4 iq4_levels(uvec4 words) {
 }
 
 Piece decode_iq4_nl(Row row, uint piece) {
-  const uint block = block_of(row, piece);
-  return Piece(iq4_levels(nibbles(block + 2 + piece % 2 * 8)), vec2(load_f16(block)), vec2(0));
+  const mat4 levels = iq4_levels(nibbles(codes_of(row, piece) + piece % 2 * 8));
+  return Piece(levels, vec2(load_f16(header_of(row, piece))), vec2(0));
 }
 
 // ---- Blocks of 256 ----
 
 Piece decode_iq4_xs(Row row, uint piece) {
-  const uint block = block_of(row, piece), group = piece / 2 % 8;
-  const uvec2 header = load_8_bytes(block);
+  const uint group = piece / 2 % 8;
+  const uvec2 header = load_8_bytes(header_of(row, piece));
   const uint sub_scale = (header.x >> 16 + 2 * group & 3) << 4 | header.y >> 4 * group & 15;
   const float scale = unpack_f16x2(header.x).x * (float(sub_scale) - 32);
-  return Piece(iq4_levels(nibbles(block + 8 + piece % 16 * 8)), vec2(scale), vec2(0));
+  return Piece(iq4_levels(nibbles(codes_of(row, piece) + piece % 16 * 8)), vec2(scale), vec2(0));
 }
 
 // q4_k and q5_k. The piece's two runs lie in groups 2 * pair and 2 * pair + 1 of the block.
@@ -158,12 +175,12 @@ Piece decode_k(Row row, uint piece) {
 }
 
 Piece decode_q6_k(Row row, uint piece) {
-  const uint block = block_of(row, piece), side = piece / 8 % 2;
+  const uint block = codes_of(row, piece), side = piece / 8 % 2;
   const uvec2 top = load_8_bytes(block + 128 + 32 * side + piece % 4 * 8) >> piece / 4 % 2 * 2;
   const uvec4 codes = nibbles(block + piece % 16 * 8) | uvec4(top << 4, top) & 0x30303030u;
   const uint first = block + 192 + 8 * side + piece % 8 / 2;
   const vec2 sub_scales = unpack_i8x4(load_u8(first) | load_u8(first + 4) << 8).xy;
-  return Piece(as_codes(codes), load_f16(block + 208) * sub_scales, vec2(0));
+  return Piece(as_codes(codes), load_f16(header_of(row, piece)) * sub_scales, vec2(0));
 }
 
 // ---- Formats whose scales are in separate arrays ----

@@ -1,4 +1,4 @@
-// Finds a row of a weight matrix (always in the in-place layout), and loads its bytes.
+// Finds a row of a weight matrix (in the in-place layout, or split), and loads its bytes.
 //
 // Loads are as wide as ALIGNMENT allows, up to 16 bytes. Unaligned values are assembled from two
 // aligned words, so no kernel needs 8-bit or 16-bit storage. A kernel must declare its arguments
@@ -40,8 +40,9 @@ uint load_u16(uint at) { return LOAD_16_BITS(data, at); }
 uint load_u32(uint at) { return LOAD_32_BITS(data, at); }
 float load_f16(uint at) { return unpack_f16x2(load_u16(at)).x; }
 
+// In a split row, these two take only offsets that are multiples of their size.
 uvec2 load_8_bytes(uint at) {
-  if (ALIGNMENT >= 8)
+  if (ALIGNMENT >= 8 || IS_SPLIT)
     return data_uvec2[at / 8];
   const uint first = data[at / 4], second = data[at / 4 + 1];
   if (ALIGNMENT >= 4)
@@ -50,7 +51,7 @@ uvec2 load_8_bytes(uint at) {
 }
 
 uvec4 load_16_bytes(uint at) {
-  if (ALIGNMENT >= 16)
+  if (ALIGNMENT >= 16 || IS_SPLIT)
     return data_uvec4[at / 16];
   return uvec4(load_8_bytes(at), load_8_bytes(at + 8));
 }

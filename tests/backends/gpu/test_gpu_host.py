@@ -58,13 +58,14 @@ def test_a_repeated_program_submits_one_command_buffer_and_allocates_nothing(
             model = llm.load(tiny("llama").write_folder(tmp_path), format="q4_0")
             call = lambda: model.forward([5])  # noqa: E731
         elif what == "multi_layer_ffn":
-            layers = [[fastq4.quantize(normal(64, 64)).pack() for _ in range(3)] for _ in range(21)]
+            layers = [[fastq4.quantize(normal(64, 64)).pack() for _ in range(3)] for _ in range(9)]
             call = lambda: fastq4.multi_layer_ffn(layers, np.zeros(64))  # noqa: E731
         else:
             call = next(case for case in cases() if case.operation == what).call()
         call()
         change = counter_changes(double, call)
     assert change.pop("command_buffers") == 1 and change.pop("dispatches") > 1
+    del change["barriers"], change["state_changes"]
     assert not any(change.values()), change
 
 

@@ -79,7 +79,7 @@ class Gpu:
         commands = self.host.Commands()
         arguments = struct.pack("II", len(x), 0) if arguments is None else arguments
         bound = [(place, offset, 4) for place, offset in operands or [(0, 0), (1, 0)]]
-        commands.add(pipeline, groups, threads, True, arguments, bound)
+        commands.add(pipeline, groups, threads, (True, False, 1), arguments, bound)
         places = [(x_buffer, 0), (y_buffer, 0)]
         self.host.Recording(commands, places, None, None, False).run(self.device)
         return y.copy()
@@ -245,6 +245,8 @@ def misuse(gpu):
         ("no language version", "the language version is not 2.3"),
         ("long bytes", "setBytes takes at most 4 KB"),
         ("high index", "a buffer index is over 30"),
+        ("offset alone", "an offset was set where no buffer is bound"),
+        ("serial barrier", "a serial encoder was given a barrier"),
         ("no pipeline", "a dispatch has no pipeline"),
         ("two encoders", "a command buffer has two encoders open"),
         ("no end", "commit came before endEncoding"),
@@ -325,7 +327,7 @@ def test_counters_and_no_leaks(gpu):
     once = dict.fromkeys(
         ["libraries_compiled", "pipelines_made", "command_buffers", "dispatches"], 1
     )
-    assert rig.double.counters() == before | once | {"buffers_made": 2}
+    assert rig.double.counters() == before | once | {"buffers_made": 2, "state_changes": 4}
     _held = gpu.allocate(1)
     assert all(rig.double.counters()[name] == before[name] + 1 for name in rig.LIVE_COUNTERS)
 

@@ -1,6 +1,7 @@
 """The host side of the Vulkan back end: memory, device limits, faults and the choice of device."""
 
 import copy
+import functools
 import gc
 import json
 import re
@@ -14,7 +15,7 @@ import pytest
 import fastq4
 from fastq4 import BackendUnavailable, KVCache, llm
 from fastq4._backends import dispatch as _dispatch
-from fastq4._backends.gpu import device, plan
+from fastq4._backends.gpu import device, schedule, split_rows
 from fastq4._cli import main
 from fastq4.testing import Reference, cases
 from support import ROOT
@@ -103,7 +104,7 @@ class TestValidation:
     """Checks that the validation layer is active, since the other tests rely on its messages."""
 
     def test_it_reports_a_missing_barrier(self, stand_in, validated, monkeypatch):
-        monkeypatch.setattr(plan.Binding, "conflicts_with", lambda *_: False)
+        monkeypatch.setattr(schedule.Schedule, "_is_hazard", lambda *_: False)
         fastq4.compile(lambda x: fastq4.scale(fastq4.scale(x, 2), 3))(np.ones(4))
         assert "SYNC-HAZARD-READ" in validated.messages()
 
@@ -130,7 +131,7 @@ class TestMemory:
     def test_weights_are_uploaded_once_and_freed_with_their_tensor(
         self, format, packed, stand_in, normal
     ):
-        held = [fastq4.quantize(normal(64, 64) / 8, format) for _ in range(2)]
+        held = [fastq4.quantize(normal(64, 256) / 16, format) for _ in range(2)]
         size, held = held[0].nbytes, [w.pack() for w in held] if packed else held
         check_product(held.pop())
         assert check_product(held[0])["transfer/weights"].bytes == size
@@ -183,6 +184,29 @@ class TestMemory:
         assert next(each for each in measured.kernels if each.name == "transfer/in").bytes == row
         del keys, values
         assert counter_changes(stand_in, held.clear) == {"live_allocations": -2}
+
+    @pytest.mark.parametrize(("carve_out", "local"), [(1 << 20, 3), (2048, 2)])
+    def test_an_integrated_gpu_uses_its_local_memory_while_it_has_room(
+        self, carve_out, local, stand_in, w
+    ):
+        """The three buffers are the weights, the scratch, and the one for unused bindings."""
+        stand_in.configure(
+            device_type=rig.INTEGRATED, refuses_imports=True, carve_out_bytes=carve_out
+        )
+        assert counter_changes(stand_in, lambda: check_product(w))["local_allocations"] == local
+
+    @slow
+    @pytest.mark.parametrize("format", split_rows.HEADER_IS_LAST)
+    def test_a_discrete_gpu_gets_codes_apart_from_scales(
+        self, format, stand_in, normal, monkeypatch
+    ):
+        monkeypatch.setattr(split_rows, "_CONVERTED_BYTES", 1000)
+        w = fastq4.quantize(normal(9, 768) / 28, format)
+        for view in (w, w[3:], w.pack()[2:7]):
+            expected = fastq4.dequantize(view, backend="cpu")
+            np.testing.assert_allclose(fastq4.dequantize(view), expected, atol=1e-7)
+        pipelines = device.open_device("vulkan").shaders._pipelines
+        assert [key[1].is_split for key in pipelines] == [True]
 
     def test_a_mapped_file_is_not_imported(self, stand_in, w, tmp_path):
         stand_in.configure(device_type=rig.INTEGRATED)
@@ -276,6 +300,23 @@ class TestLimits:
         np.testing.assert_allclose(np.vstack(parts), exact.full_layer(layer, x), atol=1e-4)
         modules = {module for module, _ in device.open_device("vulkan").shaders.libraries}
         assert {"matvec_plain", "rms_norm_plain", "attention_plain"} <= modules
+
+
+class TestSubmissions:
+    @pytest.mark.parametrize(
+        ("max_work", "submissions"), [(1 << 30, 1), (2 << 20, 2), (3 << 17, 12)]
+    )
+    def test_work_is_divided_between_launches_and_within_one(
+        self, max_work, submissions, stand_in, monkeypatch, normal
+    ):
+        monkeypatch.setattr(schedule, "_SUBMISSION_WORK", max_work)
+        x = normal(1 << 14)  # each launch counts as 2**20 multiply-adds
+        compiled = fastq4.compile(lambda x: functools.reduce(fastq4.scale, [2, 4, 8, -1], x))
+        change = counter_changes(stand_in, lambda: np.testing.assert_equal(compiled(x), -64 * x))
+        assert change["submissions"] == submissions and "repeated_state" not in change
+        with fastq4.profile() as measured:
+            np.testing.assert_equal(compiled(-x), 64 * x)
+        assert [kernel.calls for kernel in measured.kernels if kernel.name == "scale"] == [4]
 
 
 class TestFaults:

@@ -18,16 +18,21 @@ extern "C" void misuse(const char *name) {
     [device newLibraryWithSource:[NSString stringWithUTF8String:""] options:options error:nil];
 
     id<MTLCommandBuffer> commands = [[device newCommandQueue] commandBuffer];
-    id<MTLComputeCommandEncoder> encoder = [commands computeCommandEncoder];
+    id<MTLComputeCommandEncoder> encoder =
+        [commands computeCommandEncoderWithDispatchType:MTLDispatchTypeSerial];
     const char bytes[4097] = {};
     [encoder setBytes:bytes
                length:mistake == "long bytes" ? 4097 : 4096
               atIndex:mistake == "high index" ? 31 : 30];
+    if (mistake == "offset alone")
+      [encoder setBufferOffset:4 atIndex:1];
+    if (mistake == "serial barrier")
+      [encoder memoryBarrierWithScope:MTLBarrierScopeBuffers];
     if (mistake == "no pipeline")
       [encoder dispatchThreadgroups:MTLSizeMake(1, 1, 1)
               threadsPerThreadgroup:MTLSizeMake(1, 1, 1)];
     if (mistake == "two encoders")
-      [[commands computeCommandEncoder] endEncoding];
+      [[commands computeCommandEncoderWithDispatchType:MTLDispatchTypeSerial] endEncoding];
     if (mistake != "no end")
       [encoder endEncoding];
     if (mistake != "no commit")
@@ -44,6 +49,8 @@ extern "C" bool completes_without_a_wait() {
     id<MTLCommandBuffer> commands =
         [[MTLCreateSystemDefaultDevice() newCommandQueue] commandBuffer];
     [commands commit];
-    return commands.status == MTLCommandBufferStatusCompleted;
+    const bool is_complete = commands.status == MTLCommandBufferStatusCompleted;
+    [commands waitUntilCompleted];
+    return is_complete;
   }
 }

@@ -18,6 +18,8 @@ from support import builds
 from . import shaders
 from .compiler import CLANG, HERE, SANITIZER_FLAGS
 
+OUT_OF_MEMORY = 8
+
 DEFAULTS = {
     "name": "fastq4 emulated device",
     "default_device": True,  # MTLCreateSystemDefaultDevice finds it
@@ -27,22 +29,30 @@ DEFAULTS = {
     "max_threads": 1024,
     "max_buffer_bytes": 4 << 30,
     "memory_bytes": 8 << 30,  # the limit on all buffers together, no-copy ones included
+    "working_set_bytes": 8 << 30,
+    "residency_sets": True,
     "refuses_no_copy": False,
     "fails_compile": False,
     "fails_pipeline": False,
-    "fails_commands": False,
+    "fails_commands": 0,  # an MTLCommandBufferError, such as OUT_OF_MEMORY
+    "ignored_barrier": 0,  # the barrier that brings the counter "barriers" to this has no effect
     "reversed_order": False,  # runs threadgroups, simdgroups and lanes from last to first
     "flushes_subnormals": False,  # in float arithmetic, which Metal allows
 }
 # The double's counters: of what exists now, and of events since the last reset.
-LIVE_COUNTERS = ["live_objects", "live_buffers"]
+LIVE_COUNTERS = ["live_objects", "live_buffers", "resident_buffers"]
 EVENT_COUNTERS = [
     "buffers_made",  # no-copy ones included
     "no_copy_buffers_made",
     "libraries_compiled",
     "pipelines_made",
     "command_buffers",
+    "unfinished_command_buffers",  # committed, and not yet waited for
+    "overlapping_command_buffers",  # those that were still to run when the next was committed
     "dispatches",
+    "barriers",
+    "state_changes",  # calls that set a pipeline, a buffer or arguments
+    "repeated_state",  # those of them that changed nothing
 ]
 
 

@@ -25,11 +25,12 @@ DEFAULTS = {
     "max_groups": 37,  # workgroups along x; so few that the host must fold most grids into y
     "max_threads": 128,  # the least that Vulkan allows
     "memory_bytes": 1 << 40,  # a larger allocation fails
+    "carve_out_bytes": 0,  # an integrated GPU's local memory; a larger allocation there fails
     "fails_pipelines": False,
     "loses_device": False,
 }
-COUNTERS = ["live_allocations", "allocations", "imports"]
-COUNTERS += ["recordings", "submissions", "dispatches", "copied_bytes"]
+COUNTERS = ["live_allocations", "allocations", "local_allocations", "imports"]
+COUNTERS += ["recordings", "submissions", "dispatches", "copied_bytes", "repeated_state"]
 
 
 def _find(pattern):

@@ -8,12 +8,14 @@
 /* The settings. rig.py sets and explains them. */
 long device_type, api_minor, has_subgroups, has_timestamps, refuses_imports;
 long max_range, max_allocation, max_groups, max_threads, memory_bytes;
-long fails_pipelines, loses_device;
+long carve_out_bytes, fails_pipelines, loses_device;
 
 /* The counters that rig.py reads. */
 long live_allocations, allocations, imports, recordings, submissions, dispatches, copied_bytes;
+long repeated_state, local_allocations;
 
 static void *lavapipe;
+static VkPipeline bound_pipeline;
 
 void use_driver(const char *path) { lavapipe = dlopen(path, RTLD_NOW); }
 
@@ -29,6 +31,7 @@ void use_driver(const char *path) { lavapipe = dlopen(path, RTLD_NOW); }
   X(CreateComputePipelines)                                                                        \
   X(BeginCommandBuffer)                                                                            \
   X(CmdDispatch)                                                                                   \
+  X(CmdBindPipeline)                                                                               \
   X(CmdCopyBuffer)                                                                                 \
   X(QueueSubmit)
 
@@ -37,6 +40,8 @@ OVERRIDDEN(X)
 #undef X
 
 static int is_discrete(void) { return device_type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU; }
+
+static uint32_t memory_types(void) { return is_discrete() ? 2 : carve_out_bytes ? 3 : 1; }
 
 static void disguise(VkPhysicalDeviceProperties *properties) {
   strcpy(properties->deviceName, "Stand-in GPU 900");
@@ -68,14 +73,16 @@ static void GetPhysicalDeviceProperties2(VkPhysicalDevice device,
   }
 }
 
-/* A discrete GPU has memory that the CPU cannot map, and staging memory. */
+/* A discrete GPU has memory that the CPU cannot map, and staging memory. An integrated GPU with
+ * a carve-out has those two, and local memory that the CPU can map but does not cache. */
 static void GetPhysicalDeviceMemoryProperties(VkPhysicalDevice device,
                                               VkPhysicalDeviceMemoryProperties *out) {
   real_GetPhysicalDeviceMemoryProperties(device, out);
-  if (!is_discrete())
+  out->memoryTypeCount = memory_types();
+  if (memory_types() == 1)
     return;
-  out->memoryTypeCount = 2;
-  out->memoryTypes[1] = out->memoryTypes[0];
+  out->memoryTypes[2] = out->memoryTypes[1] = out->memoryTypes[0];
+  out->memoryTypes[2].propertyFlags &= ~VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
   out->memoryTypes[1].propertyFlags &= ~VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
   out->memoryTypes[0].propertyFlags = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
 }
@@ -90,7 +97,7 @@ static void GetPhysicalDeviceQueueFamilyProperties(VkPhysicalDevice device, uint
 static void GetBufferMemoryRequirements(VkDevice device, VkBuffer buffer,
                                         VkMemoryRequirements *out) {
   real_GetBufferMemoryRequirements(device, buffer, out);
-  out->memoryTypeBits = is_discrete() ? 3 : 1;
+  out->memoryTypeBits = (1u << memory_types()) - 1;
 }
 
 static VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo *info,
@@ -100,6 +107,9 @@ static VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo *info
     return VK_ERROR_INVALID_EXTERNAL_HANDLE;
   if ((long)info->allocationSize > memory_bytes || (long)info->allocationSize > max_allocation)
     return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+  const int is_carved_out = info->memoryTypeIndex == 2;
+  if (is_carved_out && (long)info->allocationSize > carve_out_bytes)
+    return VK_ERROR_OUT_OF_DEVICE_MEMORY;
   VkMemoryAllocateInfo plain = *info;
   plain.memoryTypeIndex = 0;
   const VkResult result = real_AllocateMemory(device, &plain, callbacks, out);
@@ -107,6 +117,7 @@ static VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo *info
     __atomic_add_fetch(&live_allocations, 1, __ATOMIC_RELAXED);
     allocations++;
     imports += is_import;
+    local_allocations += is_carved_out;
   }
   return result;
 }
@@ -128,12 +139,19 @@ static VkResult CreateComputePipelines(VkDevice device, VkPipelineCache cache, u
 
 static VkResult BeginCommandBuffer(VkCommandBuffer commands, const VkCommandBufferBeginInfo *info) {
   recordings++;
+  bound_pipeline = VK_NULL_HANDLE;
   return real_BeginCommandBuffer(commands, info);
 }
 
 static void CmdDispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
   dispatches++;
   real_CmdDispatch(commands, x, y, z);
+}
+
+static void CmdBindPipeline(VkCommandBuffer commands, VkPipelineBindPoint point,
+                            VkPipeline pipeline) {
+  repeated_state += pipeline == bound_pipeline;
+  real_CmdBindPipeline(commands, point, bound_pipeline = pipeline);
 }
 
 static void CmdCopyBuffer(VkCommandBuffer commands, VkBuffer from, VkBuffer to, uint32_t count,

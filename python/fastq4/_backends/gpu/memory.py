@@ -31,6 +31,10 @@ class BufferView(NamedTuple):
     offset: int
     host_address: int | None  # of the same element, if the CPU can map the buffer
 
+    def from_byte(self, first: int) -> "BufferView":
+        address = None if self.host_address is None else self.host_address + first
+        return BufferView(self.buffer, self.offset + first, address)
+
 
 def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])

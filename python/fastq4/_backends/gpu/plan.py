@@ -12,16 +12,15 @@ from ..._core.primitives import Matrix, Operand
 from .. import Locate
 from .device import Device
 from .memory import too_large
+from .schedule import Access, Order, Schedule
 from .shaders import Pipeline
+from .split_rows import SplitRows
 
-# What a recording must supply a buffer for: (slot, None) for the array in a slot, or
-# (slot, (low, high)) for one range of the bytes of an array that is too large to bind whole.
-Resource = tuple[int, tuple[int, int] | None]
+# What a recording must supply a buffer for: (slot, None) for the array in a slot,
+# (slot, (low, high)) for one range of the bytes of an array that is too large to bind whole, or
+# (slot, SplitRows) for rows that are uploaded in another layout.
+Resource = tuple[int, tuple[int, int] | SplitRows | None]
 SCRATCH: Resource = (0, None)
-
-# Each launch is checked for hazards against all those since the last barrier. A barrier after this
-# many bindings (dozens of launches) keeps planning linear, and costs the device almost no overlap.
-_MAX_BINDINGS_BETWEEN_BARRIERS = 128
 
 
 class Placement(NamedTuple):
@@ -50,15 +49,26 @@ class Binding(NamedTuple):
     def as_input(self) -> "Binding":
         return self._replace(writes=False)
 
-    def conflicts_with(self, other: "Binding") -> bool:
-        """Whether one writes what the other uses. Sharing a 64-byte cache line counts."""
-        if self.resource != other.resource or not (self.writes or other.writes):
-            return False
-        end = min(self.offset + self.size, other.offset + other.size)
-        return max(self.offset, other.offset) < round_up_to_64(end)
-
 
 UNUSED = Binding(SCRATCH, 0)
+
+
+class Launch(NamedTuple):
+    name: str  # what the profiler shows
+    pipeline: Pipeline
+    workgroups: int
+    arguments: bytes
+    operands: Sequence[Binding]
+    order: Order
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(binding.moved_bytes for binding in self.operands)
+
+    def add_to(self, commands: Any, ranges: list[tuple[int, int, int]]) -> None:
+        """`ranges` has the index of each operand's buffer, and its offset and size there."""
+        handle, size = self.pipeline.handle, self.pipeline.workgroup_size
+        commands.add(handle, self.workgroups, size, self.order, self.arguments, ranges)
 
 
 @dataclass
@@ -134,8 +144,9 @@ class Plan:
     ) -> None:
         self.shaders, self.placement = device.shaders, placement
         self.max_binding_bytes = device.memory.max_binding_bytes
+        self.splits_rows = device.backend == "vulkan" and not device.properties.page_bytes
         self.commands = device.native.Commands()
-        self.launches: list[tuple[str, int]] = []  # each one's name, and the bytes that it moves
+        self.launches: list[Launch] = []
         self.resources: dict[Resource, int] = {SCRATCH: 0}  # with the index that `commands` uses
         self.usages: dict[Resource, Usage] = {}
         self.packed: dict[tuple[int, ...], Matrix] = {}  # by the slots of the matrix's arrays
@@ -147,8 +158,8 @@ class Plan:
         self._table_slots: dict[int, int] = {}  # by the id of the table
         self._tables: dict[Any, Array] = {}
         self._temporaries_start = self._temporaries_end = self.scratch_bytes
-        self._since_barrier: list[Binding] = []
         self._computed_indices: dict[object, int] = {}  # each buffer's limit
+        self._schedule = Schedule(device.properties)
 
     def bind(
         self,
@@ -184,6 +195,17 @@ class Plan:
         return Binding(
             resource, offset + low - padding, padding - low, padding + size, size, writes
         )
+
+    def bind_split_rows(self, operand: Operand, rows: SplitRows) -> Binding:
+        """Binds rows of a QTensor's data in the split layout."""
+        slot, offset = self._locate(operand)
+        resource, size = (
+            (slot, rows._replace(start=offset + rows.start)),
+            rows.rows * rows.row_bytes,
+        )
+        self.usages[resource] = Usage(0, size, True, prefers_in_place=True, is_constant=True)
+        self.resources.setdefault(resource, len(self.resources))
+        return Binding(resource, 0, 0, size, size)
 
     def bind_result(self, operand: Operand) -> Binding:
         return self.bind(operand, writes=True)
@@ -261,11 +283,14 @@ class Plan:
         items: int,
         arguments: tuple[Any, ...],
         operands: Sequence[Binding],
+        work: int = 0,
     ) -> None:
         """Adds a launch of `items` work items. `name` is what the profiler shows.
 
         `arguments` is a `struct` format followed by its values: the kernel's arguments after
         `items`. In the format, "q" means the back end's type for byte offsets.
+
+        `work` is the most multiply-adds that it does, if those take longer than moving its bytes.
         """
         if items == 0:
             return
@@ -282,18 +307,16 @@ class Plan:
                 f"{name} is too large for the GPU's 32-bit indices; split the call"
             ) from None
 
-        used = [binding for binding in operands if binding.size]
-        needs_barrier = (
-            self.placement.has_aliases
-            or len(self._since_barrier) >= _MAX_BINDINGS_BETWEEN_BARRIERS
-            or any(new.conflicts_with(old) for new in used for old in self._since_barrier)
-        )
-        self._since_barrier = used if needs_barrier else self._since_barrier + used
+        accesses = [self._access(binding) for binding in operands if binding.size]
+        order = self._schedule.add(accesses, sum(b.moved_bytes for b in operands), work)
+        self.launches.append(launch := Launch(name, pipeline, workgroups, packed, operands, order))
         ranges = [(self.resources[b.resource], b.offset, b.size) for b in operands]
-        self.commands.add(
-            pipeline.handle, workgroups, workgroup_size, needs_barrier, packed, ranges
-        )
-        self.launches.append((name, sum(binding.moved_bytes for binding in operands)))
+        launch.add_to(self.commands, ranges)
+
+    def _access(self, binding: Binding) -> Access:
+        if self.placement.has_aliases and binding.resource[0] > 0:
+            return Access("any of the caller's arrays", 0, 1, binding.writes)
+        return Access(binding.resource, binding.offset, binding.size, binding.writes)
 
     @functools.cached_property
     def resident_slots(self) -> list[int]:

@@ -12,6 +12,7 @@ from ..profiler import Timing
 from .device import Device
 from .memory import BufferView, Memory, address_of
 from .plan import SCRATCH, Placement, Plan, Resource, Usage, round_up_to_64
+from .split_rows import SplitRows
 
 
 class _StagedRange(NamedTuple):
@@ -76,7 +77,10 @@ class Recording:
             if not (usage.is_resident or id(array.base) in appended):
                 continue
             storage = array if find_copy(array, device) else array.base
-            if copy := find_copy(storage, device):
+            if isinstance(rows := resource[1], SplitRows):
+                upload = functools.partial(_upload_split, device.memory, array, rows)
+                views[resource] = device.memory.cached_for(array, rows, upload)
+            elif copy := find_copy(storage, device):
                 offset = address_of(array) - address_of(storage)
                 views[resource] = BufferView(copy.view.buffer, offset, None)
                 needed = 0 if usage.is_written else offset + usage.high
@@ -163,7 +167,7 @@ class Recording:
         ns_out = ns[-1] + time.perf_counter_ns() - start
         return [
             ("transfer/in", ns_in + ns[0], bytes_in),
-            *((name, t, size) for (name, size), t in zip(self._launches, ns[1:-1], strict=True)),
+            *((k.name, t, k.moved_bytes) for k, t in zip(self._launches, ns[1:-1], strict=True)),
             ("transfer/out", ns_out, bytes_out),
         ]
 
@@ -205,4 +209,11 @@ def _wrap_or_upload(memory: Memory, array: Array, usage: Usage) -> BufferView | 
             view = memory.allocate(usage.low, usage.high)
             memory.upload(view, array, usage.low, usage.high)
         memory.upload_ns += time.perf_counter_ns() - start
+    return view
+
+
+def _upload_split(memory: Memory, array: Array, rows: SplitRows) -> BufferView:
+    start = time.perf_counter_ns()
+    view = rows.upload(memory, array)
+    memory.upload_ns += time.perf_counter_ns() - start
     return view

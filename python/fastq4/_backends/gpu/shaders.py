@@ -21,6 +21,7 @@ class Variant(NamedTuple):
     loads_vec4: bool = False  # whether four activations, keys or values can be loaded at once
     dim: int = 0  # the head size, rounded up to a multiple of 32
     is_half: bool = False  # whether the keys and values are float16
+    is_split: bool = False  # whether the weights have the layout of split_rows.py
 
 
 NO_VARIANT = Variant()
@@ -159,6 +160,7 @@ class VulkanShaders(Shaders):
             variant.dim or 32,
             variant.is_half,
             file_variant,
+            variant.is_split,
         ]
         handle, threads, _ = self._native.pipeline(
             self._device, self._library(module), "main", constants

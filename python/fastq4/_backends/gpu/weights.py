@@ -9,6 +9,7 @@ from ..._core.formats import BY_CODE, Scaling
 from ..._core.primitives import F32, Matrix
 from .plan import UNUSED, Binding, Plan, split_range
 from .shaders import Variant
+from .split_rows import HEADER_IS_LAST, SplitRows
 
 MATRIX_FIELDS = "qq10I"  # the `struct` format of MatrixFields
 
@@ -61,8 +62,8 @@ def expert_chunks(plan: Plan, w: Matrix, experts: int, step: int) -> list[Chunk]
     """A chunk holds as many whole experts as fit, or else some of the rows of one expert."""
     row_ranges, experts_per_chunk = _row_ranges(plan, w), 1
     if len(row_ranges) == 1:
-        spare_bytes = _max_row_offset(plan, w) - (w.rows - 1) * abs(w.row_bytes)
-        experts_per_chunk += spare_bytes // max(abs(step * w.row_bytes), 1)
+        spare_bytes = _max_row_offset(plan, w) - (w.rows - 1) * abs(_stride(plan, w))
+        experts_per_chunk += spare_bytes // max(abs(step * _stride(plan, w)), 1)
     return [
         _chunk(
             plan,
@@ -77,13 +78,29 @@ def expert_chunks(plan: Plan, w: Matrix, experts: int, step: int) -> list[Chunk]
     ]
 
 
+def _split_rows(plan: Plan, w: Matrix, first: int = 0, rows: int = 0) -> SplitRows | None:
+    """These rows in the split layout, or None if the device reads `w` as it is stored."""
+    format = BY_CODE[w.format]
+    if plan.splits_rows and format.name in HEADER_IS_LAST and w.cols and w.row_bytes > 0:
+        return SplitRows(format, w.cols, rows, first * w.row_bytes, w.row_bytes)
+    return None
+
+
+def _stride(plan: Plan, w: Matrix) -> int:
+    """The bytes from one row to the next, as the shaders see them."""
+    split = _split_rows(plan, w)
+    return split.row_bytes if split else w.row_bytes
+
+
 def _max_row_offset(plan: Plan, w: Matrix) -> int:
     """The most bytes from the start of a chunk's first row to the start of its last."""
-    return plan.max_binding_bytes - BY_CODE[w.format].row_bytes(w.cols)
+    split = _split_rows(plan, w)
+    last_row = split.row_bytes if split else BY_CODE[w.format].row_bytes(w.cols)
+    return plan.max_binding_bytes - last_row
 
 
 def _row_ranges(plan: Plan, w: Matrix) -> list[tuple[int, int]]:
-    return split_range(w.rows, 1 + _max_row_offset(plan, w) // max(abs(w.row_bytes), 1))
+    return split_range(w.rows, 1 + _max_row_offset(plan, w) // max(abs(_stride(plan, w)), 1))
 
 
 def _chunk(
@@ -103,7 +120,13 @@ def _chunk(
             return binding
         return binding._replace(start=binding.start + top_row * stride, moved_bytes=size)
 
-    data = bind_rows(w.data, w.row_bytes, format.row_bytes(w.cols))
+    below, stride = min(last_expert_row, 0), _stride(plan, w)  # the experts may run backwards
+    split = _split_rows(plan, w, top_row + below, rows + abs(last_expert_row)) if rows else None
+    if split:
+        data = plan.bind_split_rows(w.data, split)
+        data = data._replace(start=-below * stride, moved_bytes=format.row_bytes(w.cols))
+    else:
+        data = bind_rows(w.data, stride, format.row_bytes(w.cols))
     scales = biases = UNUSED
     scale_size, scale_row_bytes = 4 if w.scale_type == F32 else 2, 0
     if format.scaling is Scaling.GROUP:
@@ -115,12 +138,13 @@ def _chunk(
         scales = plan.bind(w.scales)._replace(moved_bytes=0)
 
     block_bytes = 0 if format.scaling is Scaling.NONE else format.block_bytes
-    alignment = math.gcd(plan.alignment(data), w.row_bytes, block_bytes)
+    alignment = math.gcd(plan.alignment(data), stride, block_bytes)
     # Separate scales limit the alignment only if they are not aligned to their own size.
     scale_start = math.gcd(scales.start, biases.start)
     if scale_start % scale_size:
         alignment = math.gcd(alignment, scale_start)
     group_log2 = max(w.group_size, 1).bit_length() - 1
     scaling = scales.start, biases.start, scale_row_bytes, w.scale_type, group_log2
-    fields = MatrixFields(data.start, w.row_bytes, rows, w.cols, *scaling, w.rows, *ids)
-    return Chunk(first, format.name, Variant(w.format, alignment), fields, (data, scales, biases))
+    fields = MatrixFields(data.start, stride, rows, w.cols, *scaling, w.rows, *ids)
+    variant = Variant(w.format, alignment, is_split=split is not None)
+    return Chunk(first, format.name, variant, fields, (data, scales, biases))

@@ -1,4 +1,4 @@
-// The double's buffers, and the accounting of device memory.
+// The double's buffers and residency sets, and the accounting of device memory.
 #include <stdlib.h>
 #include <string.h>
 
@@ -44,6 +44,37 @@ FakeBuffer *reserve(NSUInteger length) __attribute__((ns_returns_retained)) {
   control::count("live_buffers", -1);
   if (owns_bytes)
     free(bytes);
+}
+@end
+
+@implementation MTLResidencySetDescriptor
+@end
+
+// The counter "resident_buffers" has those that are committed to a set that is in force.
+@implementation FakeResidencySet
+- (uint64_t)allocatedSize {
+  uint64_t bytes = 0;
+  for (FakeBuffer *buffer : committed)
+    bytes += buffer->length;
+  return bytes;
+}
+- (void)addAllocation:(id<MTLAllocation>)allocation {
+  buffers.push_back((FakeBuffer *)allocation);
+}
+- (void)removeAllocation:(id<MTLAllocation>)allocation {
+  const auto found = std::find(buffers.begin(), buffers.end(), (FakeBuffer *)allocation);
+  if (found == buffers.end())
+    control::violate("a buffer was removed from a residency set that does not have it");
+  else
+    buffers.erase(found);
+}
+- (void)commit {
+  if (is_requested && is_on_a_queue)
+    control::count("resident_buffers", long(buffers.size()) - long(committed.size()));
+  committed = buffers;
+}
+- (void)requestResidency {
+  is_requested = true;
 }
 @end
 

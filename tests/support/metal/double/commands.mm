@@ -1,8 +1,12 @@
 // The double's command buffers. They run only when waited for, which exposes a premature read.
 //
 // Metal silently skips an invalid dispatch. Here it is a violation, and fails its command buffer.
+//
+// Launches that no barrier separates run from last to first. That reverses every pair of them, so
+// a missing barrier gives a wrong result.
 #include <algorithm>
 #include <chrono>
+#include <utility>
 #include <vector>
 
 #include "double/objects.h"
@@ -20,12 +24,16 @@ struct Binding {
 
   size_t length() const { return buffer ? buffer->length : bytes.size(); }
   const char *start() const { return buffer ? buffer->bytes : bytes.data(); }
+  bool operator==(const Binding &other) const {
+    return buffer == other.buffer && offset == other.offset && bytes == other.bytes;
+  }
 };
 
 struct Launch {
   FakePipeline *pipeline;
   Binding bindings[BUFFER_SLOTS];
   MTLSize groups, threads;
+  bool follows_barrier;
 };
 
 // These return an error message, or an empty string.
@@ -86,6 +94,11 @@ std::string run(const Launch &launch) {
   return mistake;
 }
 
+void count_state(bool is_repeated) {
+  control::count("state_changes");
+  control::count("repeated_state", is_repeated);
+}
+
 CFTimeInterval now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -97,6 +110,7 @@ CFTimeInterval now() {
   std::vector<Launch> launches;
   bool is_encoding;
   std::string failure;
+  NSInteger failure_code;
   MTLCommandBufferStatus status;
   CFTimeInterval start, end;
 }
@@ -115,16 +129,19 @@ static bool require(FakeCommandBuffer *commands, bool holds, const std::string &
 @public
   FakeCommandBuffer *commands;
   Launch next;
-  bool has_ended;
+  bool is_concurrent, has_ended;
 }
 @end
 
 @implementation FakeEncoder
 - (void)bind:(const Binding &)binding atIndex:(NSUInteger)index {
-  if (require(commands, index < BUFFER_SLOTS, "a buffer index is over 30"))
-    next.bindings[index] = binding;
+  if (!require(commands, index < BUFFER_SLOTS, "a buffer index is over 30"))
+    return;
+  count_state(next.bindings[index] == binding);
+  next.bindings[index] = binding;
 }
 - (void)setComputePipelineState:(id<MTLComputePipelineState>)state {
+  count_state(next.pipeline == state);
   next.pipeline = (FakePipeline *)state;
 }
 - (void)setBytes:(const void *)bytes length:(NSUInteger)length atIndex:(NSUInteger)index {
@@ -141,14 +158,22 @@ static bool require(FakeCommandBuffer *commands, bool holds, const std::string &
   }
       atIndex:index];
 }
-// Metal keeps bindings for the next dispatch. We clear them, to expose a forgotten binding.
+- (void)setBufferOffset:(NSUInteger)offset atIndex:(NSUInteger)index {
+  if (require(commands, index < BUFFER_SLOTS && next.bindings[index].buffer,
+              "an offset was set where no buffer is bound"))
+    [self setBuffer:next.bindings[index].buffer offset:offset atIndex:index];
+}
+- (void)memoryBarrierWithScope:(MTLBarrierScope)scope {
+  require(commands, is_concurrent, "a serial encoder was given a barrier");
+  next.follows_barrier |= control::count("barriers") != setting("ignored_barrier");
+}
 - (void)dispatchThreadgroups:(MTLSize)groups threadsPerThreadgroup:(MTLSize)threads {
   next.groups = groups;
   next.threads = threads;
   if (require(commands, !has_ended, "a dispatch came after endEncoding") &&
       require(commands, next.pipeline, "a dispatch has no pipeline"))
     commands->launches.push_back(next);
-  std::fill_n(next.bindings, BUFFER_SLOTS, Binding{});
+  next.follows_barrier = !is_concurrent;
 }
 - (void)endEncoding {
   require(commands, !has_ended, "endEncoding came twice");
@@ -165,7 +190,7 @@ static bool require(FakeCommandBuffer *commands, bool holds, const std::string &
   return status;
 }
 - (NSError *)error {
-  return status == MTLCommandBufferStatusError ? make_error(failure) : nil;
+  return status == MTLCommandBufferStatusError ? make_error(failure, failure_code) : nil;
 }
 - (CFTimeInterval)GPUStartTime {
   return start;
@@ -174,12 +199,13 @@ static bool require(FakeCommandBuffer *commands, bool holds, const std::string &
   return end;
 }
 
-- (id<MTLComputeCommandEncoder>)computeCommandEncoder {
+- (id<MTLComputeCommandEncoder>)computeCommandEncoderWithDispatchType:(MTLDispatchType)type {
   require(self, !is_encoding, "a command buffer has two encoders open");
   require(self, status == MTLCommandBufferStatusNotEnqueued, "an encoder came after commit");
   is_encoding = true;
   FakeEncoder *encoder = [FakeEncoder new];
   encoder->commands = self;
+  encoder->is_concurrent = type == MTLDispatchTypeConcurrent;
   return encoder;
 }
 
@@ -188,16 +214,24 @@ static bool require(FakeCommandBuffer *commands, bool holds, const std::string &
   require(self, status == MTLCommandBufferStatusNotEnqueued, "commit came twice");
   status = MTLCommandBufferStatusCommitted;
   control::count("command_buffers");
+  control::count("unfinished_command_buffers");
 }
 
 - (void)waitUntilCompleted {
   require(self, status != MTLCommandBufferStatusNotEnqueued, "a wait before commit never ends");
   if (status != MTLCommandBufferStatusCommitted)
     return;
-  if (setting("fails_commands"))
+  if (control::count("unfinished_command_buffers", -1) > 0)
+    control::count("overlapping_command_buffers");
+  if ((failure_code = setting("fails_commands")))
     failure = "an injected failure";
   std::lock_guard held(control::device_lock());
   start = now();
+  for (auto first = launches.begin(); first != launches.end();) {
+    const auto next = std::find_if(first + 1, launches.end(),
+                                   [](const Launch &launch) { return launch.follows_barrier; });
+    std::reverse(std::exchange(first, next), next);
+  }
   for (size_t i = 0; i < launches.size() && failure.empty(); i++) {
     const std::string wrong = run(launches[i]);
     require(self, wrong.empty(), launches[i].pipeline->kernel.name + ": " + wrong);
@@ -213,5 +247,8 @@ static bool require(FakeCommandBuffer *commands, bool holds, const std::string &
 }
 - (id<MTLCommandBuffer>)commandBuffer {
   return [FakeCommandBuffer new];
+}
+- (void)addResidencySet:(id<MTLResidencySet>)set {
+  ((FakeResidencySet *)set)->is_on_a_queue = true;
 }
 @end

@@ -82,7 +82,7 @@ static id fail(NSError **error, const std::string &text) {
   return NSUInteger(setting("max_buffer_bytes"));
 }
 - (uint64_t)recommendedMaxWorkingSetSize {
-  return uint64_t(setting("memory_bytes"));
+  return uint64_t(setting("working_set_bytes"));
 }
 - (NSUInteger)currentAllocatedSize {
   return NSUInteger(control::count("allocated_bytes", 0));
@@ -95,6 +95,11 @@ static id fail(NSError **error, const std::string &text) {
   FakeQueue *queue = [FakeQueue new];
   queue->device = self;
   return queue;
+}
+
+- (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor *)descriptor
+                                               error:(NSError **)error {
+  return setting("residency_sets") ? [FakeResidencySet new] : fail(error, "not supported");
 }
 
 - (id<MTLLibrary>)newLibraryWithSource:(NSString *)source

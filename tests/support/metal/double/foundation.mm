@@ -34,6 +34,10 @@ NSUInteger NSPageSize(void) { return 16 << 10; } // as on Apple silicon
 @implementation NSError {
 @public
   std::string text;
+  NSInteger code;
+}
+- (NSInteger)code {
+  return code;
 }
 - (NSString *)localizedDescription {
   return make_string(text);
@@ -55,9 +59,10 @@ NSString *make_string(const std::string &text) {
   return string;
 }
 
-NSError *make_error(const std::string &text) {
+NSError *make_error(const std::string &text, NSInteger code) {
   NSError *error = [NSError new];
   error->text = text;
+  error->code = code;
   return error;
 }
 

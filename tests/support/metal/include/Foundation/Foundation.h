@@ -40,6 +40,7 @@ __attribute__((objc_root_class))
 
 @interface NSError : NSObject
 @property(readonly) NSString *localizedDescription;
+@property(readonly) NSInteger code;
 @end
 
 @interface NSArray<__covariant ObjectType> : NSObject

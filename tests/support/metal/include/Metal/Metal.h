@@ -34,6 +34,20 @@ enum MTLCommandBufferStatus : NSUInteger {
   MTLCommandBufferStatusError = 5,
 };
 
+enum MTLCommandBufferError : NSUInteger {
+  MTLCommandBufferErrorInternal = 1,
+  MTLCommandBufferErrorOutOfMemory = 8,
+};
+
+enum MTLDispatchType : NSUInteger {
+  MTLDispatchTypeSerial = 0,
+  MTLDispatchTypeConcurrent = 1,
+};
+
+enum MTLBarrierScope : NSUInteger {
+  MTLBarrierScopeBuffers = 1,
+};
+
 @protocol MTLDevice;
 
 @interface MTLCompileOptions : NSObject
@@ -46,7 +60,23 @@ __attribute__((availability(macos, introduced = 14.0)))
 @property(readonly) NSString *name;
 @end
 
-@protocol MTLBuffer <NSObject>
+@protocol MTLAllocation <NSObject>
+@end
+
+__attribute__((availability(macos, introduced = 15.0)))
+@interface MTLResidencySetDescriptor : NSObject
+@end
+
+__attribute__((availability(macos, introduced = 15.0)))
+@protocol MTLResidencySet<NSObject>
+@property(readonly) uint64_t allocatedSize;
+- (void)addAllocation:(id<MTLAllocation>)allocation;
+- (void)removeAllocation:(id<MTLAllocation>)allocation;
+- (void)commit;
+- (void)requestResidency;
+@end
+
+@protocol MTLBuffer <MTLAllocation>
 - (void *)contents __attribute__((objc_returns_inner_pointer));
 @end
 
@@ -70,6 +100,8 @@ __attribute__((availability(macos, introduced = 14.0)))
 - (void)setComputePipelineState:(id<MTLComputePipelineState>)state;
 - (void)setBytes:(const void *)bytes length:(NSUInteger)length atIndex:(NSUInteger)index;
 - (void)setBuffer:(id<MTLBuffer>)buffer offset:(NSUInteger)offset atIndex:(NSUInteger)index;
+- (void)setBufferOffset:(NSUInteger)offset atIndex:(NSUInteger)index;
+- (void)memoryBarrierWithScope:(MTLBarrierScope)scope;
 - (void)dispatchThreadgroups:(MTLSize)groups threadsPerThreadgroup:(MTLSize)threads;
 @end
 
@@ -78,7 +110,7 @@ __attribute__((availability(macos, introduced = 14.0)))
 @property(readonly) NSError *error;
 @property(readonly) CFTimeInterval GPUStartTime;
 @property(readonly) CFTimeInterval GPUEndTime;
-- (id<MTLComputeCommandEncoder>)computeCommandEncoder;
+- (id<MTLComputeCommandEncoder>)computeCommandEncoderWithDispatchType:(MTLDispatchType)type;
 - (void)commit;
 - (void)waitUntilCompleted;
 @end
@@ -86,6 +118,8 @@ __attribute__((availability(macos, introduced = 14.0)))
 @protocol MTLCommandQueue <NSObject>
 @property(readonly) id<MTLDevice> device;
 - (id<MTLCommandBuffer>)commandBuffer;
+- (void)addResidencySet:(id<MTLResidencySet>)set
+    __attribute__((availability(macos, introduced=15.0)));
 @end
 
 @protocol MTLDevice <NSObject>
@@ -98,6 +132,9 @@ __attribute__((availability(macos, introduced = 14.0)))
 @property(readonly) NSUInteger currentAllocatedSize;
 - (BOOL)supportsFamily:(MTLGPUFamily)family;
 - (id<MTLCommandQueue>)newCommandQueue;
+- (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor *)descriptor
+                                               error:(NSError **)error
+    __attribute__((availability(macos, introduced=15.0)));
 - (id<MTLLibrary>)newLibraryWithSource:(NSString *)source
                                options:(MTLCompileOptions *)options
                                  error:(NSError **)error;
