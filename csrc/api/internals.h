@@ -5,6 +5,7 @@
 #pragma once
 
 #include "fastq4.h"
+#include "runtime/ops/layouts.h"
 #include "runtime/program.h"
 
 typedef struct {
@@ -17,6 +18,9 @@ typedef struct {
   fq_status (*run_program)(const fq_program *, void *const *buffers, fq_context *);
   fq_status (*encode)(const fq_matrix *, const float *, fq_context *);
   fq_status (*repack)(const fq_matrix *from, const fq_matrix *to, fq_context *);
+  fq_status (*transpose_codes)(const fq_transposition *, fq_context *);
+  fq_status (*reorder_codes)(const fq_reordering *, fq_context *);
+  fq_status (*join_blocks)(const fq_joining *, fq_context *);
   int64_t (*read_memory)(const uint8_t *, int64_t bytes, int streams, int prefetch_bytes,
                          const fq_context *);
   int64_t (*multiply_in_registers)(int64_t rounds, const fq_context *);

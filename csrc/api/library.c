@@ -20,6 +20,9 @@ const fq_internals *fastq4_internals(void) {
       .run_program = fq_run_program,
       .encode = fq_encode,
       .repack = fq_repack,
+      .transpose_codes = fq_transpose_codes,
+      .reorder_codes = fq_reorder_codes,
+      .join_blocks = fq_join_blocks,
       .read_memory = fq_read_memory,
       .multiply_in_registers = fq_multiply_in_registers,
   };

@@ -155,6 +155,30 @@ void repack(py::handle source, py::handle target, const py::tuple &settings) {
   compute(context, [&](fq_context *c) { return runtime->repack(&from, &to, c); });
 }
 
+uint8_t *bytes_of(py::handle array) { return static_cast<uint8_t *>(address_of(array)); }
+
+void transpose_codes(py::handle from, const py::array &to, bool is_awq, const py::tuple &settings) {
+  const fq_transposition job{bytes_of(from), bytes_of(to), to.shape(0), to.shape(1), is_awq};
+  fq_context context = read_settings(settings);
+  compute(context, [&](fq_context *c) { return runtime->transpose_codes(&job, c); });
+}
+
+void reorder_codes(const py::array &from, py::handle to, const py::array &order, int bits,
+                   const py::tuple &settings) {
+  auto *indices = static_cast<const int32_t *>(order.data());
+  const fq_reordering job{bytes_of(from), bytes_of(to), from.shape(0), from.shape(1),
+                          indices,        order.size(), bits};
+  fq_context context = read_settings(settings);
+  compute(context, [&](fq_context *c) { return runtime->reorder_codes(&job, c); });
+}
+
+void join_blocks(py::handle codes, py::handle scales, const py::array &to, bool is_nvfp4,
+                 const py::tuple &settings) {
+  const fq_joining job{bytes_of(codes), bytes_of(scales), bytes_of(to), to.shape(0), is_nvfp4};
+  fq_context context = read_settings(settings);
+  compute(context, [&](fq_context *c) { return runtime->join_blocks(&job, c); });
+}
+
 int64_t read_memory(const py::array_t<uint8_t, py::array::c_style> &data, int streams,
                     int prefetch_bytes, const py::tuple &settings) {
   const uint8_t *start = data.data();
@@ -210,6 +234,7 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
   module.attr("MAX_AXES") = int{FQ_MAX_AXES};
   module.attr("MAX_HEAD_DIM") = int{FQ_MAX_HEAD_DIM};
   module.attr("MAX_ROPE_DIM") = int{FQ_MAX_ROPE_DIM};
+  module.attr("MAX_REORDERED_WORDS") = int{FQ_MAX_REORDERED_WORDS};
   export_step_fields(module);
 
   module.def("formats", formats);
@@ -221,6 +246,9 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
   module.def("relabel_bfloat16", relabel_bfloat16);
   module.def("encode", encode);
   module.def("repack", repack);
+  module.def("transpose_codes", transpose_codes);
+  module.def("reorder_codes", reorder_codes);
+  module.def("join_blocks", join_blocks);
   module.def("read_memory", read_memory);
   module.def("multiply_in_registers", multiply_in_registers);
   module.def("run", run);

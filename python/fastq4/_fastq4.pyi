@@ -10,6 +10,8 @@ from ._core.primitives import Matrix, Step
 from ._core.settings import Settings
 
 _Timings = list[tuple[str, int, int]] | None
+_Bytes = NDArray[np.uint8]
+_Words = NDArray[np.uint32]
 
 VERSION: str
 PANEL_ROWS: int
@@ -19,6 +21,7 @@ MAX_PRODUCTS: int
 MAX_AXES: int
 MAX_HEAD_DIM: int
 MAX_ROPE_DIM: int
+MAX_REORDERED_WORDS: int
 PRIMITIVES: list[str]
 FIELDS: dict[str, tuple[str, ...]]
 
@@ -31,6 +34,15 @@ def set_threads(threads: int, /) -> None: ...
 def relabel_bfloat16(capsule: object, /) -> bool: ...
 def encode(w: Matrix, x: NDArray[np.float32], settings: Settings, /) -> None: ...
 def repack(source: Matrix, target: Matrix, settings: Settings, /) -> None: ...
+def transpose_codes(
+    source: _Words, target: _Words, is_awq: bool, settings: Settings, /
+) -> None: ...
+def reorder_codes(
+    source: _Words, target: _Words, order: NDArray[np.int32], bits: int, settings: Settings, /
+) -> None: ...
+def join_blocks(
+    codes: _Bytes, scales: _Bytes, blocks: _Bytes, is_nvfp4: bool, settings: Settings, /
+) -> None: ...
 def read_memory(
     data: NDArray[np.uint8], streams: int, prefetch_bytes: int, settings: Settings, /
 ) -> int: ...

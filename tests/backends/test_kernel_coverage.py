@@ -18,6 +18,7 @@ from fastq4._backends.gpu import open_device
 from fastq4._core import primitives, settings
 from fastq4.testing import Reference, weights_like
 from support import ROOT
+from support.columns import with_columns
 from support.cross import runner
 from support.gpus import ALL_FORMATS, BACKENDS
 
@@ -89,6 +90,7 @@ def run_other_kernels(normal):
     check("q4_matvec", normal(9, 32), Reference().quantize_q8(x))
     check("q4_vecmat", normal(3, 300) / 16, normal(300, 32))
     check("q4_matvec", normal(9, 32), x)
+    check("q4_matvec", with_columns(fastq4.quantize(normal(9, 64), "f32"), 32), x)
 
     for queries, keys in ((1, 1100), (40, 40)):  # decoding with a long cache, and a prompt
         k, v = KVCache(keys, 2, 32, "float16").append(*normal(2, keys, 2, 32))

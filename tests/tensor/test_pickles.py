@@ -85,7 +85,7 @@ def test_a_packed_tensor_loads_under_another_instruction_set(isa, normal):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2, "format": "new"}, "version 2, but .* up to version 1; upgrade fastq4"),
+        ({"version": 3, "format": "new"}, "version 3, but .* up to version 2; upgrade fastq4"),
         ({"version": None}, "no known version"),
         ({"format": "q3_k"}, "unknown format 'q3_k'"),
         ({"shape": [5, 128]}, r"data has 256 bytes, but affine4 of shape \(5, 128\) has 320"),

@@ -109,7 +109,7 @@ def without(state, key):
     [
         (lambda s: with_header(s, format="iq4_nl"), "has iq4_nl of .* the layer has q4_0"),
         (lambda s: with_header(s, shape=[42, 128]), r"\(42, 128\), but .* \(21, 256\)"),
-        (lambda s: with_header(s, version=2), "version 2.*upgrade fastq4"),
+        (lambda s: with_header(s, version=3), "version 3.*upgrade fastq4"),
         (lambda s: s | {"0.weight_header": s["0.weight_header"][:9]}, "header is missing or dam"),
         (lambda s: without(s, "0.weight_header"), "header is missing"),
         (lambda s: without(s, "0.weight_data"), "q4_0 needs data"),

@@ -64,6 +64,21 @@ kernel void combine(constant CombineArguments &a [[buffer(0)]],
   y[i] = a.multiplies ? l * r : l + r;
 }
 
+struct GatherArguments {
+  uint items, x_cols, y_cols;
+};
+
+// y[r][j] = x[r][columns[j]], or 0 if that is outside the row. One thread copies one element.
+kernel void gather_columns(constant GatherArguments &a [[buffer(0)]],
+                           device const uint *x [[buffer(1)]],
+                           device const uint *columns [[buffer(2)]], device uint *y [[buffer(3)]],
+                           uint i [[thread_position_in_grid]]) {
+  if (i >= a.items)
+    return;
+  const uint column = columns[i % a.y_cols];
+  y[i] = column < a.x_cols ? x[ulong(i / a.y_cols) * a.x_cols + column] : 0;
+}
+
 struct ScaleArguments {
   uint items;
   float factor;

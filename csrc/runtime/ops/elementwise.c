@@ -32,6 +32,24 @@ static fq_work rows_of(int64_t count, int64_t size, double ns_each) {
   return (fq_work){.items = count, .item_ns = 1 + (double)size * ns_each};
 }
 
+static void gather_rows(const void *argument, int64_t begin, int64_t end, void *scratch) {
+  const fq_gather_columns *s = ((const job *)argument)->step;
+  for (int64_t r = begin; r < end; r++) {
+    const float *x = s->x + r * s->x_cols;
+    float *y = s->y + r * s->y_cols;
+    for (int64_t j = 0; j < s->y_cols; j++) {
+      const uint32_t column = (uint32_t)s->columns[j];
+      y[j] = column < s->x_cols ? x[column] : 0;
+    }
+  }
+}
+
+fq_status fq_run_gather_columns(const fq_gather_columns *s, fq_context *context) {
+  return run_parallel(context, "gather_columns",
+                      4 * (s->rows * (s->x_cols + s->y_cols) + s->y_cols), gather_rows, s, false,
+                      rows_of(s->rows, s->y_cols, 0.6));
+}
+
 static void quantize_groups(const void *argument, int64_t begin, int64_t end, void *scratch) {
   const job *in = argument;
   const fq_quantize_q8 *s = in->step;

@@ -16,6 +16,7 @@ from .._core import _fastq4
 from .._core.arrays import INT64, Array, Shape, as_array, check_real, clean, unbroadcast
 from .._core.primitives import Matrix
 from .._ops.kv_cache import KVCache
+from .._tensor.columns import Columns
 from .._tensor.qtensor import QTensor, Transposed, wrap
 from .trace import Trace
 from .traced import Inputs, Traced, byte_span
@@ -86,6 +87,9 @@ class Arguments:
 
     def _describe_tensor(self, tensor: QTensor) -> Signature:
         """Only the layout is in the signature, so one trace serves all weights of that layout."""
+        if tensor._columns:
+            columns = (self.describe(array) for array in tensor._columns)
+            return (_with_columns, tensor._shape, self._describe_tensor(tensor.stored), *columns)
         matrix = tensor._matrix
         self.inputs.append(matrix)
         scales = None if matrix.scales is None else (matrix.scales.shape, matrix.scales.dtype)
@@ -192,6 +196,14 @@ def _tensor(
         if scales.ndim:
             biases = trace.buffers.fetched(lambda inputs: inputs[slot].biases, *scales_layout)
     return wrap(matrix._replace(data=data, scales=scales, biases=biases), shape, is_packed)
+
+
+def _with_columns(
+    trace: Trace, slots: _Slots, shape: Shape, stored: Signature, *arrays: Signature
+) -> QTensor:
+    w = rebuild(stored, trace, slots)
+    columns = Columns._make(rebuild(array, trace, slots) for array in arrays)
+    return wrap(w._matrix, shape, w._is_packed, columns)
 
 
 def _cache(trace: Trace, slots: _Slots, shape: Shape, dtype: np.dtype[Any]) -> KVCache:

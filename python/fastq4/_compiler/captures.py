@@ -84,6 +84,7 @@ class Captures:
             self.arrays[id(value)] = value
         elif kind is QTensor:
             self.constants += [getattr(value._matrix, plane) for plane in PLANES]
+            self.constants += value._columns or ()
         elif kind is Transposed:
             self._follow([value.T])
         elif kind is FunctionType:

@@ -76,6 +76,15 @@ class Dequantize(NamedTuple):
     y: Operand
 
 
+class GatherColumns(NamedTuple):
+    x: Operand
+    columns: Operand
+    y: Operand
+    rows: int
+    x_cols: int
+    y_cols: int
+
+
 class QuantizeQ8(NamedTuple):
     x: Operand
     values: Operand

@@ -126,6 +126,8 @@ def _check_tensor(name: str, tensor: QTensor | ArrayLike) -> _TensorToWrite:
         )
     if isinstance(tensor, QTensor):
         format = tensor.format
+        if tensor._columns:
+            format += " with a column order or input scales"
         if format not in GGML_IDS:
             raise ValueError(
                 f"save: {subject} is {format}, which GGUF cannot store; "

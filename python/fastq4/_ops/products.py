@@ -11,12 +11,14 @@ from .._backends import profiler
 from .._core import _fastq4
 from .._core.arrays import INT8, Floats, Shape
 from .._core.checks import choice
-from .._core.primitives import GROUP, Activations, ExpertMatvec, Matvec, Vecmat
+from .._core.primitives import GROUP, Activations, ExpertMatvec, Matvec, Operand, Vecmat
 from .._core.settings import current
 from .._core.tracing import tracing
+from .._tensor.columns import Columns
 from .._tensor.q8 import Q8
 from .._tensor.qtensor import QTensor
 from .call import Call, begin
+from .columns import from_stored_columns, to_stored_columns
 from .elementwise import multiply
 from .weights import Weight, Weights, read_experts, read_weights
 
@@ -45,6 +47,7 @@ def q4_matvec(
     if (
         type(w) is QTensor
         and len(w._shape) == 2
+        and w._columns is None
         and experts is None
         and out is None
         and backend is None
@@ -122,24 +125,42 @@ def emit_product(
     """Runs `x @ weights.T`, as a matvec or a vecmat: whichever reads along the stored rows."""
     y: Floats = call.result((*shape[:-1], weights.shape[0]), out)
     vectors = math.prod(shape[:-1])
+    matrix, columns = weights.matrix, weights.columns
     if not weights.transposed:
-        call.run(Matvec((weights.matrix,), (y,), x, vectors, rounds))
+        x, rounds = _for_stored_columns(call, columns, x, rounds)
+        call.run(Matvec((matrix,), (y,), x, vectors, rounds))
         return y
-    floats = x.floats
-    if floats is None:
-        floats = multiply(
-            x.values.reshape(*x.scales.shape, GROUP), x.scales[..., None], backend=call.backend
-        )
-    call.run(Vecmat(weights.matrix, floats, y, vectors, sparse))
+    stored = call.new((*shape[:-1], matrix.cols)) if columns else y
+    call.run(Vecmat(matrix, _as_floats(call, x), stored, vectors, sparse))
+    if columns:
+        from_stored_columns(call, columns, stored, y)
     return y
 
 
+def _as_floats(call: Call, x: Activations) -> Operand:
+    if x.floats is not None:
+        return x.floats
+    groups = x.values.reshape(*x.scales.shape, GROUP)
+    return multiply(groups, x.scales[..., None], backend=call.backend).reshape(x.values.shape)
+
+
+def _for_stored_columns(
+    call: Call, columns: Columns | None, x: Activations, rounds: bool
+) -> tuple[Activations, bool]:
+    """A Q8's groups do not survive the mapping, so it becomes floats that are not rounded again."""
+    if columns is None:
+        return x, rounds
+    floats = to_stored_columns(call, columns, _as_floats(call, x))
+    return Activations(floats), rounds and x.floats is not None
+
+
 def _expert_matvec(
-    call: Call, w: Weight, x: Any, experts: ArrayLike, rounds: bool, out: Floats | None
+    call: Call, w: Any, x: Any, experts: ArrayLike, rounds: bool, out: Floats | None
 ) -> Floats:
     first, count, step = read_experts(call, w)
     activations, shape = read_activations(call, x)
-    check_length(call, "x", shape, "w", first.cols, "columns")
+    columns = w._columns if isinstance(w, QTensor) else None
+    check_length(call, "x", shape, "w", w.shape[-1] if columns else first.cols, "columns")
     ids = call.integers("experts", experts)
     if ids.ndim == 0:
         raise call.error("experts must be (..., k), not a scalar; w[e] is one expert")
@@ -150,6 +171,7 @@ def _expert_matvec(
             f"{(*tokens, 1, shape[-1])} or {(*tokens, k, shape[-1])}"
         )
     y: Floats = call.result((*ids.shape, first.rows), out)
+    activations, rounds = _for_stored_columns(call, columns, activations, rounds)
     slots_per_vector = k if shape[-2] == 1 else 1
     call.run(
         ExpertMatvec(first, count, step, ids, ids.size, slots_per_vector, activations, y, rounds)

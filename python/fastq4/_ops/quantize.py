@@ -21,15 +21,16 @@ from .._core.formats import (
     is_float,
     type_letter,
 )
-from .._core.primitives import GROUP, Dequantize, Matrix, QuantizeQ8
+from .._core.primitives import GROUP, Dequantize, Operand, QuantizeQ8
 from .._core.tracing import tracing
 from .._tensor.buffers import read_group_size
 from .._tensor.matrix import row_chunks, standard_matrix, take_rows
 from .._tensor.q8 import Q8
 from .._tensor.qtensor import QTensor, wrap
 from .call import Call, begin
+from .columns import from_stored_columns
 from .elementwise import copy_into, is_run_time_value, multiply
-from .weights import Weight, read_weights
+from .weights import Weight, Weights, read_weights
 
 _RowReader = Callable[[int, int], Floats]
 
@@ -79,9 +80,8 @@ def _open_source(w: Any) -> tuple[Shape, np.dtype[Any], _RowReader]:
 
         def decode_rows(first: int, count: int) -> Floats:
             floats = np.empty((count, w.shape[-1]), np.float32)
-            step = Dequantize(take_rows(w._matrix, first, count), None, count, 1.0, floats)
-            Call("quantize", "cpu").run(step)
-            return floats
+            rows = Weights(take_rows(w._matrix, first, count), floats.shape, columns=w._columns)
+            return _decode(Call("quantize", "cpu"), rows, None, 1.0, floats)
 
         return w.shape, FLOAT32, decode_rows
 
@@ -140,39 +140,47 @@ def dequantize(
         return multiply(dequantize(w, rows, backend=backend), scale, out=out, backend=backend)
     call = begin("dequantize", backend)
     weights = read_weights(call, "w", w)
-    matrix, factor = weights.matrix, number(call.function, "scale", scale)
+    factor = number(call.function, "scale", scale)
     if weights.transposed and tracing.tracer is None:
-        return _dequantize_transposed(call, matrix, rows, factor, out)
+        return _dequantize_transposed(call, weights.T, rows, factor, out)
     if weights.transposed:
-        stored = call.new(weights.shape[::-1])
-        call.run(Dequantize(matrix, None, matrix.rows, factor, stored))
+        stored = _decode(call, weights, None, factor, call.new(weights.shape[::-1]))
         if rows is not None:
             return dequantize(call.convert(stored.T, FLOAT32), rows, out=out, backend=backend)
         return copy_into(call, stored.T, call.result(weights.shape, out))
 
-    ids, shape, count = None, weights.shape, matrix.rows
+    ids, shape = None, weights.shape
     if rows is not None:
         if len(shape) != 2:
             raise call.error(f"rows needs a matrix, but w has shape {shape}; take w[e] first")
         ids = call.integers("rows", rows)
-        shape, count = (*ids.shape, matrix.cols), ids.size
-    y: Floats = call.result(shape, out)
-    call.run(Dequantize(matrix, ids, count, factor, y))
+        shape = (*ids.shape, shape[-1])
+    return _decode(call, weights, ids, factor, call.result(shape, out))
+
+
+def _decode(call: Call, weights: Weights, ids: Operand, scale: float, y: Floats) -> Floats:
+    """Decodes the stored rows `ids`, or all of them, into `y`."""
+    matrix, columns = weights.matrix, weights.columns
+    stored = call.new((*y.shape[:-1], matrix.cols)) if columns else y
+    call.run(Dequantize(matrix, ids, matrix.rows if ids is None else ids.size, scale, stored))
+    if columns:
+        from_stored_columns(call, columns, stored, y)
     return y
 
 
 def _dequantize_transposed(
-    call: Call, stored: Matrix, rows: Any, scale: float, out: Floats | None
+    call: Call, stored: Weights, rows: Any, scale: float, out: Floats | None
 ) -> Floats:
     """The wanted rows are columns of `stored`, which is decoded a megabyte at a time."""
-    ids = np.arange(stored.cols) if rows is None else call.integers("rows", rows)
-    if (outside := ids[(ids < 0) | (ids >= stored.cols)]).size:
-        raise call.error(f"rows holds {outside[0]}, but must be in range({stored.cols})")
-    y: Floats = call.result((*ids.shape, stored.rows), out)
-    step = max(2**18 // max(stored.cols, 1), 1)
-    for first in range(0, stored.rows, step):
-        chunk = call.new((min(step, stored.rows - first), stored.cols))
-        call.run(Dequantize(stored, np.arange(first, first + len(chunk)), len(chunk), scale, chunk))
+    height, width = stored.shape
+    ids = np.arange(width) if rows is None else call.integers("rows", rows)
+    if (outside := ids[(ids < 0) | (ids >= width)]).size:
+        raise call.error(f"rows holds {outside[0]}, but must be in range({width})")
+    y: Floats = call.result((*ids.shape, height), out)
+    step = max(2**18 // max(width, 1), 1)
+    for first in range(0, height, step):
+        chunk = call.new((min(step, height - first), width))
+        _decode(call, stored, np.arange(first, first + len(chunk)), scale, chunk)
         y[..., first : first + step] = chunk.T[ids]
     return y
 

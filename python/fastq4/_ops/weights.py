@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from .._core.arrays import Shape, check_weight_dtype, dense_dtype
 from .._core.formats import DENSE_FORMATS, is_float, type_letter
 from .._core.primitives import Matrix, Operand
+from .._tensor.columns import Columns
 from .._tensor.qtensor import QTensor, Transposed
 from .call import Call
 
@@ -19,10 +20,11 @@ class Weights(NamedTuple):
     matrix: Matrix
     shape: Shape
     transposed: bool = False  # `matrix` holds the transpose of `shape`
+    columns: Columns | None = None  # of `matrix`; every operation must apply them
 
     @property
     def T(self) -> "Weights":
-        return Weights(self.matrix, self.shape[::-1], not self.transposed)
+        return Weights(self.matrix, self.shape[::-1], not self.transposed, self.columns)
 
 
 def read_weights(call: Call, name: str, w: Any) -> Weights:
@@ -31,7 +33,7 @@ def read_weights(call: Call, name: str, w: Any) -> Weights:
         for plane in (matrix.data, matrix.scales, matrix.biases):
             if plane is not None:
                 call.array(name, plane)
-        return Weights(matrix, w._shape)
+        return Weights(matrix, w._shape, columns=w._columns)
     if isinstance(w, Transposed):
         return read_weights(call, name, w.T).T
     array = call.array(name, w)

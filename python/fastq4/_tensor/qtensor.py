@@ -24,9 +24,10 @@ from .._core.formats import (
     type_letter,
 )
 from .._core.primitives import Matrix
-from . import stored
 from .buffers import bytes_of, read_group_size, read_shape
+from .columns import Columns
 from .matrix import copied, relayout, standard_matrix, take_rows
+from .stored import pickled_state, unpickled
 
 
 class MatmulOperand:
@@ -51,11 +52,12 @@ class QTensor(MatmulOperand):
     `w @ x`, `x @ w.T` and `a @ w` multiply as in NumPy.
     """
 
-    __slots__ = ("__weakref__", "_is_packed", "_matrix", "_shape")
+    __slots__ = ("__weakref__", "_columns", "_is_packed", "_matrix", "_shape")
 
     _matrix: Matrix  # a stack's experts are stored one after another, as one matrix
     _shape: Shape
     _is_packed: bool
+    _columns: Columns | None  # if set, `_matrix` alone does not give the values
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("make a QTensor with fastq4.quantize, .from_buffer or .from_affine")
@@ -172,12 +174,17 @@ class QTensor(MatmulOperand):
         matrix = self._matrix
         if self._format.scaling is Scaling.TENSOR:
             return int(matrix.data.nbytes) + TRAILER_BYTES
-        planes = (matrix.data, matrix.scales, matrix.biases)
+        planes = (matrix.data, matrix.scales, matrix.biases, *(self._columns or ()))
         return sum(plane.nbytes for plane in planes if plane is not None)
 
     @property
     def data(self) -> Array:
         """The standard bytes, uint8 `(..., rows, row_bytes)`: a view, or a copy if packed."""
+        if self._columns:  # whoever read them, such as the C API, would get other weights
+            raise ValueError(
+                "QTensor.data: these weights have a column order or input scales, which their "
+                "bytes do not hold; use w.stored.data, with w.column_order and w.input_scales"
+            )
         return self._standard_plane("data")
 
     @property
@@ -194,6 +201,23 @@ class QTensor(MatmulOperand):
         return None if self._matrix.biases is None else self._standard_plane("biases")
 
     @property
+    def column_order(self) -> Array | None:
+        """For each column of `stored`, which of these weights' columns it is, or -1 for padding."""
+        return self._columns.order if self._columns else None
+
+    @property
+    def input_scales(self) -> Array | None:
+        """The `(cols,)` factors by which each column's stored values are multiplied."""
+        return self._columns.scales if self._columns else None
+
+    @property
+    def stored(self) -> QTensor:
+        """A view of the weights as they are stored, without `column_order` and `input_scales`."""
+        if self._columns is None:
+            return self
+        return wrap(self._matrix, (*self._shape[:-1], self._matrix.cols), self._is_packed)
+
+    @property
     def T(self) -> Transposed:
         """The transpose of a matrix, for `x @ w.T`. Nothing is copied."""
         if self.ndim != 2:
@@ -203,9 +227,13 @@ class QTensor(MatmulOperand):
     def pack(self) -> QTensor:
         """A lossless copy in the layout that the CPU kernels read fastest."""
         if self._format.scaling is not Scaling.NONE:
-            return wrap(relayout(self._matrix, packed=True), self._shape, is_packed=True)
+            return self._with_matrix(relayout(self._matrix, packed=True), is_packed=True)
         # Float rows are already in their fastest order, so they are only aligned.
-        return wrap(copied(self._matrix), self._shape, is_packed=True)
+        return self._with_matrix(copied(self._matrix), is_packed=True)
+
+    def _with_matrix(self, matrix: Matrix, *, is_packed: bool) -> QTensor:
+        """The same weights, in other memory or another layout."""
+        return wrap(matrix, self._shape, is_packed, self._columns)
 
     @property
     def _format(self) -> Format:
@@ -252,30 +280,32 @@ class QTensor(MatmulOperand):
                 raise IndexError(f"QTensor: index {index} is outside a stack of {shape[0]}")
             shape, first = shape[1:], first + index % shape[0] * rows_in_each
         matrix = take_rows(self._matrix, first, math.prod(shape[:-1]))
-        return wrap(matrix, shape, self._is_packed)
+        return wrap(matrix, shape, self._is_packed, self._columns)
 
     def __copy__(self) -> QTensor:
-        return wrap(self._matrix, self._shape, self._is_packed)
+        return self._with_matrix(self._matrix, is_packed=self._is_packed)
 
     def __deepcopy__(self, memo: object) -> QTensor:
-        return wrap(copied(self._matrix), self._shape, self._is_packed)
+        return self._with_matrix(copied(self._matrix), is_packed=self._is_packed)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        state = stored.pickled_state(
-            self._standard(), self._shape, self._is_packed, operator.index(protocol)
+        state = pickled_state(
+            self._standard(), self._shape, self._columns, self._is_packed, operator.index(protocol)
         )
         return copyreg.__newobj__, (QTensor,), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        w = wrap(*stored.unpickled(state))
-        if state.get("pack"):
-            w = w.pack()
-        self._matrix, self._shape, self._is_packed = w._matrix, w._shape, w._is_packed
+        self._matrix, self._shape, self._columns = unpickled(state)
+        self._is_packed = bool(state.get("pack"))
+        if self._is_packed:
+            self._matrix = self.pack()._matrix
 
     def __repr__(self) -> str:
         group = f", group_size={self.group_size}" if self._format.scaling is Scaling.GROUP else ""
         packed = ", packed" if self._is_packed else ""
-        return f"QTensor({self.format}, shape={self.shape}{group}{packed})"
+        order = ", with a column order" if self.column_order is not None else ""
+        scales = ", with input scales" if self.input_scales is not None else ""
+        return f"QTensor({self.format}, shape={self.shape}{group}{order}{scales}{packed})"
 
 
 class Transposed(MatmulOperand):
@@ -302,8 +332,11 @@ def _is_full_slice(key: object) -> bool:
     return isinstance(key, slice) and key == slice(None)
 
 
-def wrap(matrix: Matrix, shape: Shape, is_packed: bool = False) -> QTensor:
+def wrap(
+    matrix: Matrix, shape: Shape, is_packed: bool = False, columns: Columns | None = None
+) -> QTensor:
     """Makes a QTensor from a matrix that has already been checked."""
     tensor = object.__new__(QTensor)
     tensor._matrix, tensor._shape, tensor._is_packed = matrix, shape, is_packed
+    tensor._columns = columns
     return tensor

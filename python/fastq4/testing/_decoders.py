@@ -152,6 +152,11 @@ _DECODERS = {
 
 def decode(w: QTensor) -> Array:
     """Returns the values of `w`, in its shape: as float64 for an affine format, else float32."""
+    if w.stored is not w:
+        values = decode(w.stored)
+        if (order := w.column_order) is not None:
+            values = values[..., order >= 0][..., np.argsort(order[order >= 0])]
+        return values if w.input_scales is None else values * w.input_scales
     if w.format not in _DECODERS:
         raise NotImplementedError(f"add a NumPy decoder for {w.format} to _DECODERS in {__file__}")
     return _DECODERS[w.format](w).reshape(w.shape)

@@ -62,6 +62,12 @@ class Reference:
         With `experts` (..., k), `w` is (experts, rows, cols), `x` broadcasts to (..., k, cols), and
         the result is (..., k, rows).
         """
+        if isinstance(w, QTensor) and w.stored is not w:  # x is rounded in the stored order
+            precision = "float32" if isinstance(x, Q8) else precision
+            x = self._floats(x) if w.input_scales is None else self._floats(x) * w.input_scales
+            if (order := w.column_order) is not None:
+                x = np.where(order >= 0, x[..., order], 0)
+            return self.q4_matvec(w.stored, x, precision=precision, experts=experts)
         values, x = self._floats(w), self._activations(w, x, precision)
         if experts is None:
             return x @ values.T
@@ -291,7 +297,7 @@ def fingerprint(w: Any) -> object:
     if not isinstance(w, QTensor):
         return id(w)
     digest = hashlib.sha1(usedforsecurity=False)
-    for plane in (w.data, w.scales, w.biases):
+    for plane in (w.stored.data, w.scales, w.biases, w.column_order, w.input_scales):
         if plane is not None:
             digest.update(plane.reshape(-1).view(np.uint8).data)
     return w.format, w.shape, digest.digest()

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .. import _fastq4
 from .._core.arrays import Array
 from .._core.checks import integer
-from .._core.formats import Scaling
+from .._core.formats import BY_CODE, Scaling
 from .._tensor.matrix import PLANES, take_rows
 from .._tensor.qtensor import QTensor, wrap
 from .._tensor.stored import Header, header_of, planes_of, read_header, restore
@@ -79,7 +79,7 @@ class LayerWeights:
 
     @staticmethod
     def of(w: QTensor) -> LayerWeights:
-        return LayerWeights(w, header_of(w._matrix, w.shape), w.is_packed)
+        return LayerWeights(w, header_of(w._matrix, w.shape, w._columns), w.is_packed)
 
     @property
     def device(self) -> torch.device:
@@ -101,7 +101,7 @@ class LayerWeights:
         if w is None or not w._matrix.packed:
             return self.arguments
         with _disable_current_modes():  # or the first export's fake tensors would be cached
-            return _arguments_of(wrap(w._standard(), w.shape))
+            return _arguments_of(w._with_matrix(w._standard(), is_packed=False))
 
 
 def _as_tensor(plane: Array) -> Tensor:
@@ -114,7 +114,7 @@ def _as_tensor(plane: Array) -> Tensor:
 def _arguments_of(w: QTensor) -> OpArguments:
     matrix = w._matrix
     tensors = {name: _as_tensor(plane) for name, plane in planes_of(matrix).items()}
-    layout = header_of(matrix, w.shape)
+    layout = header_of(matrix, w.shape, w._columns)
     if matrix.packed:
         layout["first_packed_row"] = matrix.first_row
     return tensors["data"], tensors.get("scales"), tensors.get("biases"), json.dumps(layout)
@@ -146,10 +146,11 @@ def qtensor_from(
     header, given = json.loads(layout), zip(PLANES, (data, scales, biases), strict=True)
     planes = {name: plane.numpy() for name, plane in given if plane is not None}
     if "first_packed_row" not in header:
-        return wrap(*restore("Linear", header, planes))
+        matrix, shape, columns = restore("Linear", header, planes)
+        return wrap(matrix, shape, columns=columns)
     panel, (rows, cols) = _fastq4.PANEL_ROWS, shape_from_layout(layout)
     first = integer("Linear", "first_packed_row", header["first_packed_row"], 0, panel - 1)
     padded = header | {"shape": [-(-(first + rows) // panel) * panel, cols]}
-    panels = wrap(*restore("Linear", padded, planes))
-    matrix = panels._matrix._replace(packed=panels._format.scaling is not Scaling.NONE)
-    return wrap(take_rows(matrix, first, rows), (rows, cols), is_packed=True)
+    matrix, _, columns = restore("Linear", padded, planes)
+    matrix = matrix._replace(packed=BY_CODE[matrix.format].scaling is not Scaling.NONE)
+    return wrap(take_rows(matrix, first, rows), (rows, cols), is_packed=True, columns=columns)

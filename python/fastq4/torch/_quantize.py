@@ -176,7 +176,7 @@ def _quantize_weight(
     name: str, weight: Tensor, empty: QTensor, group_size: int | None, pack: bool
 ) -> LayerWeights:
     if weight.is_meta:
-        return LayerWeights(None, header_of(empty._matrix, tuple(weight.shape)), pack)
+        return LayerWeights(None, header_of(empty._matrix, tuple(weight.shape), None), pack)
     try:
         w = quantize(weight, empty.format, group_size=group_size)
     except ValueError as error:

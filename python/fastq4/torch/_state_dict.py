@@ -58,5 +58,6 @@ def read_entries(name: str, entries: Mapping[str, Any], like: LayerWeights) -> L
             f"{name}: the state dict has {_describe(header)}, "
             f"but the layer has {_describe(like.header)}"
         )
-    w = wrap(*restore(name, header, planes))
-    return LayerWeights.of(w.pack() if like.pack else wrap(copied(w._matrix), w.shape))
+    matrix, shape, columns = restore(name, header, planes)
+    w = wrap(matrix if like.pack else copied(matrix), shape, columns=columns)
+    return LayerWeights.of(w.pack() if like.pack else w)

@@ -62,6 +62,12 @@ def geglu(plan: Plan, step: steps.Geglu) -> None:
     launch_geglu(plan, step.size, step.activation, *operands)
 
 
+def gather_columns(plan: Plan, step: steps.GatherColumns) -> None:
+    operands = plan.bind(step.x), plan.bind(step.columns), plan.bind_result(step.y)
+    shape, arguments = (step.rows, step.y_cols), ("II", step.x_cols, step.y_cols)
+    _launch_by_rows(plan, "gather_columns", shape, arguments, *operands, shared=1)
+
+
 def quantize_q8(plan: Plan, step: steps.QuantizeQ8) -> None:
     operands = plan.bind(step.x), plan.bind_result(step.values), plan.bind_result(step.scales)
     shape = step.x.size // GROUP, 1

@@ -28,6 +28,7 @@ _PLANNERS: dict[type, Callable[[Plan, Any], None]] = {
     steps.ExpertMatvec: products.expert_matvec,
     steps.Vecmat: products.vecmat,
     steps.Dequantize: products.dequantize,
+    steps.GatherColumns: elementwise.gather_columns,
     steps.QuantizeQ8: elementwise.quantize_q8,
     steps.Geglu: elementwise.geglu,
     steps.Combine: elementwise.combine,
