@@ -65,7 +65,7 @@ def geglu(plan: Plan, step: steps.Geglu) -> None:
 def gather_columns(plan: Plan, step: steps.GatherColumns) -> None:
     operands = plan.bind(step.x), plan.bind(step.columns), plan.bind_result(step.y)
     shape, arguments = (step.rows, step.y_cols), ("II", step.x_cols, step.y_cols)
-    _launch_by_rows(plan, "gather_columns", shape, arguments, *operands, shared=1)
+    launch_by_rows(plan, "gather_columns", shape, arguments, *operands, shared=1)
 
 
 def quantize_q8(plan: Plan, step: steps.QuantizeQ8) -> None:
