@@ -1,11 +1,24 @@
 """The benchmark suites, by their names on the command line."""
 
-from suites import encoders, formats, fusion, gpu, main, model, ops, peers, strategies, threads
+from suites import (
+    encoders,
+    formats,
+    fusion,
+    gpu,
+    main,
+    model,
+    ops,
+    peers,
+    sampling,
+    strategies,
+    threads,
+)
 
 SUITES = {
     "main": main.SUITE,
     "formats": formats.SUITE,
     "model": model.SUITE,
+    "sampling": sampling.SUITE,
     "peers": peers.SUITE,
     "ops": ops.SUITE,
     "encoders": encoders.SUITE,

@@ -70,7 +70,7 @@ def test_generate(flags, prompt, format, sampling, folder, generate):
     ids = trained().encode(prompt).ids
     reply = list(llm.load(folder, format=format).generate(ids, 9, **sampling))
     printed = generate(folder, "Hi", "-n", 9, *flags)
-    assert printed.out == trained().decode(reply) + "\n"
+    assert printed.out == trained().decode(reply).rstrip("\ufffd") + "\n"  # no cut characters
     assert re.search(rf"prompt: {len(ids)} tokens.*reply: 9 tokens at [\d.]+ tokens/s", printed.err)
 
 
@@ -108,6 +108,16 @@ def test_what_generate_tells_the_user(folder, generate, monkeypatch):
     assert "pip install 'fastq4[llm]'" in generate(folder, "Hi", status=1).err
 
 
+def test_a_fault_of_the_model_is_not_blamed_on_its_tokenizer(folder, generate):
+    assert "give its folder" in generate(folder / "model.safetensors", "Hi", status=1).err
+    error = generate(folder / "missing.gguf", "Hi", status=1).err
+    assert "no file or folder" in error and "--tokenizer" not in error
+
+
+def test_a_prompt_longer_than_the_trained_context(folder, generate):
+    assert "context of 512; raise" in generate(folder, "<s>" * 512, "--raw", status=1).err
+
+
 def test_only_raw_reads_markers_as_tokens(folder, generate):
     assert "prompt: 2 tokens" in generate(folder, "<s></s>", "--raw", "-n", 1).err
     count = len(trained().encode("<s>user: </ s></s>assistant:").ids) - 1
@@ -122,15 +132,15 @@ def test_a_prompt_as_windows_saves_it(folder, generate, pipe):
     assert f"prompt: {len(trained().encode('café' + chr(10) + 'au lait').ids)} tokens" in piped.err
 
 
-def test_standard_input_that_is_no_prompt(generate, pipe, monkeypatch):
+def test_standard_input_that_is_no_prompt(folder, generate, pipe, monkeypatch):
     pipe("café".encode("latin-1"))
-    assert "not valid UTF-8, at character 4" in generate("unread.gguf", "-", status=1).err
+    assert "not valid UTF-8, at character 4" in generate(folder, "-", status=1).err
     monkeypatch.setattr(_limits, "TEXT_CHARACTERS", 1000)
     pipe(bytes(10**6))
-    assert "limit of 1000 characters" in generate("unread.gguf", "-", status=1).err
+    assert "limit of 1000 characters" in generate(folder, "-", status=1).err
     assert sys.stdin.buffer.tell() < 10**5
     monkeypatch.setattr(sys, "stdin", None)
-    assert "closed" in generate("unread.gguf", "-", status=1).err
+    assert "closed" in generate(folder, "-", status=1).err
 
 
 def test_a_terminal_gets_no_control_characters(folder, generate, reply_with, monkeypatch):
@@ -146,6 +156,11 @@ def test_error_messages_hold_no_control_characters(generate, tmp_path):
     (folder := tmp_path / "\x1b[2J").mkdir()
     error = generate(folder, "Hi", status=1).err
     assert "\\x1b[2J" in error and "\x1b" not in error
+
+
+def test_stop_strings(folder, generate, reply_with):
+    reply_with("one two three")
+    assert generate(folder, "Hi", "--raw", "--stop", "ee", "--stop", " th").out == "one two\n"
 
 
 def test_ctrl_c_keeps_the_reply_so_far(folder, generate, reply_with):

@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from fastq4.llm import load_tokenizer
 from fastq4.llm._text.chat import ChatTemplate
-from fastq4.llm._text.tokenizer import load_tokenizer
 from support.vocabularies import (
     CONTROL,
     USER_DEFINED,

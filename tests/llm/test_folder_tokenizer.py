@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 
 from fastq4 import llm
-from fastq4.llm._text.tokenizer import load_tokenizer
+from fastq4.llm import load_tokenizer
 from support.tiny_models import tiny
 from support.vocabularies import TEXT, VOCAB, chat, sentencepiece, trained, write_folder
 
@@ -89,12 +89,12 @@ def test_streaming_keeps_characters_whole(tmp_path):
     ids = tokenizer.encode(TEXT)
     pieces = list(tokenizer.stream(ids))
     assert "".join(pieces) == TEXT and "🦙" in pieces and len(pieces) < len(ids)
-    assert list(tokenizer.stream(ids[:-2]))[-1] == "\N{REPLACEMENT CHARACTER}"
+    assert "".join(tokenizer.stream(ids[:-2])) == TEXT[:-2]
 
 
 def test_where_a_folder_keeps_its_template(tmp_path):
     def template():
-        return load_tokenizer(tmp_path).template
+        return load_tokenizer(tmp_path)._template
 
     write_folder(tmp_path, None)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "a"}))

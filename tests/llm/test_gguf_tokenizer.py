@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 
 from fastq4 import load
+from fastq4.llm import load_tokenizer
 from fastq4.llm._config.gguf import section
 from fastq4.llm._text.pre_tokenizers import PRE_TOKENIZERS
-from fastq4.llm._text.tokenizer import load_tokenizer
 from fastq4.llm._text.vocabulary import read_end_tokens
 from support.vocabularies import (
     CONTROL,
@@ -154,14 +154,14 @@ def test_gemma3_as_google_and_ollama_publish_it(from_gguf):
     assert tokenizer.end_tokens == {2, 7, rows - 1}
     assert max(tokenizer.encode("<image_soft_token>")) < rows
     base_model = from_gguf(vocabulary | {"add_space_prefix": False}, architecture="gemma3")
-    assert base_model.template is None
+    assert base_model._template is None
 
 
 def test_templates_that_llama_cpp_knows_by_name(from_gguf):
-    text = from_gguf(byte_level(), "chatml").template.render(chat("x"))
+    text = from_gguf(byte_level(), "chatml")._template.render(chat("x"))
     assert text == ["<|im_start|>user\nx<|im_end|>\n<|im_start|>assistant\n"]
     tokenizer = from_gguf(byte_level(), more={"tokenizer.chat_template.tool_use": "T"})
-    assert tokenizer.template.source == "T"
+    assert tokenizer._template.source == "T"
 
 
 @pytest.mark.parametrize(

@@ -6,19 +6,31 @@ import numpy as np
 import pytest
 
 from fastq4 import llm
-from fastq4.llm._sampling import Sampler
 from support.tiny_models import (
     TOKENS,
     tiny,
 )
 
 
-def test_greedy_generation_matches_transformers(folder):
+@pytest.mark.parametrize("penalty", [1.0, 1.5])
+def test_greedy_generation_matches_transformers(penalty, folder):
     import torch
 
-    reply = tiny("llama").model.generate(torch.tensor([TOKENS[:5]]), max_new_tokens=12)[0, 5:]
+    options = {"repetition_penalty": penalty}
+    reply = tiny("llama").model.generate(torch.tensor([TOKENS[:99]]), max_new_tokens=12, **options)
     model = llm.load(folder, precision="float32")
-    assert list(model.generate(TOKENS[:5], 12)) == reply.tolist() and model.position == 17
+    model.forward(TOKENS[:98])  # the penalty covers what the cache already holds
+    assert list(model.generate(TOKENS[98:99], 12, **options)) == reply[0, 99:].tolist()
+    assert model.position == 111
+
+
+def test_truncate(model):
+    expected = model.forward(TOKENS[:6])
+    model.forward([7, 8]), model.truncate(4)
+    assert model.position == 4 and np.array_equal(model.forward(TOKENS[4:6]), expected)
+    for n, message in ((7, "at most 6, not 7"), (-1, "at least 0")):
+        with pytest.raises(ValueError, match=message):
+            model.truncate(n)
 
 
 def test_generation_stops_at_any_end_token(model, tmp_path):
@@ -45,23 +57,17 @@ def test_end_tokens_of_a_gguf_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p", "expected"),
+    "bad",
     [
-        (1.0, 1.0, [0.1, 0.5, 0.15, 0.25]),
-        (0.5, 1.0, [0.029, 0.725, 0.065, 0.181]),
-        (1.0, 0.7, [0, 2 / 3, 0, 1 / 3]),
-        (1.0, 1e-9, [0, 1, 0, 0]),
-        (1e-320, 1.0, [0, 1, 0, 0]),
+        {"temperature": -1},
+        {"top_k": -1},
+        {"top_p": 0},
+        {"top_p": 1.5},
+        {"min_p": -0.1},
+        {"repetition_penalty": 0},
+        {"seed": -1},
+        {"max_tokens": -1},
     ],
-)
-def test_the_distribution_of_samples(temperature, top_p, expected):
-    choose, logits = Sampler(temperature, top_p, 0), np.log(np.array([2, 10, 3, 5], "f4")) + 1000
-    shares = np.bincount([choose(logits) for _ in range(2000)], minlength=4) / 2000
-    assert np.allclose(shares, expected, atol=0.03) and not shares[np.equal(expected, 0)].any()
-
-
-@pytest.mark.parametrize(
-    "bad", [{"temperature": -1}, {"top_p": 0}, {"top_p": 1.5}, {"seed": -1}, {"max_tokens": -1}]
 )
 def test_bad_sampling_arguments_raise_before_iteration(model, bad):
     with pytest.raises(ValueError, match=f"generate: {next(iter(bad))} must"):

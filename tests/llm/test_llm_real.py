@@ -7,8 +7,7 @@ import transformers
 
 from fastq4 import llm
 from fastq4._cli import main
-from fastq4.llm._sources import locate
-from fastq4.llm._text.tokenizer import load_tokenizer
+from fastq4.llm import load_tokenizer
 from support.tiny_models import TOKENS, VOCAB, logits_of, through_the_cache, tiny, worst_error
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,9 +15,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.download
 def test_smollm2_logits():
-    tokens = load_tokenizer(locate(SMOLLM2, weights=False)).encode(
-        " ".join(f"{n} is {n:b}." for n in range(99))
-    )[:1000]
+    tokens = load_tokenizer(SMOLLM2).encode(" ".join(f"{n} is {n:b}." for n in range(99)))[:1000]
     peer = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     logits = through_the_cache(llm.load(SMOLLM2, precision="float32"), tokens)
     assert len(tokens) == 1000 and worst_error(logits, logits_of(peer, tokens)) < 1e-3
@@ -29,7 +26,7 @@ def test_smollm2_answers(capsys):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     peer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     expected = peer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert load_tokenizer(locate(SMOLLM2, weights=False)).encode_chat(messages) == expected
+    assert load_tokenizer(SMOLLM2).encode_chat(messages) == expected
     assert main(["generate", SMOLLM2, messages[0]["content"], "-n", "30"]) == 0
     assert "Paris" in capsys.readouterr().out
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tokenizers
 
+from fastq4.llm import load_tokenizer
 from fastq4.llm._text import limits as _limits
 from fastq4.llm._text.chat import ChatTemplate
 from fastq4.llm._text.sandbox import Sandbox
-from fastq4.llm._text.tokenizer import load_tokenizer
 from support.vocabularies import TEXT, byte_level, chat, trained, write_folder, write_gguf
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits memory")
@@ -87,11 +87,11 @@ def test_a_long_prompt_is_refused_from_its_start(tmp_path, monkeypatch):
         (tokenizer.encode, TEXT * 9999),
         (tokenizer.encode_chat, chat(TEXT * 9999)),
     ):
-        with pytest.raises(ValueError, match="but the context is 4096"):
+        with pytest.raises(ValueError, match="for a context of 4096"):
             encode(prompt, context=4096)
     assert max(sizes) == 65536
     assert len(tokenizer.encode("</s>" * 20000, context=20001)) == 20000
-    with pytest.raises(ValueError, match="the prompt has 3 tokens, but the context is 3"):
+    with pytest.raises(ValueError, match="the prompt has 3 tokens, too many for a context of 3"):
         tokenizer.encode("</s>" * 3, context=3)
 
 

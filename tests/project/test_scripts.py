@@ -18,6 +18,7 @@ from fastq4._core import settings as _settings
 from fastq4.testing._case import BoundCall
 from support import ROOT
 from support.tiny_models import tiny
+from support.vocabularies import write_folder
 
 BENCH = [sys.executable, str(ROOT / "bench" / "run.py")]
 FOREIGN = "vulkan" if sys.platform == "darwin" else "metal"
@@ -40,6 +41,7 @@ def run(command, cwd, status=0):
         ("fusion", "affine", 1),
         ("strategies", "i2_s auto", 1),
         ("threads", "geglu", 1),
+        ("sampling", "zipf", 4),
         ("peers", "9/3 prompt", None),
     ],
 )
@@ -203,6 +205,13 @@ def test_example(normal, tmp_path):
     printed = run([sys.executable, ROOT / "examples" / "quantize_layer.py", "model"], tmp_path)
     errors = [float(error) for error in re.findall(r"error ([\d.]+)%.*speed-up", printed)]
     assert len(errors) == 2 and all(5 < error < 12 for error in errors)
+
+
+def test_the_example_of_several_conversations(tmp_path):
+    folder = write_folder(tiny("llama").write_folder(tmp_path / "llama"))
+    printed = run([sys.executable, ROOT / "examples" / "conversations.py", folder], tmp_path)
+    replies = re.findall(r"(?m)^assistant: (.*)", printed)
+    assert len(set(replies)) == len(replies) == 8
 
 
 PAGES = [

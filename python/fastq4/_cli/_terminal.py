@@ -1,5 +1,6 @@
 """Keeps text from a model or a file from acting as commands to a terminal."""
 
+import sys
 from collections.abc import Iterable, Iterator
 
 # The C0 and C1 control characters and DEL, except tab and line feed.
@@ -13,6 +14,11 @@ _ESCAPES = {
 def escape(text: str) -> str:
     r"""Writes control characters as Python does, such as `\x1b`. CRLF becomes a line feed."""
     return text.replace("\r\n", "\n").translate(_ESCAPES)
+
+
+def note(text: str) -> None:
+    """Prints a line to standard error. It is escaped, since it may quote a downloaded file."""
+    print(escape(text), file=sys.stderr, flush=True)
 
 
 def escape_stream(pieces: Iterable[str]) -> Iterator[str]:

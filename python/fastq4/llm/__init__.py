@@ -2,5 +2,17 @@
 
 from ._load import load
 from ._model import Model
+from ._sampling import Sampler
+from ._text.chat import TemplateError
+from ._text.tokenizer import ContextError, Tokenizer
+from ._tokenizer_source import load_tokenizer
 
-__all__ = ["Model", "load"]
+__all__ = [
+    "ContextError",
+    "Model",
+    "Sampler",
+    "TemplateError",
+    "Tokenizer",
+    "load",
+    "load_tokenizer",
+]

@@ -15,6 +15,8 @@ from ._config import gguf, transformers
 from ._config.config import MAX_CONTEXT, Config
 from ._model import Model
 from ._sources import Source, locate
+from ._text.tokenizer import Tokenizer
+from ._tokenizer_source import LazyTokenizer, load_tokenizer
 from ._weights.builder import DecoderBuilder, Progress
 
 _DEFAULT_CONTEXT = 4096
@@ -29,6 +31,8 @@ def load(
     precision: str = "fast",
     backend: str | None = None,
     mmap: bool = True,
+    tokenizer: Tokenizer | Source | None = None,
+    progress: Progress | None = None,
 ) -> Model:
     """Loads a model from a GGUF file, a Hugging Face or MLX folder, or a Hugging Face name.
 
@@ -39,10 +43,39 @@ def load(
     are rounded to int8 and the cache is float16.
     `backend` chooses the device, as it does for any operation.
     `mmap=False` reads the files into memory, so that changing them later cannot affect the model.
+    `tokenizer` replaces the model's own. It is a `Tokenizer`, or a source for `load_tokenizer`.
+    `progress(done, layers)` is called as the layers' weights are prepared, first with 0.
     """
-    return load_with_progress(
-        source, format, pack, context, precision, backend, lambda *_: None, mmap
-    )
+    if format is not None:
+        format = find_writable_format("load", format).name
+    if context is not None:
+        context = integer("load", "context", context, 1, MAX_CONTEXT)
+    choice("load", "precision", precision, ROUNDS)
+    runs_on = for_call("load", backend).backend
+    device_for("load", runs_on, 0)  # fails before any download if the back end is unavailable
+
+    if not (tokenizer is None or isinstance(tokenizer, Tokenizer)):
+        tokenizer = load_tokenizer(tokenizer)
+    path = locate(source)
+    tensors, config = open_checkpoint(path, mmap)
+
+    if runs_on == "auto" and not device_for("load", runs_on, _count_layer_weights(config)):
+        # Prompts stay on the CPU too: a GPU would need a second, unpacked copy of the weights.
+        backend = runs_on = "cpu"
+    pack = pack and runs_on == "cpu"
+    context = context or min(config.trained_context, _DEFAULT_CONTEXT)
+    if config.has_dynamic_rope and context > config.trained_context:
+        raise ValueError(
+            f"load: context is {context}, but fastq4 supports this model's 'dynamic' RoPE scaling "
+            f"only within its trained length, {config.trained_context}"
+        )
+    builder = DecoderBuilder(path, tensors, config, format, pack, mmap)
+    del tensors  # so that the builder can free each tensor that was read into memory
+    decoder = builder.build(context, precision, backend, progress or (lambda *_: None))
+    name, end_tokens = config.architecture.name, config.end_tokens
+    if tokenizer is None:
+        return Model(decoder, name, end_tokens, LazyTokenizer(path, mmap))
+    return Model(decoder, name, end_tokens | tokenizer.end_tokens, tokenizer)
 
 
 def _count_layer_weights(config: Config) -> int:
@@ -64,45 +97,3 @@ def open_checkpoint(path: Path, mmap: bool = True) -> tuple[Checkpoint, Config]:
         tensors = load_tensors(path, mmap=mmap)
         config = gguf.read_config(path, tensors, tensors.metadata)
     return tensors, config
-
-
-def default_context(config: Config) -> int:
-    return min(config.trained_context, _DEFAULT_CONTEXT)
-
-
-def load_with_progress(
-    source: Source,
-    format: str | None,
-    pack: bool,
-    context: int | None,
-    precision: str,
-    backend: str | None,
-    progress: Progress,
-    mmap: bool = True,
-) -> Model:
-    """`load`, which also calls `progress` as the layers are prepared."""
-    if format is not None:
-        format = find_writable_format("load", format).name
-    if context is not None:
-        context = integer("load", "context", context, 1, MAX_CONTEXT)
-    choice("load", "precision", precision, ROUNDS)
-    runs_on = for_call("load", backend).backend
-    device_for("load", runs_on, 0)  # fails before any download if the back end is unavailable
-
-    path = locate(source)
-    tensors, config = open_checkpoint(path, mmap)
-
-    if runs_on == "auto" and not device_for("load", runs_on, _count_layer_weights(config)):
-        # Prompts stay on the CPU too: a GPU would need a second, unpacked copy of the weights.
-        backend = runs_on = "cpu"
-    pack = pack and runs_on == "cpu"
-    context = context or default_context(config)
-    if config.has_dynamic_rope and context > config.trained_context:
-        raise ValueError(
-            f"load: context is {context}, but fastq4 supports this model's 'dynamic' RoPE scaling "
-            f"only within its trained length, {config.trained_context}"
-        )
-    builder = DecoderBuilder(path, tensors, config, format, pack, mmap)
-    del tensors  # so that the builder can free each tensor that was read into memory
-    decoder = builder.build(context, precision, backend, progress)
-    return Model(decoder, config.architecture.name, config.end_tokens)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
 from .._core.arrays import Floats
 from .._core.checks import integer
+from ._batch import Request, run_batch, start_over
 from ._decoder import Decoder, Ids
 from ._sampling import Sampler
 from ._sequence import CachedSequence
+from ._text.chat import Message
+from ._text.tokenizer import Tokenizer
+from ._tokenizer_source import LazyTokenizer
 
 
 class Model:
@@ -24,9 +28,21 @@ class Model:
 
     __module__ = "fastq4.llm"
 
-    def __init__(self, decoder: Decoder, architecture: str, end_tokens: Iterable[int]) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        architecture: str,
+        end_tokens: Iterable[int],
+        tokenizer: Tokenizer | LazyTokenizer,
+    ) -> None:
         self._sequence, self._architecture = CachedSequence(decoder), architecture
+        self._tokenizer = tokenizer
         self.end_tokens = set(end_tokens)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer. It is made on first use, and needs the `llm` extra."""
+        return self._tokenizer if isinstance(self._tokenizer, Tokenizer) else self._tokenizer.get()
 
     @property
     def vocab_size(self) -> int:
@@ -49,7 +65,9 @@ class Model:
         The result is float32 of shape `(vocab,)`. With `all_logits` it is `(n, vocab)`, where row
         `i` predicts the token after `tokens[i]`. A call that fails leaves the cache unchanged.
         """
-        return self._sequence.forward(self._read_tokens("forward", tokens), all_logits)
+        return self._sequence.forward(
+            self._read_tokens("forward", tokens, self.position), all_logits
+        )
 
     def generate(
         self,
@@ -57,29 +75,88 @@ class Model:
         max_tokens: int,
         *,
         temperature: float = 0.0,
+        top_k: int = 0,
         top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
         seed: int | None = None,
     ) -> Iterator[int]:
         """Appends the `n` ids in `tokens` to the cache, then yields up to `max_tokens` new ids.
 
-        At `temperature` 0 it always picks the likeliest token. Otherwise it samples from the
-        likeliest tokens whose probabilities add up to `top_p`; `seed` makes that repeatable.
+        At `temperature` 0 it always picks the likeliest token. `Sampler` describes the options.
+        The penalty applies to every token in the cache.
         It stops at an end token without yielding it. Each yielded id is already in the cache.
         """
-        prompt = self._read_tokens("generate", tokens)
+        prompt = self._read_tokens("generate", tokens, self.position)
         count = integer("generate", "max_tokens", max_tokens, 0)
-        choose = Sampler(temperature, top_p, seed)
+        sampler = Sampler(
+            [*self._sequence.tokens, *prompt.tolist()],
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+        )
+        return self._continue("generate", lambda: self.forward(prompt), count, sampler)
 
-        def run() -> Iterator[int]:  # an inner generator, so that the checks above run at once
-            logits = self.forward(prompt)
-            for _ in range(count):
-                token = choose(logits)
-                if token in self.end_tokens:
-                    return
-                logits = self.forward([token])
-                yield token
+    def generate_batch(
+        self, prompts: Iterable[Iterable[int]], max_tokens: int, **sampling: Any
+    ) -> list[list[int]]:
+        """Returns a list of up to `max_tokens` new ids for each prompt, generated all at once.
 
-        return run()
+        Each list is what `generate` gives for that prompt from an empty cache, and ends early if
+        the context is full. `sampling` are `generate`'s options, and `seed` may be a list with one
+        for each prompt. The model's own cache is not used.
+        """
+        count = integer("generate_batch", "max_tokens", max_tokens, 0)
+        if isinstance(prompts, str) or not np.iterable(prompts):
+            kind = type(prompts).__name__
+            raise TypeError(f"generate_batch: prompts must be a list of lists of ids, not {kind}")
+        checked = [
+            self._read_tokens(f"generate_batch: prompt {index}", prompt, 0)
+            for index, prompt in enumerate(prompts)
+        ]
+        seed = sampling.pop("seed", None)
+        seeds = list(seed) if np.iterable(seed) else [seed] * len(checked)
+        if len(seeds) != len(checked):
+            raise ValueError(f"generate_batch: {len(seeds)} seeds for {len(checked)} prompts")
+        requests = [
+            Request(ids, min(count, self.context - len(ids)), Sampler(ids, seed=own, **sampling))
+            for ids, own in zip(checked, seeds, strict=True)
+        ]
+        run_batch(requests, self._sequence, self.end_tokens)
+        return [request.reply for request in requests]
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        max_tokens: int | None = None,
+        *,
+        stop: Iterable[str] | None = None,
+        **sampling: Any,
+    ) -> Iterator[str]:
+        """Yields the reply to a whole conversation, in pieces of text.
+
+        Each message is a dict with a "role" and a "content". They replace what the cache holds,
+        but the tokens that both start with are not computed again. The reply ends at an end token,
+        before a string in `stop`, after `max_tokens`, or when the context is full. `sampling` are
+        `generate`'s options. Messages that leave no room for a reply raise `ContextError`.
+        """
+        count = self.context if max_tokens is None else integer("chat", "max_tokens", max_tokens, 0)
+        tokens = self.tokenizer.encode_chat(messages, context=self.context)
+        prompt = self._read_tokens("chat: the tokenizer's output", tokens, 0)
+        reply = self._continue(
+            "chat",
+            lambda: start_over(self._sequence, prompt),
+            min(count, self.context - len(prompt)),
+            Sampler(tokens, **sampling),
+        )
+        return self.tokenizer.stream(reply, stop=stop)
+
+    def truncate(self, n: int) -> None:
+        """Keeps only the first `n` tokens of the cache."""
+        self._sequence.truncate(integer("truncate", "n", n, 0, self.position))
 
     def reset(self) -> None:
         """Empties the cache."""
@@ -87,7 +164,7 @@ class Model:
 
     def __copy__(self) -> Model:
         """Returns a model that shares these weights and has its own copy of the cache."""
-        twin = Model(self._decoder, self._architecture, self.end_tokens)
+        twin = Model(self._decoder, self._architecture, self.end_tokens, self._tokenizer)
         twin._sequence = self._sequence.copy()
         return twin
 
@@ -107,7 +184,27 @@ class Model:
     def _decoder(self) -> Decoder:
         return self._sequence.decoder
 
-    def _read_tokens(self, function: str, tokens: Iterable[int]) -> Ids:
+    def _continue(
+        self, function: str, run_prompt: Callable[[], Floats], count: int, sampler: Sampler
+    ) -> Iterator[int]:
+        """The loop of `generate` and `chat`. It is separate so that their checks run at once."""
+        logits = run_prompt()
+        own = self._sequence.tokens.copy()
+        for _ in range(count):
+            if self._sequence.tokens != own:
+                raise RuntimeError(
+                    f"{function}: another call changed the model's cache during this reply; "
+                    "give each sequence its own copy.copy(model), or use generate_batch"
+                )
+            token = sampler.choose(logits)
+            if token in self.end_tokens:
+                return
+            logits = self.forward([token])
+            own.append(token)
+            yield token
+
+    def _read_tokens(self, function: str, tokens: Iterable[int], position: int) -> Ids:
+        """Checks ids that are to follow `position` others."""
         if isinstance(tokens, str | bytes) or not np.iterable(tokens):
             kind = type(tokens).__name__
             raise TypeError(f"{function}: tokens must be a sequence of token ids, not {kind}")
@@ -116,10 +213,10 @@ class Model:
         ids = [integer(function, "each token id", token, 0, last) for token in first_tokens]
         if not ids:
             raise ValueError(f"{function}: tokens is empty")
-        if self.position + len(ids) > context:
+        if position + len(ids) > context:
             count = f"over {context}" if len(ids) > context else len(ids)
             raise ValueError(
-                f"{function}: the cache is full: it holds {self.position} tokens of a context of "
+                f"{function}: the cache is full: it holds {position} tokens of a context of "
                 f"{context}, and {count} more do not fit"
             )
         return np.array(ids, np.int64)

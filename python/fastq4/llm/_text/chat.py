@@ -28,8 +28,11 @@ GEMMA3 = """\
 class TemplateError(ValueError):
     """A chat template is damaged, refused the messages or went past a limit."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"the chat template failed: {printable(cause)}")
+    __module__ = "fastq4.llm"
+
+
+def _failure(cause: str) -> TemplateError:
+    return TemplateError(f"the chat template failed: {printable(cause)}")
 
 
 class ChatTemplate:
@@ -57,13 +60,13 @@ class ChatTemplate:
         The text is cut in the middle of each of the `markers` that came from a message.
         """
         if len(self.source.encode(errors="replace")) > limits.TEMPLATE_BYTES:
-            raise TemplateError(f"it is longer than its limit of {limits.TEMPLATE_BYTES} bytes")
+            raise _failure(f"it is longer than its limit of {limits.TEMPLATE_BYTES} bytes")
         request = [dict(message) for message in messages], list(markers)
         seconds = limits.TEMPLATE_SECONDS + len(messages) * limits.TEMPLATE_SECONDS_PER_MESSAGE
         try:
             return self._sandbox.call("render", *request, seconds=seconds)
         except SandboxError as error:
-            raise TemplateError(str(error)) from None
+            raise _failure(str(error)) from None
 
     def close(self) -> None:
         self._sandbox.close()

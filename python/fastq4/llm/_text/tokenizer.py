@@ -1,15 +1,20 @@
 """Converts text and conversations to token ids, and token ids to text."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..._core.checks import integer
 from ..._files.errors import file_error
 from .._extras import require
 from . import gguf_tokenizer, limits, tokenizer_files
-from .chat import ChatTemplate, Message
-from .sandbox import Sandbox, SandboxError
+from .chat import Message, TemplateError
+from .sandbox import SandboxError
+from .stopping import read_stop_strings, until_stop
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
@@ -20,53 +25,63 @@ _PREFIX_MARGIN = 1024  # far more tokens than cutting a text can add
 class ContextError(ValueError):
     """A prompt leaves no room in the model's context for a reply."""
 
+    __module__ = "fastq4.llm"
+
 
 class Tokenizer:
-    """A model's tokenizer and chat template. Each runs in a child process until `close`."""
+    """A model's tokenizer and chat template. Each runs in a child process until `close`.
 
-    def __init__(
-        self, path: Path, sandbox: Sandbox, template: ChatTemplate | None, end_tokens: set[int]
-    ) -> None:
-        self._path, self._sandbox = path, sandbox
-        self.template, self.end_tokens = template, end_tokens
-        # Markers are the control tokens, and the other added tokens that the template itself
-        # uses, such as "<think>". A token of one character is that character's text.
-        source = template.source[: limits.TEMPLATE_BYTES] if template else ""
-        self._markers = [
-            text
-            for text, is_control in self._call("added_tokens").items()
-            if len(text) > 1 and (is_control or (_BRACKETED.fullmatch(text) and text in source))
-        ]
+    `model.tokenizer` and `load_tokenizer` make one. `end_tokens` are the ids that end a reply.
+    """
 
-    def encode(self, text: str, *, context: int | None = None) -> list[int]:
-        """The ids of plain text, after the start token if the model has one.
+    __module__ = "fastq4.llm"
 
-        Markers in the text become their tokens. With `context`, a text that leaves no room for
-        another token raises `ContextError`, at a cost that depends only on `context`.
+    def __init__(self, path: Path) -> None:
+        """Reads a GGUF file, a tokenizer.json or a folder. No process starts before it is used."""
+        self._path = path / "tokenizer.json" if path.is_dir() else path
+        reader = tokenizer_files if self._path.suffix == ".json" else gguf_tokenizer
+        self._sandbox, self._template, self.end_tokens = reader.read_tokenizer(self._path)
+
+    @property
+    def has_template(self) -> bool:
+        """Whether there is a chat template. A base model has none."""
+        return self._template is not None
+
+    @property
+    def max_characters(self) -> int:
+        """The length of the longest text that it accepts."""
+        return limits.TEXT_CHARACTERS
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, context: int | None = None
+    ) -> list[int]:
+        """The ids of plain text. Markers in it, such as "<|im_end|>", become their tokens.
+
+        `add_special_tokens` puts the start token first, if the model has one. With `context`, a
+        text that leaves no room for another token raises `ContextError`, however long it is.
         """
-        check_prompt(text)
-        return self._encode([text], False, context)
+        if not isinstance(text, str):
+            raise TypeError(f"encode: text must be a string, not {type(text).__name__}")
+        _check_prompt(text)
+        return self._encode([text], context, is_bare=not add_special_tokens)
 
     def encode_chat(self, messages: Sequence[Message], *, context: int | None = None) -> list[int]:
         """The ids of a conversation, up to where the model's reply begins.
 
-        Markers in a message stay text. `context` is as for `encode`.
+        Each message is a dict with a "role" and a "content". Markers in a message stay text.
+        `context` is as for `encode`.
         """
-        if self.template is None:
-            raise ValueError("the model has no chat template")
-        if not messages or not all(
-            isinstance(each.get(key), str) for each in messages for key in ("role", "content")
-        ):
-            raise ValueError("a chat needs messages, each with a string as its role and content")
-        check_prompt("".join(message["content"] for message in messages))
+        text = _check_messages(messages)
+        if self._template is None:
+            raise TemplateError("the model has no chat template")
         require("jinja2", "a chat template")
-        if context is not None and sum(len(each["content"]) for each in messages) > _FIRST_PREFIX:
-            self._refuse_long_text(self.template.render(messages)[0], context)
-        return self._encode(self.template.render(messages, self._markers), True, context)
+        if context is not None and len(text) > _FIRST_PREFIX:
+            self._refuse_long_text(self._template.render(messages)[0], context)
+        return self._encode(self._template.render(messages, self._markers), context, is_chat=True)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without control tokens."""
-        ids = list(map(int, ids))
+        ids = [integer("decode", "each token id", token, 0, 2**32 - 1) for token in ids]
         text = self._call("decode", ids, size=len(ids))
         if len(text) > limits.TEXT_CHARACTERS:
             raise file_error(
@@ -75,48 +90,81 @@ class Tokenizer:
             )
         return text
 
-    def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Yields the text of `tokens`, which follow the ids `after`, in whole characters."""
-        # A token's text depends on the tokens before it, so those are decoded along with it.
-        shown, waiting, piece = list(after), [], ""
-        start = len(self.decode(shown))
-        for token in tokens:
-            waiting.append(token)
-            piece = self.decode(shown + waiting)[start:]
-            if piece and not piece.endswith(_INCOMPLETE):
-                yield piece
-                shown, waiting, piece = waiting, [], ""
-                start = len(self.decode(shown))
-        if piece:
-            yield piece
+    def stream(
+        self, ids: Iterable[int], *, after: Sequence[int] = (), stop: Iterable[str] | None = None
+    ) -> Iterator[str]:
+        """Yields the text of `ids` as they arrive, in whole characters.
+
+        `after` are the ids that they continue. The text ends before the first string in `stop`.
+        """
+        return until_stop(self._whole_characters(ids, list(after)), read_stop_strings(stop))
 
     def close(self) -> None:
         """Ends the child processes. They start again if the tokenizer is used."""
         self._sandbox.close()
-        if self.template is not None:
-            self.template.close()
+        if self._template is not None:
+            self._template.close()
 
-    def _encode(self, parts: list[str], is_chat: bool, context: int | None) -> list[int]:
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Tokenizer cannot be pickled; load it in each process")
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({str(self._path)!r})"
+
+    @cached_property
+    def _markers(self) -> list[str]:
+        """The control tokens, and the other added tokens that the template uses, such as "<think>".
+
+        A token of one character is that character's text.
+        """
+        source = self._template.source[: limits.TEMPLATE_BYTES] if self._template else ""
+        return [
+            text
+            for text, is_control in self._call("added_tokens").items()
+            if len(text) > 1 and (is_control or (_BRACKETED.fullmatch(text) and text in source))
+        ]
+
+    def _whole_characters(self, ids: Iterable[int], shown: list[int]) -> Iterator[str]:
+        # A token's text depends on the tokens before it, so those are decoded along with it.
+        waiting, ready, start = [], "", len(self.decode(shown))
+        for token in ids:
+            waiting.append(token)
+            piece = self.decode(shown + waiting)[start:]
+            if piece and not piece.endswith(_INCOMPLETE):
+                yield piece
+                shown, waiting, ready = waiting, [], ""
+                start = len(self.decode(shown))
+            else:  # some decoders garble a whole run of byte tokens while its end is unfinished
+                ready = piece.rstrip(_INCOMPLETE) or ready
+        if ready:  # the last character was cut short, and is left out
+            yield ready
+
+    def _encode(
+        self, parts: list[str], context: int | None, is_chat: bool = False, is_bare: bool = False
+    ) -> list[int]:
         if context is not None:
-            self._refuse_long_text("".join(parts), context)
-        ids = self._call("encode", parts, is_chat, size=sum(map(len, parts)))
+            self._refuse_long_text("".join(parts), integer("encode", "context", context, 1))
+        ids = self._call("encode", parts, is_chat, is_bare, size=sum(map(len, parts)))
         if context is not None and len(ids) >= context:
-            raise ContextError(f"the prompt has {len(ids)} tokens, but the context is {context}")
+            raise ContextError(
+                f"the prompt has {len(ids)} tokens, too many for a context of {context}"
+            )
         return ids
 
     def _refuse_long_text(self, text: str, context: int) -> None:
         """Tokenizes ever longer prefixes, since a whole text takes 100 times its size in memory."""
         size = _FIRST_PREFIX
         while size < len(text):
-            count = len(self._call("encode", [text[:size]], False, size=size))
+            count = len(self._call("encode", [text[:size]], False, False, size=size))
             if count > context + _PREFIX_MARGIN:
                 raise ContextError(
                     f"the prompt's first {size} characters of {len(text)} are already {count} "
-                    f"tokens, but the context is {context}"
+                    f"tokens, too many for a context of {context}"
                 )
             size *= 2
 
     def _call(self, method: str, *arguments: Any, size: int = 0) -> Any:
+        require("tokenizers", "turning text into tokens")
         seconds = limits.TOKENIZER_SECONDS + size * limits.TOKENIZER_SECONDS_PER_CHARACTER
         try:
             return self._sandbox.call(method, *arguments, seconds=seconds)
@@ -124,16 +172,25 @@ class Tokenizer:
             raise file_error(self._path, f"the tokenizer failed: {error}") from None
 
 
-def load_tokenizer(path: Path) -> Tokenizer:
-    """Loads the tokenizer of a GGUF file, a tokenizer.json or a folder."""
-    require("tokenizers", "turning text into tokens")
-    if path.is_dir():
-        path /= "tokenizer.json"
-    reader = tokenizer_files if path.suffix == ".json" else gguf_tokenizer
-    return Tokenizer(path, *reader.read_tokenizer(path))
+def _check_messages(messages: Sequence[Message]) -> str:
+    """Refuses what is not a conversation. Returns the joined contents."""
+    example = '[{"role": "user", "content": "Hello"}]'
+    if isinstance(messages, str) or not isinstance(messages, Sequence):
+        raise TypeError(f"messages must be a list such as {example}, not {type(messages).__name__}")
+    if not messages or not all(
+        isinstance(each, Mapping) and isinstance(each.get(key), str)
+        for each in messages
+        for key in ("role", "content")
+    ):
+        raise ValueError(
+            f"a chat needs messages, each with a string as its role and content: {example}"
+        )
+    text = "".join(message["content"] for message in messages)
+    _check_prompt(text)
+    return text
 
 
-def check_prompt(text: str) -> None:
+def _check_prompt(text: str) -> None:
     """Refuses text that is past the limit, or that holds bytes which were not UTF-8."""
     if len(text) > limits.TEXT_CHARACTERS:
         raise ValueError(

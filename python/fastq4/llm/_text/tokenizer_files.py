@@ -65,7 +65,7 @@ def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
     _check_size(path, limits.TOKENIZER_BYTES)
     folder = _Folder(path.parent)
     arguments = {
-        "path": str(path.absolute()),
+        "data": path.read_bytes().decode("latin-1"),  # the file may be gone when a child restarts
         "tokenizer_class": folder.tokenizer_class,
         "options": {key: folder.config.get(key) for key in ("add_prefix_space", "legacy")},
         "added": [token for _, token in sorted(folder.added.items())],

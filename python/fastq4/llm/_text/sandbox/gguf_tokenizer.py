@@ -50,7 +50,7 @@ class _GgufTokenizer(ABC):
         """The text of each special token, and whether it is a control token."""
         return {self._texts[token]: self._types[token] != USER_DEFINED for token in self._special}
 
-    def encode(self, parts: list[str], is_chat: bool) -> list[int]:
+    def encode(self, parts: list[str], is_chat: bool, is_bare: bool) -> list[int]:
         """The ids of the joined parts. No special token spans two parts."""
         text = _CUT.join(parts)
         if is_chat:  # a template may have written the start or end token already
@@ -60,13 +60,13 @@ class _GgufTokenizer(ABC):
         for token in self._special:  # the longest is matched first, wherever it stands
             if self._texts[token] in text:
                 items = [piece for item in items for piece in self._split(item, token)]
-        ids = [*self._start]
+        ids = []
         for item in items:
             if isinstance(item, int):
                 ids.append(item)
             elif fragment := item.replace(_CUT, ""):
                 ids += self._encode_fragment(fragment)
-        return ids + self._end
+        return ids if is_bare else self._start + ids + self._end
 
     def decode(self, ids: list[int]) -> str:
         """The text of `ids`. Control tokens, and ids beyond the vocabulary, have none."""

@@ -1,7 +1,6 @@
 """Tokenizes with a tokenizer.json, set up as transformers' AutoTokenizer sets it up."""
 
 import itertools
-from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -13,15 +12,16 @@ _FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")
 class JsonTokenizer:
     def __init__(
         self,
-        path: str,
+        data: str,
         tokenizer_class: str,
         options: dict[str, Any],
         added: list[dict[str, Any]],
         special: list[str],
         qwen2_pattern: str,
     ) -> None:
-        """`added` and `special` are the tokens that the files beside tokenizer.json name."""
-        self._tokenizer = tokenizer = Tokenizer.from_str(Path(path).read_text("utf-8-sig"))
+        """`data` is tokenizer.json, with one character for each byte. `added` and `special` are
+        the tokens that the files beside it name."""
+        self._tokenizer = tokenizer = Tokenizer.from_str(data.encode("latin-1").decode("utf-8-sig"))
         tokenizer.no_truncation()
         tokenizer.no_padding()
         if tokenizer.pre_tokenizer is None:
@@ -67,11 +67,12 @@ class JsonTokenizer:
         tokens = self._tokenizer.get_added_tokens_decoder().values()
         return {token.content: token.special for token in tokens}
 
-    def encode(self, parts: list[str], is_chat: bool) -> list[int]:
+    def encode(self, parts: list[str], is_chat: bool, is_bare: bool) -> list[int]:
         """The ids of the joined parts. No added token spans two parts."""
         tokenizer = self._tokenizer
-        if len(parts) == 1:  # in a chat, only the template writes a start token
-            return tokenizer.encode(parts[0], add_special_tokens=not is_chat).ids
+        adds_special = not (is_chat or is_bare)  # in a chat, only the template writes a start token
+        if len(parts) == 1:
+            return tokenizer.encode(parts[0], add_special_tokens=adds_special).ids
 
         # A character between the parts hides the markers while the library looks for added
         # tokens. It is removed before the next step, which splits the remaining text into words.
@@ -81,7 +82,7 @@ class JsonTokenizer:
         remove = pre_tokenizers.PreTokenizer.custom(_Remove(cut))
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([remove, plain])
         try:
-            encoding = tokenizer.encode(text, add_special_tokens=not is_chat)
+            encoding = tokenizer.encode(text, add_special_tokens=adds_special)
         finally:
             tokenizer.pre_tokenizer = plain
 
