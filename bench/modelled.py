@@ -42,11 +42,11 @@ TARGETS = {
     ),
     "dotprod": Target(
         _ARM, "-march=armv8.2-a+dotprod", "sdot", "sdot v{}.4s, v14.16b, v15.4b[0]", 16,
-        ("apple-m1", "neoverse-v1", "neoverse-v2"),
+        ("apple-m2", "neoverse-v1", "neoverse-v2"),
     ),
     "i8mm": Target(
         _ARM, "-march=armv8.2-a+dotprod+i8mm", "smmla", "smmla v{}.4s, v14.16b, v15.16b", 32,
-        ("neoverse-v1", "neoverse-v2"),
+        ("apple-m2", "neoverse-v1", "neoverse-v2"),
     ),
 }  # fmt: skip
 

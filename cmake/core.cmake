@@ -6,6 +6,13 @@ set(FASTQ4_SANITIZED_KERNELS ".*" CACHE STRING "Regex of kernels to sanitize, su
 set(FASTQ4_ISAS "" CACHE STRING "Build only these instruction sets and scalar: avx2,avxvnni")
 string(REPLACE "," ";" FASTQ4_ISAS "${FASTQ4_ISAS}")
 
+# The kernels' flags belong to one architecture, and a universal build would apply them to both.
+if(CMAKE_OSX_ARCHITECTURES MATCHES ";")
+  message(FATAL_ERROR "fastq4: build for one architecture at a time, not for "
+                      "${CMAKE_OSX_ARCHITECTURES}: set ARCHFLAGS to \"-arch arm64\" or "
+                      "\"-arch x86_64\". delocate-merge can join the two wheels.")
+endif()
+
 # Default to Release, because unoptimized kernels are too slow to use.
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND NOT CMAKE_C_FLAGS MATCHES "-O")
   set(CMAKE_BUILD_TYPE Release)

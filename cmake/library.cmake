@@ -26,11 +26,8 @@ set_target_properties(fastq4 PROPERTIES SOVERSION 1) # the API only grows, so th
 target_compile_definitions(fastq4 PRIVATE FQ_VERSION="${fastq4_release}")
 target_include_directories(fastq4 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(fastq4 PRIVATE fastq4_core)
+target_link_libraries(fastq4 PRIVATE fastq4_core ${CMAKE_DL_LIBS})
 fastq4_export_only(fastq4 "fastq4_*")
-if(NOT APPLE) # dlclose must not unmap the library, because the workers are asleep inside it
-  target_link_options(fastq4 PRIVATE "LINKER:-z,nodelete")
-endif()
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/fastq4)
 install(TARGETS fastq4 EXPORT fastq4 LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} ${namelink})

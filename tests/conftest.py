@@ -16,7 +16,7 @@ from support.builds import SANITIZED
 from support.cross import runner
 from support.sampling import EVERYTHING, cover, is_quick_to_encode, parameter_features
 
-pytest_plugins = ["support.gpus"]
+pytest_plugins = ["support.gpus", "support.macos"]
 
 # From slowest to fastest. info() has the same list, but would load the GPU driver.
 NATIVE = list(fastq4._core.settings._USABLE_ISAS)

@@ -11,6 +11,7 @@
 typedef struct {
   const fq_isa *isas;
   const int *isa_count;
+  const fq_isa *(*fastest_isa)(void);
   const fq_format *(*format_of)(fq_format_id);
   int (*usable_cpus)(const char *root);
   void (*forget_defaults)(void);

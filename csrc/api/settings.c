@@ -56,8 +56,9 @@ static fastq4_status find_isa(const char *function, const fq_isa **isa) {
   const fq_isa *known = atomic_load(&default_isa);
   if (!known) {
     const char *text = read_variable("FASTQ4_ISA");
-    for (const fq_isa *each = fq_isas; each < fq_isas + fq_isa_count; each++)
-      if (each->kernels && each->cpu_has() && (!text || fq_name_matches(text, each->name)))
+    known = text ? NULL : fq_fastest_isa();
+    for (const fq_isa *each = fq_isas; text && each < fq_isas + fq_isa_count; each++)
+      if (each->kernels && each->cpu_has() && fq_name_matches(text, each->name))
         known = each;
     FQ_REQUIRE(known, "FASTQ4_ISA is '%.40s', which this CPU and build cannot run",
                text ? text : "");

@@ -239,6 +239,7 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
 
   module.def("formats", formats);
   module.def("isas", isas);
+  module.def("fastest_isa", [] { return runtime->fastest_isa() - runtime->isas; });
   module.def("usable_cpus", runtime->usable_cpus);
   module.def("forget_defaults", runtime->forget_defaults);
   module.def("threads", process_threads);

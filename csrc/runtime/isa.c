@@ -2,6 +2,7 @@
 #include "runtime/isa.h"
 
 #include <stddef.h>
+#include <string.h>
 
 static bool has_scalar(void) { return true; }
 
@@ -81,6 +82,21 @@ static bool has_i8mm(void) { return false; }
 static bool has_neon(void) { return true; }
 #endif
 
+/* Apple's cores are reported to multiply no faster with smmla than with sdot, so there the i8mm
+ * kernels only add their shuffles. */
+static bool is_apple_core(void) {
+#if defined(__aarch64__) && defined(__APPLE__)
+  return true;
+#elif defined(__aarch64__) && defined(__linux__)
+  unsigned long id = 0;
+  if (getauxval(AT_HWCAP) & 1 << 11) /* HWCAP_CPUID: the kernel emulates this instruction */
+    __asm__ volatile("mrs %0, midr_el1" : "=r"(id));
+  return (id >> 24 & 0xff) == 0x61;
+#else
+  return false;
+#endif
+}
+
 /* ON_<architecture>(a, b) is `a` when compiling for that architecture, and `b` otherwise. */
 #define ON_any(native, foreign) native
 #if defined(__x86_64__)
@@ -109,6 +125,17 @@ const fq_isa fq_isas[] = {
 #undef FQ_INSTRUCTION_SET
 };
 const int fq_isa_count = sizeof fq_isas / sizeof *fq_isas;
+
+const fq_isa *fq_fastest_isa(void) {
+  const fq_isa *fastest = NULL;
+  for (const fq_isa *isa = fq_isas; isa < fq_isas + fq_isa_count; isa++) {
+    const bool is_slower = fastest && !strcmp(fastest->name, "dotprod") &&
+                           !strcmp(isa->name, "i8mm") && is_apple_core();
+    if (isa->kernels && isa->cpu_has() && !is_slower)
+      fastest = isa;
+  }
+  return fastest;
+}
 
 const fq_format *fq_format_of(fq_format_id id) {
   const fq_isa *isa = fq_isas;

@@ -14,5 +14,8 @@ typedef struct {
 extern const fq_isa fq_isas[];
 extern const int fq_isa_count;
 
+/* The set to use unless the user names one: normally the last that was built and can run. */
+const fq_isa *fq_fastest_isa(void);
+
 /* A format's description, which is the same in every instruction set's table. */
 const fq_format *fq_format_of(fq_format_id id);

@@ -73,7 +73,11 @@ static struct {
 
 int64_t fq_now_ns(void) {
   struct timespec now;
+#ifdef __APPLE__ /* where CLOCK_MONOTONIC ticks in microseconds */
+  clock_gettime(CLOCK_UPTIME_RAW, &now);
+#else
   clock_gettime(CLOCK_MONOTONIC, &now);
+#endif
   return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 

@@ -54,7 +54,12 @@ def test_asking_for_an_unusable_set_raises():
 @pytest.mark.cross
 @pytest.mark.parametrize(
     ("cpu", "sets"),
-    [("cortex-a53", "neon"), ("neoverse-n1", "neon dotprod"), ("max", "neon dotprod i8mm")],
+    [
+        ("cortex-a53", "neon default=neon"),
+        ("neoverse-n1", "neon dotprod default=dotprod"),
+        ("max", "neon dotprod i8mm default=i8mm"),
+        ("max,midr=0x611f0330", "neon dotprod i8mm default=dotprod"),  # poses as Apple's M2
+    ],
 )
 def test_detection_on_arm(cpu, sets, emulators):
     listed = subprocess.run(
@@ -122,3 +127,10 @@ def test_the_build_leaves_out_a_set_that_the_compiler_lacks(tmp_path):
     commands = (tmp_path / "build" / "compile_commands.json").read_text()
     assert "FQ_ISA=avx2" in commands and "FQ_ISA=avxvnni" not in commands
     assert "FQ_KERNELS_OF_avxvnni=NULL" in commands
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
+def test_a_universal_build_for_macos_is_refused(tmp_path):
+    options = ["-S", ROOT, "-B", tmp_path, "-DCMAKE_OSX_ARCHITECTURES=arm64;x86_64"]
+    with pytest.raises(builds.ToolError, match=r"one\s+architecture"):
+        builds.run("cmake", *options)

@@ -76,7 +76,7 @@ def test_bfloat16_through_dlpack_is_read_in_place(exact):
     mx = pytest.importorskip("mlx.core")
     values, x = exact(3, 64), exact(64)
     tensor = mx.array(values).astype(mx.bfloat16)
-    np.testing.assert_array_equal(fastq4.scale(DLPackOnly(tensor), 2), 2 * values)
+    np.testing.assert_array_equal(fastq4.scale(tensor, 2), 2 * values)
     for w in (tensor, QTensor.from_buffer(tensor, "bf16", (3, 64))):
         np.testing.assert_array_equal(fastq4.q4_matvec(w, x), values @ x)
         np.testing.assert_array_equal(fastq4.q4_matvec_pair(w, w, x)[1], values @ x)

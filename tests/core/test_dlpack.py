@@ -196,6 +196,15 @@ def test_unified_memory_is_read_in_place():
     assert np.shares_memory(as_array("test", "x", tensor), np.frombuffer(tensor, "f4"))
 
 
+def test_unified_memory_that_is_not_exported_says_what_to_call():
+    class Refusing(Unified):
+        def __dlpack__(self, **options):
+            raise BufferError("only to Metal")
+
+    with pytest.raises(TypeError, match=r"scale: x .*only to Metal.*pass numpy\.array\("):
+        fastq4.scale(Refusing(4), 2)
+
+
 class Elsewhere(Minimal):
     def __dlpack_device__(self):
         return self.tensor, 0

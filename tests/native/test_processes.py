@@ -1,5 +1,8 @@
 """How the thread pool behaves in an application: with threads, fork, signals and exit."""
 
+import _ctypes
+import ctypes
+import os
 import platform
 import shutil
 import subprocess
@@ -147,3 +150,11 @@ def test_a_cpu_or_system_without_avx2(cpu, tmp_path):
     command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=170)
     assert done.stdout.strip() == "scalar", done.stderr
+
+
+def test_dlclose_leaves_the_library_mapped_under_its_workers(tmp_path):
+    """A copy is loaded, because this process has the library open already."""
+    [library] = Path(fastq4._fastq4.__file__).parent.glob("lib/libfastq4*.1*")
+    copy = str(shutil.copy(library, tmp_path / "copy"))
+    _ctypes.dlclose(ctypes.CDLL(copy)._handle)
+    assert ctypes.CDLL(copy, os.RTLD_NOLOAD).fastq4_api_version() >= 1

@@ -74,5 +74,11 @@ def from_dlpack(tensor: Any) -> NDArray[Any]:
     if hasattr(tensor, "resolve_neg"):
         tensor = (tensor.detach() if tensor.requires_grad else tensor).resolve_neg()
     producer = _Producer(tensor, is_unified)
-    array = np.from_dlpack(producer)
+    try:
+        array = np.from_dlpack(producer)
+    except (BufferError, RuntimeError, ValueError) as cause:
+        if not is_unified:
+            raise
+        remedy = "for an MLX array, pass numpy.array(x.astype(mlx.core.float32))"
+        raise TypeError(f"the GPU's array was not exported ({cause}); {remedy}") from cause
     return array.view(BFLOAT16_BITS) if producer.is_bfloat16 else array

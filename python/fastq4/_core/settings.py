@@ -74,7 +74,7 @@ def _default(key: str) -> Any:
     text = os.environ.get(variable, "").strip().lower() if key in ("isa", "backend") else ""
     if text:
         return _parse("fastq4", key, text, variable)
-    fastest = max(_USABLE_ISAS.values())
+    fastest = _fastq4.fastest_isa()
     return {"isa": fastest, "threads": 0, "strategy": _STRATEGIES["auto"], "backend": "cpu"}[key]
 
 

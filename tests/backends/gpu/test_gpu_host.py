@@ -3,8 +3,11 @@
 import gc
 import json
 import os
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +15,11 @@ import pytest
 import fastq4
 from fastq4 import BackendUnavailable, KVCache, llm
 from fastq4._backends import dispatch as _dispatch
-from fastq4._backends.gpu import open_device
+from fastq4._backends.gpu import device, forks, open_device
 from fastq4._cli import main
 from fastq4._info import gpu_check as probes
 from fastq4.testing import Reference, cases
+from support.gpus import ON_MAC
 from support.sampling import EVERYTHING
 from support.tiny_models import tiny
 
@@ -219,6 +223,25 @@ def test_a_forked_child_gets_a_clear_error_and_keeps_the_cpu(gpu, w):
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
     check_product(w, backend=gpu)
+
+
+@pytest.mark.parametrize(("flags", "is_forked"), [(0x4010, False), (0x0010, True)])
+def test_macos_does_not_load_metal_in_a_child_whose_parent_never_did(flags, is_forked, monkeypatch):
+    def proc_pidinfo(pid, flavor, argument, info, size):
+        info[forks.FLAGS_WORD] = flags
+        return size
+
+    monkeypatch.setattr(forks, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("ctypes.CDLL", lambda _: SimpleNamespace(proc_pidinfo=proc_pidinfo))
+    monkeypatch.setattr(device, "_known", {})
+    assert ("forked" in fastq4.info()["backends"]["metal"]["reason"]) == is_forked
+
+
+if ON_MAC:
+
+    def test_a_child_that_imports_fastq4_after_the_fork_gets_a_clear_error():
+        script = "import os; os.wait() if os.fork() else print(__import__('fastq4').info())"
+        assert "was forked" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
 def test_an_operation_in_a_program_can_name_its_back_end(metal):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from fastq4 import _fastq4
+from fastq4._backends.gpu import forks
 from support import ROOT, builds
 from support.metal import api, compiler
 from support.sampling import EVERYTHING
@@ -146,6 +147,20 @@ def test_it_compiles_for_macos(mac_build, part):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_compiles_for_macos(mac_build, name):
     compile_matching(mac_build, f"-DFQ_FORMAT_NAME={name} ")
+
+
+@pytest.mark.cross
+def test_the_constants_that_detect_a_fork_are_apples(mac_build):
+    facts = {
+        "PROC_PIDT_SHORTBSDINFO": forks.PROC_PIDT_SHORTBSDINFO,
+        "PROC_FLAG_EXEC": forks.PROC_FLAG_EXEC,
+        "sizeof(struct proc_bsdshortinfo)": 4 * forks.INFO_WORDS,
+        "offsetof(struct proc_bsdshortinfo, pbsi_flags)": 4 * forks.FLAGS_WORD,
+    }
+    lines = [f"_Static_assert({name} == {value});\n" for name, value in facts.items()]
+    source = mac_build / "forks.c"
+    source.write_text("#include <libproc.h>\n#include <stddef.h>\n" + "".join(lines))
+    builds.run(mac_build / "cc", "-c", source, "-o", mac_build / "forks.o")
 
 
 @pytest.mark.cross

@@ -150,5 +150,7 @@ int main(int count, char **arguments) {
       }
     }
   }
+  if (count == 1)
+    printf("default=%s\n", fq_fastest_isa()->name);
   return 0;
 }

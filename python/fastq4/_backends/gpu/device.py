@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from .forks import is_forked_on_macos
 from .memory import Memory
 from .properties import DeviceProperties, Unusable
 from .shaders import MetalShaders, VulkanShaders
@@ -16,6 +17,7 @@ T = TypeVar("T")
 _SHADERS = {"metal": MetalShaders, "vulkan": VulkanShaders}
 BACKENDS = tuple(_SHADERS)
 
+_FORK_REMEDY = 'start workers with multiprocessing\'s "spawn" method'
 _NO_DEVICE_REMEDY = {
     "metal": "run it where the system exposes a GPU",
     "vulkan": "install the Vulkan loader and the GPU's driver; a container needs both too",
@@ -54,6 +56,8 @@ class Device:
 
 
 def _load(backend: str) -> Any:
+    if backend == "metal" and is_forked_on_macos():
+        raise Unusable("this process was forked, and Metal does not work after that", _FORK_REMEDY)
     try:
         return importlib.import_module(f"fastq4._{backend}")
     except ModuleNotFoundError:
@@ -134,7 +138,7 @@ def _disable_after_fork() -> None:
     """Drivers do not survive a fork, even one that has only listed its devices."""
     global _opening
     reason = "this process was forked after its parent used the GPU's driver"
-    fault = Unusable(reason, 'start workers with multiprocessing\'s "spawn" method')
+    fault = Unusable(reason, _FORK_REMEDY)
     was_opening = not _opening.acquire(blocking=False)
     for backend in BACKENDS:
         if isinstance(_known.get((backend, "selection")), Selection) or was_opening:
