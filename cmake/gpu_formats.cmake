@@ -19,7 +19,7 @@ function(fastq4_check_gpu_formats csrc)
 
   set(missing "")
   foreach(name ${formats})
-    if(NOT metal_source MATCHES "\n(struct ${name} {|DENSE_FORMAT\\(${name},)")
+    if(NOT metal_source MATCHES "\n(struct ${name} [{:]|DENSE_FORMAT\\(${name},)")
       string(APPEND missing "\n  ${name} has no Metal decoder: "
                             "add `struct ${name}` to csrc/metal/shaders/formats.metal")
     endif()

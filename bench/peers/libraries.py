@@ -19,7 +19,7 @@ from peers import ggml
 Peer = Callable[[BoundCall, int, int], tuple[Workload, Any]]  # (call, copies, threads)
 
 
-def _import_peer(name: str, packages: str) -> Any:
+def import_peer(name: str, packages: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -42,7 +42,7 @@ def _ggml(call: BoundCall, copies: int, threads: int, repack: bool) -> tuple[Wor
 
 
 def _onnx_runtime(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:
-    onnx, runtime = (_import_peer(name, "onnx onnxruntime") for name in ("onnx", "onnxruntime"))
+    onnx, runtime = (import_peer(name, "onnx onnxruntime") for name in ("onnx", "onnxruntime"))
     w, x = call.args
     rows, cols = w.shape
     codes, scales = _codes_and_scales(w)
@@ -74,7 +74,7 @@ def _onnx_runtime(call: BoundCall, copies: int, threads: int) -> tuple[Workload,
 
 
 def _torch(threads: int) -> Any:
-    torch = _import_peer("torch", "torch")
+    torch = import_peer("torch", "torch")
     torch.set_num_threads(threads)
     return torch
 
@@ -116,7 +116,7 @@ def _mlx_workload(mx: Any, calls: list[Any]) -> Workload:
 
 def _mlx_product(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:
     """Q4_0 equals MLX's affine format with groups of 32 and a bias of -8 times the scale."""
-    mx, (w, x) = _import_peer("mlx.core", "mlx"), call.args
+    mx, (w, x) = import_peer("mlx.core", "mlx"), call.args
     codes, scales = _codes_and_scales(w)
     words = (codes[..., 0::2] | codes[..., 1::2] << 4).reshape(len(w), -1).view(np.uint32)
     arrays = words, scales.astype(np.float16), (-8 * scales).astype(np.float16)
@@ -128,7 +128,7 @@ def _mlx_product(call: BoundCall, copies: int, threads: int) -> tuple[Workload, 
 
 
 def _mlx_attention(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:
-    mx, dtype = _import_peer("mlx.core", "mlx"), call.args[1].dtype
+    mx, dtype = import_peer("mlx.core", "mlx"), call.args[1].dtype
     q, k, v = (np.ascontiguousarray(a.swapaxes(0, 1)[None], dtype) for a in call.args)
     attend = functools.partial(
         mx.fast.scaled_dot_product_attention, mx.array(q), scale=q.shape[-1] ** -0.5, mask="causal"

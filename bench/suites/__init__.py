@@ -1,6 +1,7 @@
 """The benchmark suites, by their names on the command line."""
 
 from suites import (
+    downloads,
     encoders,
     formats,
     fusion,
@@ -17,6 +18,7 @@ from suites import (
 SUITES = {
     "main": main.SUITE,
     "formats": formats.SUITE,
+    "downloads": downloads.SUITE,
     "model": model.SUITE,
     "sampling": sampling.SUITE,
     "peers": peers.SUITE,

@@ -46,13 +46,17 @@ static fq_scaling scaling_of(const fastq4_tensor *w) {
   return fq_format_of(w->matrix.format)->scaling;
 }
 
-/* Sets data_bytes and scale_bytes from the shape and layout. */
+static bool has_biases(const fastq4_tensor *w) {
+  return fq_format_of(w->matrix.format)->has_biases;
+}
+
+/* Sets data_bytes and scale_bytes from the shape, the layout, and whether there are row factors. */
 static void set_sizes(fastq4_tensor *w) {
   const fq_matrix *m = &w->matrix;
   int64_t rows = m->packed ? fq_round_up(m->rows, FQ_PANEL_ROWS) : m->rows;
   int64_t trailer = scaling_of(w) == FQ_TENSOR_SCALE ? TRAILER_BYTES : 0;
   w->data_bytes = (size_t)(rows * m->row_bytes + trailer);
-  w->scale_bytes = (size_t)(rows * (fq_row_size(m) - m->row_bytes) / 2);
+  w->scale_bytes = (size_t)(rows * fq_scale_row_bytes(m));
 }
 
 /* Checks the shape and group size, and stores them and the sizes. The format and scale type must
@@ -65,7 +69,8 @@ static fastq4_status set_shape(const char *function, fastq4_tensor *w, int64_t r
     FQ_REQUIRE(group_size == 32 || group_size == 64 || group_size == 128,
                "group_size must be 32, 64 or 128, not %d", group_size);
   else
-    FQ_REQUIRE(group_size == 0, "group_size is for the affine formats, not %s", format->name);
+    FQ_REQUIRE(group_size == 0, "group_size is for the affine formats, nf4 and fp4, not %s",
+               format->name);
   FQ_REQUIRE(rows >= 1 && cols >= 1 && rows <= FQ_MAX_ELEMENTS / cols,
              "a matrix cannot have %" PRId64 " rows of %" PRId64 " columns", rows, cols);
   int multiple = group_size ? group_size : format->block_weights;
@@ -83,7 +88,7 @@ static void set_pointers(fastq4_tensor *w, const uint8_t *data, const void *scal
                          const void *biases) {
   w->matrix.data = data;
   w->matrix.scales = w->scale_bytes ? scales : NULL;
-  w->matrix.biases = w->scale_bytes ? biases : NULL;
+  w->matrix.biases = has_biases(w) ? biases : NULL;
   if (scaling_of(w) == FQ_TENSOR_SCALE)
     w->matrix.scales = data + w->data_bytes - TRAILER_BYTES;
 }
@@ -91,7 +96,7 @@ static void set_pointers(fastq4_tensor *w, const uint8_t *data, const void *scal
 /* Allocates zeroed memory for `w`. A large tensor asks for huge pages, to reduce TLB misses. */
 static fq_status allocate(fastq4_tensor *w) {
   size_t data_bytes = (size_t)fq_round_up((int64_t)w->data_bytes, CACHE_LINE);
-  size_t bytes = data_bytes + 2 * w->scale_bytes;
+  size_t bytes = data_bytes + (1 + has_biases(w)) * w->scale_bytes;
   size_t alignment = bytes >= 2 * HUGE_PAGE ? HUGE_PAGE : CACHE_LINE;
   if (posix_memalign(&w->owned, alignment, bytes) != 0) {
     w->owned = NULL;
@@ -128,6 +133,25 @@ static fastq4_status read_scale_format(const char *function, const char *name, f
   return FASTQ4_OK;
 }
 
+/* Checks that `storage` has the separate arrays that w's format needs, and sets their type. */
+static fastq4_status read_scales(const char *function, const fastq4_storage *storage,
+                                 fastq4_tensor *w) {
+  const fq_format *format = fq_format_of(w->matrix.format);
+  const char *name = format->name;
+  if (format->scaling != FQ_GROUP_SCALES && !(format->has_factors && storage->scales)) {
+    FQ_REQUIRE(!storage->scales && !storage->biases && !storage->scale_format,
+               "scales, biases and scale_format are for the affine formats, not %s", name);
+    return FASTQ4_OK;
+  }
+  FQ_REQUIRE(storage->scales && (storage->biases != NULL) == format->has_biases,
+             "%s needs scales and %sbiases", name, format->has_biases ? "" : "no ");
+  FQ_TRY(read_scale_format(function, storage->scale_format, &w->matrix.scale_type));
+  FQ_REQUIRE(format->has_biases || w->matrix.scale_type == FQ_F32,
+             "scale_format must be f32 for %s", name);
+  w->matrix.scales = storage->scales;
+  return FASTQ4_OK;
+}
+
 fastq4_status fastq4_view(const fastq4_storage *storage, fastq4_tensor **tensor) {
   const char *function = __func__;
   FQ_REQUIRE(tensor, "tensor is null");
@@ -138,13 +162,7 @@ fastq4_status fastq4_view(const fastq4_storage *storage, fastq4_tensor **tensor)
   fastq4_tensor w = {0};
   FQ_TRY(find_format(function, storage->format, &w.matrix.format));
   const char *name = fq_format_of(w.matrix.format)->name;
-  if (scaling_of(&w) == FQ_GROUP_SCALES) {
-    FQ_REQUIRE(storage->scales && storage->biases, "%s needs scales and biases", name);
-    FQ_TRY(read_scale_format(function, storage->scale_format, &w.matrix.scale_type));
-  } else {
-    FQ_REQUIRE(!storage->scales && !storage->biases && !storage->scale_format,
-               "scales, biases and scale_format are for the affine formats, not %s", name);
-  }
+  FQ_TRY(read_scales(function, storage, &w));
   FQ_TRY(set_shape(function, &w, storage->rows, storage->cols, storage->group_size));
   FQ_REQUIRE(storage->data, "data is null");
   FQ_REQUIRE(storage->data_bytes == w.data_bytes,
@@ -156,9 +174,8 @@ fastq4_status fastq4_view(const fastq4_storage *storage, fastq4_tensor **tensor)
   return finish_tensor(function, FQ_OK, NULL, &w, tensor);
 }
 
-/* The scale for i2_s. Weights that are already ternary keep their magnitude. Others get the mean
- * absolute value, as in BitNet b1.58. */
-static float ternary_scale(const float *values, size_t count) {
+/* The scale or factor of a whole tensor. _ops/tensor_scales.py has the same rules, and says why. */
+static float choose_tensor_scale(fq_format_id format, const float *values, size_t count) {
   double total = 0;
   float peak = 0, least = INFINITY;
   for (size_t i = 0; i < count; i++) {
@@ -167,7 +184,12 @@ static float ternary_scale(const float *values, size_t count) {
     peak = size > peak ? size : peak;
     least = size > 0 && size < least ? size : least;
   }
-  return least >= peak ? peak : (float)(total / (double)count);
+  const double mean = total / (double)count, largest_nvfp4 = 6 * 448;
+  if (format == FQ_FORMAT_i2_s)
+    return least >= peak ? peak : (float)mean;
+  if (!isfinite(mean) || peak == 0 || (mean >= 0x1p-4 && peak <= largest_nvfp4))
+    return 1;
+  return (float)exp2(fmax(ceil(log2(peak / largest_nvfp4)), -116));
 }
 
 fastq4_status fastq4_quantize(const char *format, int group_size, const float *values, size_t count,
@@ -189,12 +211,21 @@ fastq4_status fastq4_quantize(const char *format, int group_size, const float *v
   FQ_TRY(set_shape(function, &w, (int64_t)count / cols, cols, group_size));
   FQ_TRY(fq_default_context(function, &context));
 
-  fq_status status = allocate(&w);
-  if (status == FQ_OK && scaling_of(&w) == FQ_TENSOR_SCALE) {
+  const bool has_factors = fq_format_of(w.matrix.format)->has_factors;
+  fq_row_factor factor = {1, 1};
+  if (has_factors || scaling_of(&w) == FQ_TENSOR_SCALE) {
     uint64_t float_mode = fq_enter_float_mode();
-    memcpy((void *)w.matrix.scales, &(float){ternary_scale(values, count)}, sizeof(float));
+    factor.scale = choose_tensor_scale(w.matrix.format, values, count);
+    w.matrix.scales = factor.scale == 1 ? NULL : (const uint8_t *)&factor; /* for set_sizes */
     fq_leave_float_mode(float_mode);
+    set_sizes(&w);
   }
+  fq_status status = allocate(&w);
+  if (status == FQ_OK && scaling_of(&w) == FQ_TENSOR_SCALE)
+    memcpy((void *)w.matrix.scales, &factor.scale, sizeof(float));
+  if (status == FQ_OK && has_factors && w.scale_bytes)
+    for (int64_t row = 0; row < w.matrix.rows; row++)
+      memcpy((void *)fq_row_factor_at(&w.matrix, row), &factor, sizeof factor);
   if (status == FQ_OK)
     status = fq_encode(&w.matrix, values, &context);
   return finish_tensor(function, status, &context, &w, tensor);
@@ -226,18 +257,17 @@ fastq4_status fastq4_describe(const fastq4_tensor *w, fastq4_storage *storage) {
   const char *function = __func__;
   FQ_REQUIRE(w && storage, "%s is null", w ? "storage" : "w");
   const fq_matrix *m = &w->matrix;
-  const bool is_affine = scaling_of(w) == FQ_GROUP_SCALES;
   *storage = (fastq4_storage){
       .format = fq_format_of(m->format)->name,
       .rows = m->rows,
       .cols = m->cols,
-      .group_size = is_affine ? (int)m->group_size : 0,
-      .scale_format = is_affine ? scale_formats[m->scale_type] : NULL,
+      .group_size = scaling_of(w) == FQ_GROUP_SCALES ? (int)m->group_size : 0,
+      .scale_format = w->scale_bytes ? scale_formats[m->scale_type] : NULL,
   };
   if (!w->is_packed) {
     storage->data = m->data;
     storage->data_bytes = w->data_bytes;
-    storage->scales = is_affine ? m->scales : NULL;
+    storage->scales = w->scale_bytes ? m->scales : NULL;
     storage->biases = m->biases;
     storage->scale_bytes = w->scale_bytes;
   }

@@ -193,14 +193,15 @@ int64_t multiply_in_registers(int64_t rounds, const py::tuple &settings) {
   return without_gil([&] { return runtime->multiply_in_registers(rounds, &context); });
 }
 
-// (name, scaling, weights in a block, bytes in a block, GGUF type, whether it has an encoder) of
-// each format, in order of id.
+// (name, scaling, weights in a block, bytes in a block, GGUF type, and whether it has an encoder,
+// biases, row factors and int8 kernels) of each format, in order of id.
 py::list formats() {
   py::list all;
   for (int id = 0; id < FQ_FORMAT_COUNT; id++) {
     const fq_format *f = runtime->format_of(static_cast<fq_format_id>(id));
     all.append(py::make_tuple(f->name, int{f->scaling}, f->block_weights, f->block_bytes,
-                              f->ggml_type, f->has_encoder));
+                              f->ggml_type, f->has_encoder, f->has_biases, f->has_factors,
+                              f->has_int8_kernels));
   }
   return all;
 }

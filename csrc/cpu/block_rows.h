@@ -11,6 +11,7 @@ enum {
   IS_HALVED = (TRAITS & HALVED) != 0,
   HAS_SHORT_SCALES = (TRAITS & SHORT_SCALES) != 0,
   IS_RARE = (TRAITS & RARE) != 0,
+  HAS_FACTORS = (TRAITS & FACTORED) != 0,
 };
 
 #ifdef LEVELS
@@ -29,6 +30,9 @@ INLINE bool is_packed(const fq_matrix *w) { return w->packed; }
 /* Returns a cursor at the first block of `row`. ACROSS_ROWS, it covers LANES rows from there. */
 INLINE cursor open_rows(const fq_matrix *w, int64_t row, layout layout, direction direction) {
   cursor at = {.layout = layout, .direction = direction, .block_bytes = BLOCK_BYTES};
+  at.format = w->format;
+  if (HAS_FACTORS && direction == ALONG_ROW)
+    at.factor = fq_row_factor_of(w, row);
   row += w->first_row;
   if (layout == PACKED) {
     at.row_in_panel = row & (FQ_PANEL_ROWS - 1);
@@ -37,10 +41,11 @@ INLINE cursor open_rows(const fq_matrix *w, int64_t row, layout layout, directio
   at.data = (row_pointer){w->data + row * w->row_bytes, w->row_bytes};
   if (SCALING == FQ_GROUP_SCALES) {
     int group_log2 = __builtin_ctzll((uint64_t)w->group_size);
-    int64_t stride = (w->cols >> group_log2) * fq_type_size(w->scale_type);
+    at.scale_type = HAS_BIAS ? w->scale_type : FQ_F32;
+    int64_t stride = (w->cols >> group_log2) * fq_type_size(at.scale_type);
     at.scales = (row_pointer){w->scales + row * stride, stride};
-    at.biases = (row_pointer){w->biases + row * stride, stride};
-    at.scale_type = w->scale_type;
+    if (HAS_BIAS)
+      at.biases = (row_pointer){w->biases + row * stride, stride};
     at.blocks_per_scale_log2 = group_log2 - __builtin_ctz(BLOCK_WEIGHTS);
   }
   if (SCALING == FQ_TENSOR_SCALE)
@@ -53,6 +58,12 @@ INLINE bool starts_scale(cursor at) {
   return SCALING != FQ_GROUP_SCALES || (at.block & ((1 << at.blocks_per_scale_log2) - 1)) == 0;
 }
 
+#ifdef OWN_FLOATS
+INLINE void decode_group(cursor at, int group, int64_t count, bool signed_zeros,
+                         vf values[GROUP_REGISTERS]) {
+  decode_floats(at, group, values);
+}
+#else
 /* Whether code * scale - zero_point * scale equals the format's own formula, (code - zero_point) *
  * scale. It could overflow where the scale is a one-byte exponent (MXFP4). Without a fused
  * multiply-add, it is exact only if the scale has fewer bits than a float32. */
@@ -87,22 +98,23 @@ INLINE void decode_group(cursor at, int group, int64_t count, bool signed_zeros,
                          : (level - zero) * scale;
   }
 }
+#endif
 
 #ifndef READ_ONLY
 static bool encode_row(const fq_matrix *w, int64_t row, const float *x) {
   cursor at = open_rows(w, row, IN_PLACE, ALONG_ROW);
   encoder_output to = {(uint8_t *)at.data.start, (uint8_t *)at.scales.start,
-                       (uint8_t *)at.biases.start};
+                       (uint8_t *)at.biases.start, at.factor.scale};
   int64_t blocks = (int64_t)1 << at.blocks_per_scale_log2, cols = w->cols;
   bool fits = true;
   for (int64_t col = 0; col < cols; col += blocks * BLOCK_WEIGHTS) {
     prefetch((uintptr_t)(x + col) + 2048, blocks * BLOCK_WEIGHTS * 4);
     fits &= encode(x + col, w, to);
     to.data += blocks * BLOCK_BYTES;
-    if (SCALING == FQ_GROUP_SCALES) {
+    if (SCALING == FQ_GROUP_SCALES)
       to.scale += fq_type_size(at.scale_type);
+    if (SCALING == FQ_GROUP_SCALES && HAS_BIAS)
       to.bias += fq_type_size(at.scale_type);
-    }
   }
   return fits;
 }

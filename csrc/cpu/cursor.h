@@ -33,6 +33,8 @@ typedef struct {
   fq_type scale_type;
   int blocks_per_scale_log2;
   float tensor_scale;
+  fq_row_factor factor; /* ALONG_ROW only */
+  fq_format_id format;
 } cursor;
 
 /* Flags for a format's TRAITS. */
@@ -45,6 +47,9 @@ enum {
    * float16 times a small integer has. It allows a faster int8 product. */
   SHORT_SCALES = 16,
   RARE = 32, /* saves build time: every int8 product uses the tiled kernel, which formats share */
+  /* A matrix may have row factors. `decode_floats` applies them. The int8 kernels leave them out,
+   * and the runtime multiplies their results. */
+  FACTORED = 64,
 };
 
 /* A group's 32 unsigned codes, one in each byte, as two halves of 16. If the format defines
@@ -62,9 +67,10 @@ typedef struct {
 
 #define AT(field) ((int)offsetof(block, field))
 
-/* Where an encoder writes one block or, in an affine format, the weights that share one scale. */
+/* Where an encoder writes one block or, with FQ_GROUP_SCALES, the weights that share a scale. */
 typedef struct {
   uint8_t *data, *scale, *bias;
+  float factor; /* the row's, if the format is FACTORED */
 } encoder_output;
 
 INLINE cursor at_word(cursor at, int word) {

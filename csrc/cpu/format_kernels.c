@@ -11,10 +11,12 @@
 #include "cpu/dense_rows.h"
 #else
 #include "cpu/block_rows.h"
+#ifndef FLOATS_ONLY
 #include "cpu/int8_activations.h"
 #include "cpu/int8_one_row.h"
 #include "cpu/int8_streaming.h"
 #include "cpu/int8_unpack.h"
+#endif
 #endif
 #include "cpu/float_rows.h"
 
@@ -37,6 +39,11 @@ const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
     .format.block_weights = BLOCK_WEIGHTS,
     .format.block_bytes = BLOCK_BYTES,
     .format.fields = FIELDS,
+    .format.has_biases = SCALING == FQ_GROUP_SCALES && HAS_BIAS,
+    .format.has_factors = HAS_FACTORS,
+#endif
+#if !defined(DENSE) && !defined(FLOATS_ONLY)
+    .format.has_int8_kernels = true,
     .round_activations = round_activations,
     .arrange_activations = arrange_activations,
     .unpack = unpack,

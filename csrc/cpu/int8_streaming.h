@@ -95,7 +95,8 @@ INLINE void prefetch_small_block(cursor at) {
     int64_t words = at.scale_type == FQ_F32 ? group : group / 2;
     if (at.scale_type == FQ_F32 || group % 2 == 0) {
       prefetch_array(at, at.scales, words, 4, SCALES_AHEAD);
-      prefetch_array(at, at.biases, words, 4, SCALES_AHEAD);
+      if (HAS_BIAS)
+        prefetch_array(at, at.biases, words, 4, SCALES_AHEAD);
     }
   }
 }

@@ -2,7 +2,7 @@
  *
  *   | 16 bytes: weight 2j in the low nibble of byte j, weight 2j + 1 in the high |
  */
-enum { CODE_BITS = 4, TRAITS = BIASED | INTERLEAVED };
+enum { STORED_BITS = 4, CODE_BITS = 4, TRAITS = BIASED | INTERLEAVED };
 
 #include "formats/affine.h"
 

@@ -2,7 +2,7 @@
  *
  *   | 32 bytes: weight j in byte j, unsigned |
  */
-enum { CODE_BITS = 8, TRAITS = BIASED };
+enum { STORED_BITS = 8, CODE_BITS = 8, TRAITS = BIASED };
 
 #include "formats/affine.h"
 

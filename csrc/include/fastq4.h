@@ -64,7 +64,11 @@ typedef struct {
   const void *data;   /* for "i2_s", includes the 32-byte trailer that holds the scale */
   size_t data_bytes;
 
-  /* These fields are only for "affine4" and "affine8", and must be zero for other formats. */
+  /* These fields must be zero unless the format stores scales outside its blocks:
+   * - The affine formats need them all.
+   * - "nf4" and "fp4" need all but `biases`, and their scales are "f32".
+   * - "nvfp4" may have "f32" scales, with no group size or biases. They are (rows, 2): what a row's
+   *   block scales are multiplied by, and then divided by. */
   int group_size;           /* 32, 64 or 128 */
   const char *scale_format; /* "f32", "f16" or "bf16" */
   const void *scales, *biases;
@@ -78,8 +82,9 @@ typedef struct {
 FASTQ4_API fastq4_status fastq4_view(const fastq4_storage *storage, fastq4_tensor **tensor);
 
 /* Creates a tensor by quantizing `count` floats, in rows of `cols`. A format that can only be read,
- * such as "iq2_xs", is an invalid argument. For the affine formats,
- * `group_size` is 32, 64 or 128 (0 means 64), and the scales are "f32". For others it must be 0. */
+ * such as "iq2_xs", is an invalid argument. For the affine formats, "nf4"
+ * and "fp4", `group_size` is 32, 64 or 128 (0 means 64), and the scales are "f32". For others it
+ * must be 0. */
 FASTQ4_API fastq4_status fastq4_quantize(const char *format, int group_size, const float *values,
                                          size_t count, int64_t cols, fastq4_tensor **tensor);
 

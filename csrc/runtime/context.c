@@ -122,12 +122,17 @@ fq_status fq_check_indices(fq_context *context, const char *what, const int64_t 
   return FQ_OK;
 }
 
+int64_t fq_scale_row_bytes(const fq_matrix *w) {
+  const fq_format *format = fq_format_of(w->format);
+  if (format->scaling == FQ_GROUP_SCALES)
+    return w->cols / w->group_size * fq_type_size(w->scale_type);
+  return format->has_factors && w->scales ? sizeof(fq_row_factor) : 0;
+}
+
 int64_t fq_row_size(const fq_matrix *w) {
   const fq_format *format = fq_format_of(w->format);
-  int64_t bytes = w->cols / format->block_weights * format->block_bytes;
-  if (format->scaling == FQ_GROUP_SCALES)
-    bytes += 2 * (w->cols / w->group_size) * fq_type_size(w->scale_type);
-  return bytes;
+  return w->cols / format->block_weights * format->block_bytes +
+         fq_scale_row_bytes(w) * (1 + format->has_biases);
 }
 
 void fq_profile_step(fq_context *context, const char *operation, const fq_matrix *w, int64_t rows,

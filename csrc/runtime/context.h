@@ -100,6 +100,9 @@ fq_status fq_check_indices(fq_context *context, const char *what, const int64_t 
 void fq_profile_step(fq_context *context, const char *operation, const fq_matrix *w, int64_t rows,
                      const char *variant, int64_t bytes);
 
+/* The bytes that each row has in `scales`, and in `biases` if the format has them. */
+int64_t fq_scale_row_bytes(const fq_matrix *w);
+
 /* The size of one row in bytes, including scales and biases that are stored separately. */
 int64_t fq_row_size(const fq_matrix *w);
 

@@ -16,6 +16,7 @@ import fastq4
 from fastq4 import KVCache, _fastq4
 from fastq4._backends.gpu import open_device
 from fastq4._core import primitives, settings
+from fastq4._core.formats import BY_CODE, Scaling
 from fastq4.testing import Reference, weights_like
 from support import ROOT
 from support.columns import with_columns
@@ -117,9 +118,9 @@ def test_cpu_runs_every_primitive_and_strategy_that_reads_weights(format, normal
     ran = kernel_names(run_weight_kernels, format, normal)
     assert all(name.endswith(f"/{isa}") for name in ran)
 
-    is_quantized = format != "f64" and weights_like(normal(1, 256), format).group_size
-    for layout in ["in-place", "packed"] if is_quantized else ["in-place"]:
-        variants = ["float32", "tiled", *STRATEGIES] if is_quantized else ["float32"]
+    kind = BY_CODE[FORMATS.index(format)]
+    for layout in ["in-place"] if kind.scaling is Scaling.NONE else ["in-place", "packed"]:
+        variants = ["float32", "tiled", *STRATEGIES] if kind.has_int8_kernels else ["float32"]
         prefixes = [f"matvec/{format}/{layout}/{variant}/" for variant in variants]
         prefixes += [f"{name}/{format}/{layout}/" for name in cpu_names(reading_weights=True)]
         assert [p for p in prefixes if not any(name.startswith(p) for name in ran)] == []

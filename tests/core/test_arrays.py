@@ -293,7 +293,7 @@ BAD_CALLS = [
     (lambda: QTensor.from_buffer(b"", "affine4", (0, 64)), ValueError, "from_affine"),
     (lambda: QTensor.from_affine(X[None], X[None], X[None]), TypeError, "uint32"),
     (lambda: QTensor.from_affine(X[None].view("u4"), X, X), ValueError, r"need \(1, 8\)"),
-    (lambda: QTensor.from_affine(X, X, X, bits=3), ValueError, "4 or 8"),
+    (lambda: QTensor.from_affine(X, X, X, bits=7), ValueError, "6 or 8"),
 ]
 
 

@@ -31,7 +31,7 @@ def small_chunks(monkeypatch):
 def test_every_format_is_written_or_refused_by_name(format, layout, path, normal, small_chunks):
     stack = layout(weights_like(normal(3, 21, 256), format))
     tensors = {"stack": stack, "rows": stack[1, 3:20], "none": stack[0, :0], "last": stack[2]}
-    if format.startswith("affine"):
+    if format not in (*files.GGML_FORMATS, "i2_s"):
         with pytest.raises(
             ValueError, match=f"tensor 'stack' is {format}, which GGUF cannot store"
         ):

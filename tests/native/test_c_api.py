@@ -68,7 +68,7 @@ def test_versions_and_formats():
 
 
 def test_each_format_matches_python(format, make, normal):
-    values = normal(37, 512)
+    values = normal(37, 512) / 64  # small enough for nvfp4 to get a factor
     w = weights_like(values, format)
     if format in fastq4.formats():
         tensor = make(c.quantize, format.encode(), 0, *floats(values), 512)
@@ -80,8 +80,9 @@ def test_each_format_matches_python(format, make, normal):
     trailer = w.scales.tobytes().ljust(32, b"\0") if format == "i2_s" else b""
     assert (stored.format.decode(), stored.rows, stored.cols) == (format, 37, 512)
     assert ctypes.string_at(stored.data, stored.data_bytes) == w.data.tobytes() + trailer
-    if w.biases is not None:
+    if w.scales is not None and not trailer:
         assert ctypes.string_at(stored.scales, stored.scale_bytes) == w.scales.tobytes()
+    if w.biases is not None:
         assert ctypes.string_at(stored.biases, stored.scale_bytes) == w.biases.tobytes()
 
     view = make(c.view, stored)
@@ -130,6 +131,8 @@ def test_a_view_of_mlx_arrays(make, normal):
         ({"scale_format": b"f32"}, "scale_bytes is 80, but must be 160"),
         ({"reserved": (0, 0, 0, 1)}, "reserved must be zero"),
         ({"biases": None}, "affine4 needs scales and biases"),
+        ({"format": b"nf4"}, "nf4 needs scales and no biases"),
+        ({"format": b"nf4", "biases": None}, "scale_format must be f32 for nf4"),
     ],
 )
 def test_a_bad_view(changes, message):

@@ -57,6 +57,7 @@ def test_quantize_names_the_first_row_that_is_not_finite(value, cause, writable_
         ("f16", 65519, 65520),
         ("bf16", 3.38e38, 3.4e38),
         ("affine4", 1e38, 3e38),
+        ("mxfp8", 3.29e38, 3.3e38),
     ],
 )
 def test_quantize_refuses_what_overflows_the_format(name, fits, overflows, isa):
@@ -102,7 +103,7 @@ AROUND_CODES = {
     "q4_0": (ONE, b""), "q5_0": (ONE, b""), "q8_0": (ONE, b""), "iq4_nl": (ONE, b""),
     "q4_1": (ONE + bytes(2), b""), "q5_1": (ONE + bytes(2), b""), "mxfp4": (bytes([128]), b""),
     "q4_k": (K_ONES, b""), "q5_k": (K_ONES, b""), "q6_k": (b"", bytes([1] * 16) + ONE),
-    "iq4_xs": (ONE + bytes([0xAA] * 2 + [0x11] * 4), b""),
+    "iq4_xs": (ONE + bytes([0xAA] * 2 + [0x11] * 4), b""), "nvfp4": (bytes([0x40] * 4), b""),
 }  # fmt: skip
 
 
@@ -130,6 +131,8 @@ def uniform_codes(name, byte, rows, cols):
         ("q8_0", 127, 127), ("iq4_nl", 0, -127), ("iq4_nl", 255, 113), ("iq4_xs", 0, -127),
         ("iq4_xs", 255, 113), ("mxfp4", 0x77, 12), ("mxfp4", 255, -12), ("affine4", 255, 15),
         ("affine8", 255, 255), ("i2_s", 0, -1), ("i2_s", 0xAA, 1), ("i2_s", 255, 2),
+        ("affine2", 255, 3), ("affine3", 255, 7), ("affine5", 0, 0), ("affine5", 255, 31),
+        ("affine6", 255, 63), ("nvfp4", 0x77, 12), ("nvfp4", 255, -12),
     ],
 )  # fmt: skip
 def test_extreme_codes_give_the_exact_integer_sum(name, byte, value, strategy, layout, isa):

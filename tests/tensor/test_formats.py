@@ -55,7 +55,7 @@ def awkward(rng, normal):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in fastq4.formats() if name in GGML.keys() - GGML_ERRORS]
+    "name", [name for name in fastq4.formats() if name in GGML.keys() - {*GGML_ERRORS, "nvfp4"}]
 )
 def test_bytes_are_those_of_gguf(name, awkward, isa):
     expected = gguf.quants.quantize(awkward, GGML[name])
@@ -146,7 +146,7 @@ def test_every_f16_survives_and_halfway_values_round_to_even(isa):
     assert fastq4.quantize(values, "f16").data.tobytes() == values.astype("f2").tobytes()
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("group_size", [32, 64, 128])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 class TestAffine:

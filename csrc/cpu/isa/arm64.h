@@ -92,6 +92,11 @@ INLINE vu shuffle_bytes(vu table, vu indices) {
   return (vu)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
 
+INLINE vf look_up_floats(const float table[16], vi indices) {
+  vu bytes = (vu)indices * 0x04040404 + 0x03020100;
+  return (vf)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), (uint8x16_t)bytes);
+}
+
 /* `tbl` returns zero for an index outside the table, which clears the upper bytes of each lane. */
 INLINE vi widen_bytes(vu bytes, int part) {
   return (vi)shuffle_bytes(bytes, lane_numbers() + (0x80808000 + (uint32_t)part * LANES));

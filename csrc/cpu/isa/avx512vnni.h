@@ -45,6 +45,10 @@ INLINE vi swap_lanes(vi v, int distance) {
   return (vi)_mm512_permutexvar_epi32((__m512i)(lane_numbers() ^ (uint32_t)distance), (__m512i)v);
 }
 
+INLINE vf look_up_floats(const float table[16], vi indices) {
+  return (vf)_mm512_permutexvar_epi32((__m512i)indices, _mm512_loadu_si512(table));
+}
+
 INLINE uint32_t movemask(vi mask) { return _mm512_movepi32_mask((__m512i)mask); }
 
 /* In each 16-byte segment, the four lanes of the result are the sums of that segment of a, b, c

@@ -129,6 +129,11 @@ INLINE vi widen_bytes(vu bytes, int part) {
   return (vi)interleave_bytes(interleave_bytes(bytes, (vu){0}, part / 2), (vu){0}, part % 2);
 }
 
+/* Each lane's entry of the table. The indices are from 0 to 15. */
+INLINE vf look_up_floats(const float table[16], vi indices) {
+  return (vf){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
 /* Stores the low byte of each of 32 integers. */
 INLINE void store_group_bytes(void *to, const vi ints[GROUP_REGISTERS]) {
   int32_t flat[FQ_GROUP];

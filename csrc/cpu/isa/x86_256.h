@@ -34,6 +34,12 @@ INLINE vi swap_lanes(vi v, int distance) {
                               : _mm256_permute2x128_si256(lanes, lanes, 1));
 }
 
+INLINE vf look_up_floats(const float table[16], vi indices) {
+  __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)indices);
+  __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)indices);
+  return (vf)_mm256_blendv_ps(low, high, (__m256)((vu)indices << 28));
+}
+
 INLINE uint32_t movemask(vi mask) { return (uint32_t)_mm256_movemask_ps((vf)mask); }
 
 #define HORIZONTAL_SUM_ORDER {0, 2, 1, 3, 4, 6, 5, 7}

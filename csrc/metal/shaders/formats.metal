@@ -72,6 +72,43 @@ struct mxfp4 {
   }
 };
 
+// The magnitude of an E4M3 float, as `from_e4m3` in csrc/formats/e4m3.h gives it.
+inline float from_e4m3(uint byte) {
+  const float normal = as_type<float>(((byte & 127) << 20) + (120u << 23));
+  return min(normal, 2 * normal - 1.0f / 64);
+}
+
+struct nvfp4 {
+  LEVEL_TABLE(fp4_levels)
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    device const uchar *codes = block_of(row, piece) + 4 + piece % 4 * 8;
+    return look_up(row.levels, load_nibbles(codes + i % 2 * 4, i / 2));
+  }
+  static float scale(thread const Row &row, uint piece) {
+    const uint byte = block_of(row, piece)[piece % 4];
+    const float own = byte == 127 ? 0 : 0.5f * from_e4m3(byte);
+    return row.has_scales ? own * load_f32(row.scales) / load_f32(row.scales + 4) : own;
+  }
+  SCALED(0)
+};
+
+struct mxfp8 {
+  static float from_byte(uint byte) {
+    const uint nan = (byte & 127) == 127 ? 0x7fc00000u : 0;
+    return as_type<float>(as_type<uint>(from_e4m3(byte)) | (byte & 128) << 24 | nan);
+  }
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    device const uchar *bytes = block_of(row, piece) + 1 + piece % 2 * 16 + 4 * i;
+    return float4(from_byte(bytes[0]), from_byte(bytes[1]), from_byte(bytes[2]),
+                  from_byte(bytes[3]));
+  }
+  static float scale(thread const Row &row, uint piece) {
+    const uint exponent = block_of(row, piece)[0];
+    return as_type<float>(exponent << 23 | (exponent % 255 == 0 ? 0x00400000u : 0));
+  }
+  SCALED(0)
+};
+
 constant float iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                  1,    13,   25,  38,  53,  69,  89,  113};
 
@@ -165,6 +202,60 @@ struct affine8 {
   static float4 decode(thread const Row &row, uint piece, uint i) {
     return affine_values(row, piece, unpack_u8x4(load_u32(row.data + 16 * piece + 4 * i)));
   }
+};
+
+// The affine formats whose codes may straddle bytes. A piece starts at an even byte, and four codes
+// lie within two of its 16-bit words.
+template <uint bits> struct AffineStream {
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    device const uchar *words = row.data + 2 * bits * piece;
+    const uint first = 4 * bits * i, last = first + 4 * bits - 1, mask = (1 << bits) - 1;
+    const uint four =
+        (load_u16(words + first / 16 * 2) | load_u16(words + last / 16 * 2) << 16) >> first % 16;
+    return float4(float(four & mask), float(four >> bits & mask), float(four >> 2 * bits & mask),
+                  float(four >> 3 * bits & mask));
+  }
+  static float scale(thread const Row &row, uint piece) {
+    return affine_parameter(row, row.scales, piece);
+  }
+  static float bias(thread const Row &row, uint piece) {
+    return affine_parameter(row, row.biases, piece);
+  }
+  SCALED_AND_BIASED(0)
+};
+
+struct affine2 : AffineStream<2> {};
+struct affine3 : AffineStream<3> {};
+struct affine5 : AffineStream<5> {};
+struct affine6 : AffineStream<6> {};
+
+// nf4 and fp4, which differ only in their levels.
+struct Bitsandbytes {
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    const uint codes = load_u16(row.data + 8 * piece + 2 * i);
+    return float4(row.levels[codes >> 4 & 15], row.levels[codes & 15], row.levels[codes >> 12],
+                  row.levels[codes >> 8 & 15]);
+  }
+  static float scale(thread const Row &row, uint piece) {
+    return load_f32(row.scales + 4 * (piece >> (row.group_log2 - 4)));
+  }
+  SCALED(0)
+};
+
+constant float nf4_levels[16] = {-1,           -0.6961928f,  -0.52507305f,  -0.3949175f,
+                                 -0.28444138f, -0.18477343f, -0.091050036f, 0,
+                                 0.0795803f,   0.1609302f,   0.2461123f,    0.33791524f,
+                                 0.44070983f,  0.562617f,    0.72295684f,   1};
+constant float bnb_fp4_levels[16] = {0,         1 / 192.0f, 2 / 3.0f,  1,           1 / 3.0f,  0.5f,
+                                     1 / 6.0f,  0.25f,      0,         -1 / 192.0f, -2 / 3.0f, -1,
+                                     -1 / 3.0f, -0.5f,      -1 / 6.0f, -0.25f};
+
+struct nf4 : Bitsandbytes {
+  LEVEL_TABLE(nf4_levels)
+};
+
+struct fp4 : Bitsandbytes {
+  LEVEL_TABLE(bnb_fp4_levels)
 };
 
 struct i2_s {

@@ -18,6 +18,7 @@ struct Row {
   device const uchar *scales;
   device const uchar *biases;
   uint cols, scale_type, group_log2;
+  bool has_scales; // nvfp4's row factors are optional
 };
 
 // Every kernel that reads weights binds these three. Only the formats that need them read the
@@ -31,6 +32,7 @@ inline void locate_row(thread Row &row, constant Matrix &w, device const uchar *
   row.data = data + (w.data_start + index * w.row_bytes);
   row.scales = scales + (w.scales_start + index * w.scale_row_bytes);
   row.biases = biases + (w.biases_start + index * w.scale_row_bytes);
+  row.has_scales = w.scale_row_bytes != 0;
   row.cols = w.cols;
   row.scale_type = w.scale_type;
   row.group_log2 = w.group_log2;

@@ -20,7 +20,7 @@ typedef struct {
 } preparation;
 
 static bool is_rounded(const fq_matrix *w, fq_activations x, bool round) {
-  return fq_format_of(w->format)->scaling != FQ_UNSCALED && (round || !x.floats);
+  return fq_format_of(w->format)->has_int8_kernels && (round || !x.floats);
 }
 
 static int64_t vector_bytes(int64_t cols, bool rounded) {

@@ -77,6 +77,18 @@ static void run_kernel(const fq_kernels *kernels, fq_strategy strategy,
     kernels->multiply_tiled(slice, format);
 }
 
+/* The int8 kernels leave out the rows' factors, so that their scales stay short. */
+static void apply_row_factors(row_range p) {
+  float factors[STREAM_ROWS];
+  for (int64_t r = 0; r < p.rows; r++) {
+    const fq_row_factor factor = fq_row_factor_of(&p.operands->w, p.row + r);
+    factors[r] = factor.scale / factor.divisor;
+  }
+  for (int64_t v = 0; v < p.vectors; v++)
+    for (int64_t r = 0; r < p.rows; r++)
+      p.sums[v * p.stride + r] *= factors[r];
+}
+
 static void multiply_int8(const fq_context *context, row_range p, scratch_space *scratch) {
   const fq_matrix *w = &p.operands->w;
   fq_strategy strategy = choose_strategy(context, w, p.vectors);
@@ -106,6 +118,8 @@ static void multiply_int8(const fq_context *context, row_range p, scratch_space 
       run_kernel(kernels, strategy, &slice);
     }
   }
+  if (w->scales && fq_format_of(w->format)->has_factors)
+    apply_row_factors(p);
 }
 
 /* Accumulates the product of up to DECODED_ROWS x FQ_DOT_COLS weights. They are decoded to float32

@@ -121,14 +121,16 @@ static void repack_rows(const void *argument, int64_t begin, int64_t end, void *
       for (int i = 0; i < run->count; i++, at += run->width)
         copy_field(source, target, at, format->block_bytes, bytes, run->width);
 
-    if (format->scaling == FQ_GROUP_SCALES) {
-      int width = fq_type_size(from->scale_type);
-      int64_t stride = from->cols / from->group_size * width;
+    const int width = fq_type_size(from->scale_type);
+    const int64_t stride = fq_scale_row_bytes(from);
+    if (format->scaling == FQ_GROUP_SCALES)
       copy_field(locate_row(from, from->scales, stride, row),
                  locate_row(to, to->scales, stride, row), 0, width, stride, width);
+    else if (stride)
+      memcpy((void *)fq_row_factor_at(to, row), fq_row_factor_at(from, row), (size_t)stride);
+    if (format->has_biases)
       copy_field(locate_row(from, from->biases, stride, row),
                  locate_row(to, to->biases, stride, row), 0, width, stride, width);
-    }
   }
 }
 

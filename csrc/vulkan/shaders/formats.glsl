@@ -4,6 +4,7 @@
 // consecutive columns, RUN_DISTANCE apart. Where the two nibbles of a byte belong to distant
 // columns, one piece takes both, so neighbouring threads load neighbouring bytes and no byte is
 // loaded twice. A weight is scale * (code - ZERO_POINT) + bias, with the scale and bias of its run.
+#include "exact_math.glsl"
 #include "rows.glsl"
 
 // One line for each format in csrc/formats/formats.def; cmake/gpu_formats.cmake checks that.
@@ -16,12 +17,20 @@
   X(iq4_nl,  decode_iq4_nl, 16,  0, false)                                                         \
   X(iq4_xs,  decode_iq4_xs, 16,  0, false)                                                         \
   X(mxfp4,   decode_mxfp4,  16,  0, false)                                                         \
+  X(nvfp4,   decode_nvfp4,   8,  0, false)                                                         \
+  X(nf4,     decode_nf4,     8,  0, false)                                                         \
+  X(fp4,     decode_nf4,     8,  0, false)                                                         \
   X(q5_0,    decode_legacy, 16, 16, false)                                                         \
   X(q5_1,    decode_legacy, 16,  0, true)                                                          \
   X(q5_k,    decode_k,      32,  0, true)                                                          \
   X(q6_k,    decode_q6_k,   64, 32, false)                                                         \
   X(q8_0,    decode_q8_0,    8,  0, false)                                                         \
+  X(mxfp8,   decode_mxfp8,   8,  0, false)                                                         \
+  X(affine2, decode_stream,  8,  0, true)                                                          \
+  X(affine3, decode_stream,  8,  0, true)                                                          \
   X(affine4, decode_affine,  8,  0, true)                                                          \
+  X(affine5, decode_stream,  8,  0, true)                                                          \
+  X(affine6, decode_stream,  8,  0, true)                                                          \
   X(affine8, decode_affine,  8,  0, true)                                                          \
   X(i2_s,    decode_i2_s,   32,  1, false)                                                         \
   X(f32,     decode_dense,   8,  0, false)                                                         \
@@ -114,15 +123,50 @@ Piece decode_q8_0(Row row, uint piece) {
 }
 
 // Level tables are packed into integer constants, since an indexed array would live in memory.
+mat4 fp4_levels(uvec4 words) {
+  mat4 levels;
+  EACH(i, 4) {
+    const uvec4 codes = uvec4(words[i]) >> uvec4(0, 8, 16, 24);
+    const vec4 magnitudes = vec4(uvec4(0xc8643210u) >> 4 * (codes & 7) & 15);
+    levels[i] = uintBitsToFloat(floatBitsToUint(magnitudes) | (codes & 8) << 28);
+  }
+  return levels;
+}
+
 Piece decode_mxfp4(Row row, uint piece) {
   const uint exponent = load_u8(header_of(row, piece));
   const uvec4 words = nibbles(codes_of(row, piece) + piece % 2 * 8);
   const float scale = uintBitsToFloat(exponent < 2 ? 0x00200000u << exponent : exponent - 1 << 23);
+  return Piece(fp4_levels(words), vec2(scale), vec2(0));
+}
+
+// The magnitudes of E4M3 floats, as `from_e4m3` in csrc/formats/e4m3.h gives them.
+vec4 from_e4m3(uvec4 bytes) {
+  const vec4 normal = uintBitsToFloat(((bytes & 127) << 20) + (120u << 23));
+  return min(normal, 2 * normal - 1.0 / 64);
+}
+
+Piece decode_nvfp4(Row row, uint piece) {
+  const uint block = block_of(row, piece), byte = load_u8(block + piece % 4);
+  precise float scale = byte == 127 ? 0 : 0.5 * from_e4m3(uvec4(byte)).x;
+  if (a.scale_row_bytes != 0) { // the matrix has row factors
+    const float divisor = load_f32_scale(row, 1);
+    scale *= load_f32_scale(row, 0);
+    if (divisor != 1)
+      scale = divide(scale, divisor);
+  }
+  return Piece(fp4_levels(nibbles(block + 4 + piece % 4 * 8)), vec2(scale), vec2(0));
+}
+
+Piece decode_mxfp8(Row row, uint piece) {
+  const uint block = block_of(row, piece), exponent = load_u8(block);
+  const uvec4 words = load_16_bytes(block + 1 + piece % 2 * 16);
+  const float scale = uintBitsToFloat(exponent << 23 | (exponent % 255 == 0 ? 0x00400000u : 0));
   Piece decoded = Piece(mat4(0), vec2(scale), vec2(0));
   EACH(i, 4) {
-    const uvec4 codes = uvec4(words[i]) >> uvec4(0, 8, 16, 24);
-    const vec4 magnitudes = vec4(uvec4(0xc8643210u) >> 4 * (codes & 7) & 15);
-    decoded.codes[i] = uintBitsToFloat(floatBitsToUint(magnitudes) | (codes & 8) << 28);
+    const uvec4 bytes = uvec4(words[i]) >> uvec4(0, 8, 16, 24);
+    const uvec4 nan = uvec4(equal(bytes & 127, uvec4(127))) * 0x7fc00000u;
+    decoded.codes[i] = uintBitsToFloat(floatBitsToUint(from_e4m3(bytes)) | (bytes & 128) << 24 | nan);
   }
   return decoded;
 }
@@ -197,11 +241,42 @@ Piece decode_affine(Row row, uint piece) {
   return decoded;
 }
 
+// affine2, affine3, affine5 and affine6. A piece starts at an even byte, and four codes lie within
+// two of its 16-bit words.
+Piece decode_stream(Row row, uint piece) {
+  const uint bits = BLOCK_BYTES / 4, words = row.data + 2 * bits * piece;
+  const vec2 scale_bias = load_scale_and_bias(row, piece >> a.group_log2 - 4);
+  Piece decoded = Piece(mat4(0), scale_bias.xx, scale_bias.yy);
+  EACH(i, 4) {
+    const uint first = 4 * bits * i, last = first + 4 * bits - 1;
+    const uint both = load_u16(words + first / 16 * 2) | load_u16(words + last / 16 * 2) << 16;
+    decoded.codes[i] = vec4(uvec4(both) >> first % 16 + uvec4(0, 1, 2, 3) * bits & (1 << bits) - 1);
+  }
+  return decoded;
+}
+
+// nf4 and fp4. The top bit of an fp4 code is its sign.
+Piece decode_nf4(Row row, uint piece) {
+  const float nf4_levels[] = {-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
+      0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1};
+  const float magnitudes[] = {0, 1 / 192.0, 2 / 3.0, 1, 1 / 3.0, 0.5, 1 / 6.0, 0.25};
+  const uvec2 words = load_8_bytes(row.data + 8 * piece);
+  Piece decoded = Piece(mat4(0), vec2(load_f32_scale(row, piece >> a.group_log2 - 4)), vec2(0));
+  EACH(i, 4) {
+    const uvec4 codes = uvec4(words[i / 2]) >> uvec4(4, 0, 12, 8) + i % 2 * 16 & 15;
+    EACH(k, 4) {
+      const uint code = codes[k];
+      decoded.codes[i][k] = IS(nf4) ? nf4_levels[code] : code > 8 ? -magnitudes[code & 7] : magnitudes[code & 7];
+    }
+  }
+  return decoded;
+}
+
 Piece decode_i2_s(Row row, uint piece) {
   const uvec2 bytes = load_8_bytes(block_of(row, piece) + piece % 4 * 8);
   const uint shift = 4 - piece / 4 % 2 * 4;
   const uvec4 codes = uvec4(bytes >> shift + 2, bytes >> shift) & 0x03030303u;
-  return Piece(as_codes(codes), vec2(load_tensor_scale(row)), vec2(0));
+  return Piece(as_codes(codes), vec2(load_f32_scale(row, 0)), vec2(0));
 }
 
 // ---- Dense formats ----

@@ -67,4 +67,4 @@ vec2 load_scale_and_bias(Row row, uint group) {
   return a.scale_type == 1 ? unpack_f16x2(bits.x | bits.y << 16) : uintBitsToFloat(bits << 16);
 }
 
-float load_tensor_scale(Row row) { return uintBitsToFloat(LOAD_32_BITS(scales, row.scales)); }
+float load_f32_scale(Row row, uint index) { return uintBitsToFloat(LOAD_32_BITS(scales, row.scales + 4 * index)); }

@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from .._core import _fastq4
 from .._core.arrays import INT64, Array, Shape, as_array, check_real, clean, unbroadcast
+from .._core.formats import BY_CODE
 from .._core.primitives import Matrix
 from .._ops.kv_cache import KVCache
 from .._tensor.columns import Columns
@@ -193,7 +194,7 @@ def _tensor(
     scales = biases = None
     if scales_layout is not None:
         scales = trace.buffers.fetched(lambda inputs: inputs[slot].scales, *scales_layout)
-        if scales.ndim:
+        if BY_CODE[matrix.format].has_biases:
             biases = trace.buffers.fetched(lambda inputs: inputs[slot].biases, *scales_layout)
     return wrap(matrix._replace(data=data, scales=scales, biases=biases), shape, is_packed)
 

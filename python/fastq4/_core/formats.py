@@ -8,7 +8,9 @@ import numpy as np
 from . import _fastq4
 from .primitives import BF16, F16, F32
 
-GROUP_SIZES = (32, 64, 128)  # of the affine formats
+GROUP_SIZES = (32, 64, 128)  # of the formats with Scaling.GROUP
+DEFAULT_GROUP_SIZE = 64
+AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 TRAILER_BYTES = 32  # in GGUF, these follow the codes of an i2_s tensor and start with its scale
 
 
@@ -17,7 +19,7 @@ class Scaling(IntEnum):
 
     NONE = 0  # dense floats
     BLOCK = 1  # inside each block
-    GROUP = 2  # in separate arrays of scales and biases
+    GROUP = 2  # in a separate array of scales, and perhaps one of biases
     TENSOR = 3  # one for the whole tensor
 
 
@@ -31,14 +33,17 @@ class Format(NamedTuple):
     block_bytes: int
     ggml_type: int | None  # the type id in GGUF files
     has_encoder: bool
+    has_biases: bool  # in a separate array
+    has_factors: bool  # a matrix's `scales` may hold a float32 (scale, divisor) for each row
+    has_int8_kernels: bool
 
     def row_bytes(self, cols: int) -> int:
         return cols // self.block_weights * self.block_bytes
 
 
 BY_CODE = [
-    Format(code, name, Scaling(scaling), weights, size, type_id if type_id >= 0 else None, encodes)
-    for code, (name, scaling, weights, size, type_id, encodes) in enumerate(_fastq4.formats())
+    Format(code, name, Scaling(scaling), weights, size, type_id if type_id >= 0 else None, *flags)
+    for code, (name, scaling, weights, size, type_id, *flags) in enumerate(_fastq4.formats())
 ]
 _BY_NAME = {format.name: format for format in BY_CODE}
 _FLOAT64 = _BY_NAME.pop("f64")  # for plain float64 arrays; no QTensor has this format

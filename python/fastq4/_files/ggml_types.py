@@ -54,7 +54,6 @@ _OTHER_TYPES = {
     # 37 and 38 are bitnet.cpp's.
     37: GgmlType("i8_s"),
     38: GgmlType("tl1"),
-    40: GgmlType("nvfp4", 64, 36),
     41: GgmlType("q1_0", 128, 18),
     42: GgmlType("q2_0", 64, 18),
     43: GgmlType("f8_e4m3", 1, 1),

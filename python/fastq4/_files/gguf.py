@@ -14,6 +14,7 @@ from .gguf_header import (
     SPLIT_TENSORS,
     read_header,
 )
+from .gguf_scales import join_scales
 from .signatures import open_shard
 
 
@@ -27,7 +28,7 @@ class _Shard(NamedTuple):
 def open_gguf(open_file: OpenFile, file: File) -> Checkpoint:
     given = _read_shard(file)
     if given.total <= 1:
-        return Checkpoint(file.path, read_tensors(given.tensors), given.metadata)
+        return Checkpoint(file.path, join_scales(read_tensors(given.tensors)), given.metadata)
 
     shards = _all_shards(open_file, file, given)
     metadata, tensors = shards[0].metadata, join_shards(shard.tensors for shard in shards)
@@ -40,7 +41,7 @@ def open_gguf(open_file: OpenFile, file: File) -> Checkpoint:
         raise file.error(
             f"the shards hold {len(tensors)} tensors, but {SPLIT_TENSORS} is {expected}"
         )
-    return Checkpoint(file.path, read_tensors(tensors), metadata)
+    return Checkpoint(file.path, join_scales(read_tensors(tensors)), metadata)
 
 
 def _all_shards(open_file: OpenFile, file: File, given: _Shard) -> list[_Shard]:

@@ -29,6 +29,7 @@ from .gguf_header import (
     SPLIT_TENSORS,
     read_header,
 )
+from .gguf_scales import split_scales
 from .gguf_values import encode_text, encode_value
 from .reader import as_path
 from .signatures import GGUF_MAGIC
@@ -72,7 +73,7 @@ def save(
             raise TypeError(f"save: {name} must be a mapping, not {type(argument).__name__}")
 
     keys, alignment = _encode_metadata(metadata)
-    entries = [_check_tensor(name, tensor) for name, tensor in tensors.items()]
+    entries = [_check_tensor(name, tensor) for name, tensor in split_scales(tensors).items()]
     header = _encode_header(keys, entries, alignment)
     try:
         read_header(ArrayFile(path, np.frombuffer(header, np.uint8)))
@@ -173,8 +174,8 @@ def _chunks(tensor: QTensor | Array) -> Iterator[Array]:
         matrix = tensor._matrix
         for first, count in row_chunks(matrix.rows, matrix.row_bytes):
             yield wrap(take_rows(matrix, first, count), (count, matrix.cols)).data.reshape(-1)
-        if tensor.scales is not None:  # i2_s stores its one scale in a trailer
-            yield np.frombuffer(tensor.scales.tobytes().ljust(TRAILER_BYTES, b"\0"), np.uint8)
+        if tensor.format == "i2_s":  # its one scale is stored in a trailer
+            yield np.frombuffer(matrix.scales.tobytes().ljust(TRAILER_BYTES, b"\0"), np.uint8)
         return
     flat = tensor.reshape(-1) if tensor.flags.c_contiguous else tensor.flat
     for first in range(0, tensor.size, _CHUNK_ELEMENTS):

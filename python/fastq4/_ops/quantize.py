@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._core import _fastq4, settings
-from .._core.arrays import FLOAT32, INT8, Array, Floats, Shape, aligned_empty, as_array, clean
+from .._core.arrays import FLOAT32, INT8, Floats, Shape, aligned_empty, as_array, clean
 from .._core.checks import number
 from .._core.formats import (
     SCALE_TYPES,
@@ -23,13 +23,14 @@ from .._core.formats import (
 )
 from .._core.primitives import GROUP, Dequantize, Operand, QuantizeQ8
 from .._core.tracing import tracing
-from .._tensor.buffers import read_group_size
+from .._tensor.buffers import optional_group_size
 from .._tensor.matrix import row_chunks, standard_matrix, take_rows
 from .._tensor.q8 import Q8
 from .._tensor.qtensor import QTensor, wrap
 from .call import Call, begin
 from .columns import from_stored_columns
 from .elementwise import copy_into, is_run_time_value, multiply
+from .tensor_scales import nvfp4_factor, ternary_scale
 from .weights import Weight, Weights, read_weights
 
 _RowReader = Callable[[int, int], Floats]
@@ -41,28 +42,31 @@ def quantize(
     """Quantizes floats of shape `(..., rows, cols)`, or another QTensor's values, to `format`.
 
     `cols` must be a multiple of the format's block. `group_size` (32, 64 or 128; default 64) is
-    only for the affine formats, whose scales and biases get the float type of `w`, as in MLX.
+    only for `nf4`, `fp4` and the affine formats. The affine formats' scales and biases get the
+    float type of `w`, as in MLX.
 
     `i2_s` keeps weights that are already ternary. It rounds others to multiples of their mean
     magnitude, as BitNet b1.58 does.
     """
     kind = find_writable_format("quantize", format)
-    if kind.scaling is Scaling.GROUP:
-        group_size = read_group_size("quantize", 64 if group_size is None else group_size)
-    elif group_size is not None:
-        raise ValueError(f"quantize: group_size is for the affine formats, not {kind.name}")
+    group_size = optional_group_size("quantize", kind, group_size)
     shape, dtype, read_rows = _open_source(w)
     rows, cols = math.prod(shape[:-1]), shape[-1]
     check_columns("quantize", kind, cols, group_size or kind.block_weights)
 
     scales = biases = None
-    if group_size:
+    chunks = (read_rows(*chunk) for chunk in row_chunks(rows, 4 * cols))
+    if kind.has_biases:
         scale_dtype = dtype if type_letter(dtype) in SCALE_TYPES and dtype.isnative else FLOAT32
         scales, biases = (np.empty((rows, cols // group_size), scale_dtype) for _ in range(2))
+    elif group_size:
+        scales = np.empty((rows, cols // group_size), np.float32)
     elif kind.scaling is Scaling.TENSOR:
-        scales = np.array(_ternary_scale(read_rows, rows, cols), np.float32)
+        scales = np.array(ternary_scale(chunks), np.float32)
+    elif kind.has_factors and (factor := nvfp4_factor(chunks)) != 1:
+        scales = np.full((rows, 2), (factor, 1), np.float32)
     data = aligned_empty((rows, kind.row_bytes(cols)), np.uint8)
-    matrix = standard_matrix(kind, cols, data, scales, biases, group_size or 0)
+    matrix = standard_matrix(kind, cols, data, scales, biases, group_size)
 
     for first, count in row_chunks(rows, 4 * cols):
         floats = read_rows(first, count)
@@ -98,17 +102,6 @@ def _open_source(w: Any) -> tuple[Shape, np.dtype[Any], _RowReader]:
             return clean(matrix[first : first + count], FLOAT32)
 
     return array.shape, array.dtype, convert_rows
-
-
-def _ternary_scale(read_rows: _RowReader, rows: int, cols: int) -> float:
-    total, peak, least = 0.0, 0.0, math.inf
-    for chunk in row_chunks(rows, 4 * cols):
-        magnitudes: Array = np.abs(read_rows(*chunk))
-        total += float(magnitudes.sum(dtype=np.float64))
-        peak = max(peak, float(magnitudes.max(initial=0)))
-        if least >= peak:  # the rows so far are ternary
-            least = min(least, float(magnitudes.min(initial=math.inf, where=magnitudes > 0)))
-    return peak if least >= peak else total / (rows * cols)
 
 
 def _unquantizable(format: Format, shape: Shape, row: int, values: Floats) -> ValueError:

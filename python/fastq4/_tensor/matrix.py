@@ -35,15 +35,19 @@ def standard_matrix(
     return Matrix(*layout, data, scales, biases)
 
 
+def row_planes(matrix: Matrix) -> dict[str, Any]:
+    """The arrays that have an entry for each row, by name. That leaves out the scale of `i2_s`."""
+    planes = ((name, getattr(matrix, name)) for name in PLANES)
+    return {name: plane for name, plane in planes if plane is not None and plane.ndim}
+
+
 def take_rows(matrix: Matrix, first: int, count: int) -> Matrix:
     """A view of some rows. A packed view keeps the whole panels that contain them."""
     unit = _PANEL if matrix.packed else 1
     first += matrix.first_row
     kept = slice(first - first % unit, -(-(first + count) // unit) * unit)
-    view = matrix._replace(first_row=first % unit, rows=count, data=matrix.data[kept])
-    if matrix.biases is None:
-        return view
-    return view._replace(scales=matrix.scales[kept], biases=matrix.biases[kept])
+    planes = {name: plane[kept] for name, plane in row_planes(matrix).items()}
+    return matrix._replace(first_row=first % unit, rows=count, **planes)
 
 
 def row_chunks(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
@@ -63,11 +67,10 @@ def relayout(source: Matrix, *, packed: bool) -> Matrix:
 
     if not isinstance(source.data, np.ndarray):
         raise TypeError("QTensor: repacking cannot be traced; do it outside the compiled function")
-    target = source._replace(packed=packed, first_row=0, data=plane_like(source.data))
-    if source.biases is not None:
-        target = target._replace(scales=plane_like(source.scales), biases=plane_like(source.biases))
-    elif source.scales is not None:  # a view of the scale would keep all of the source alive
-        target = target._replace(scales=source.scales.copy())
+    planes: dict[str, Any] = {name: plane_like(p) for name, p in row_planes(source).items()}
+    if source.scales is not None and "scales" not in planes:
+        planes["scales"] = source.scales.copy()  # a view would keep all of the source alive
+    target = source._replace(packed=packed, first_row=0, **planes)
     for chunk in row_chunks(source.rows, source.row_bytes):
         _fastq4.repack(take_rows(source, *chunk), take_rows(target, *chunk), settings.current())
     return target

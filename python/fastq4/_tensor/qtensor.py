@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from .._core.arrays import Array, Floats, Shape, array_to_keep
 from .._core.checks import integer, is_integer, number
 from .._core.formats import (
+    AFFINE_BITS,
     BY_CODE,
     SCALE_TYPES,
     TRAILER_BYTES,
@@ -24,9 +25,16 @@ from .._core.formats import (
     type_letter,
 )
 from .._core.primitives import Matrix
-from .buffers import bytes_of, read_group_size, read_shape
+from .buffers import (
+    bytes_of,
+    optional_group_size,
+    read_group_scales,
+    read_group_size,
+    read_row_factors,
+    read_shape,
+)
 from .columns import Columns
-from .matrix import copied, relayout, standard_matrix, take_rows
+from .matrix import copied, relayout, row_planes, standard_matrix, take_rows
 from .stored import pickled_state, unpickled
 
 
@@ -64,21 +72,36 @@ class QTensor(MatmulOperand):
 
     @staticmethod
     def from_buffer(
-        data: Any, format: str, shape: Sequence[int], *, scale: float | None = None
+        data: Any,
+        format: str,
+        shape: Sequence[int],
+        *,
+        scale: ArrayLike | None = None,
+        divisor: ArrayLike | None = None,
+        group_size: int | None = None,
     ) -> QTensor:
         """Views existing bytes as weights of shape `(..., rows, cols)`, without a copy.
 
         `data` is an array, `bytes` or `mmap`, and may be read-only or unaligned. A PyTorch tensor
-        is copied. For `i2_s`, `scale` can replace the 32-byte trailer that holds the scale.
+        is copied. Three kinds of format have scales outside their blocks:
+
+        - `nf4` and `fp4` need `scale`, with a float for each `group_size` weights (32, 64 or 128;
+          default 64). It is `(..., rows, groups)`, or flat like bitsandbytes' `absmax`.
+        - The block scales of `nvfp4` are multiplied by `scale` and divided by `divisor`. Each is
+          optional, and has one value for the tensor, for each matrix of a stack, or for each row.
+        - For `i2_s`, `scale` can replace the 32-byte trailer that holds the scale.
         """
         function = "from_buffer"
         kind = find_format(function, format)
-        if kind.scaling is Scaling.GROUP:
+        if kind.has_biases:
             raise ValueError(f"{function}: {kind.name} has three arrays; use QTensor.from_affine")
-        if scale is not None and kind.scaling is not Scaling.TENSOR:
+        if scale is not None and kind.scaling <= Scaling.BLOCK and not kind.has_factors:
             raise ValueError(f"{function}: {kind.name} has no scale for the whole tensor")
+        if divisor is not None and not kind.has_factors:
+            raise ValueError(f"{function}: divisor is for nvfp4, not {kind.name}")
+        group_size = optional_group_size(function, kind, group_size)
         shape = read_shape(function, shape)
-        check_columns(function, kind, shape[-1], kind.block_weights)
+        check_columns(function, kind, shape[-1], group_size or kind.block_weights)
 
         flat = bytes_of(function, "data", data)
         rows, row_bytes = math.prod(shape[:-1]), kind.row_bytes(shape[-1])
@@ -91,12 +114,16 @@ class QTensor(MatmulOperand):
                 f"but {kind.name} of shape {shape} has {size}{trailer}"
             )
         scales = None
-        if scale is not None:
+        if group_size:
+            scales = read_group_scales(function, scale, shape, group_size)
+        elif kind.has_factors:
+            scales = read_row_factors(function, scale, divisor, shape)
+        elif scale is not None:
             scales = np.array(number(function, "scale", scale), np.float32)
         elif has_trailer:
             scales = flat[size : size + 4].view(np.float32).reshape(())
         data = flat[:size].reshape(rows, row_bytes)
-        return wrap(standard_matrix(kind, shape[-1], data, scales), shape)
+        return wrap(standard_matrix(kind, shape[-1], data, scales, None, group_size), shape)
 
     @staticmethod
     def from_affine(
@@ -109,8 +136,8 @@ class QTensor(MatmulOperand):
         bits of bfloat16. PyTorch tensors are copied.
         """
         function = "from_affine"
-        if integer(function, "bits", bits, 0) not in (4, 8):
-            raise ValueError(f"{function}: bits must be 4 or 8, not {bits}")
+        if integer(function, "bits", bits, 0) not in AFFINE_BITS:
+            raise ValueError(f"{function}: bits must be 2, 3, 4, 5, 6 or 8, not {bits}")
         kind = find_format(function, f"affine{bits}")
         group_size = read_group_size(function, group_size)
         codes = array_to_keep(function, "codes", codes)
@@ -126,6 +153,11 @@ class QTensor(MatmulOperand):
             )
         if biases.dtype != scales.dtype:
             raise TypeError(f"{function}: biases are {biases.dtype}, but scales {scales.dtype}")
+
+        if codes.shape[-1] % (bits // math.gcd(bits, 32)):
+            raise ValueError(
+                f"{function}: rows of {codes.shape[-1]} words end inside a {bits}-bit code"
+            )
 
         rows, cols = math.prod(codes.shape[:-1]), codes.shape[-1] * 32 // bits
         check_columns(function, kind, cols, group_size)
@@ -160,7 +192,7 @@ class QTensor(MatmulOperand):
 
     @property
     def group_size(self) -> int | None:
-        """The number of weights in a block or an affine group, or `None` for a float format."""
+        """The number of weights in a block or a group of scales, or `None` for a float format."""
         return self._matrix.group_size or None
 
     @property
@@ -189,8 +221,12 @@ class QTensor(MatmulOperand):
 
     @property
     def scales(self) -> Array | None:
-        """An affine format's `(..., rows, groups)` scales, or the 0-d scale of `i2_s`."""
-        if self._format.scaling is Scaling.GROUP:
+        """The scales that are stored outside the blocks, if there are any.
+
+        They are `(..., rows, groups)` in the affine formats, `nf4` and `fp4`, and 0-d in `i2_s`.
+        In `nvfp4` they are `(..., rows, 2)`: each row's `scale` and `divisor` from `from_buffer`.
+        """
+        if "scales" in row_planes(self._matrix):
             return self._standard_plane("scales")
         scale: Array | None = self._matrix.scales
         return scale

@@ -36,6 +36,8 @@ def header_of(matrix: Matrix, shape: Shape, columns: Columns | None) -> Header:
         header |= {"version": 2, **header_fields(columns)}
     if format.scaling is Scaling.GROUP:
         header |= {"group_size": matrix.group_size, "scale_type": _SCALE_NAMES[matrix.scale_type]}
+    elif format.has_factors and matrix.scales is not None:
+        header["row_factors"] = True
     return header
 
 
@@ -79,14 +81,18 @@ def restore(
             )
         return flat.view(dtype).reshape(lengths)
 
-    is_affine = kind.scaling is Scaling.GROUP
-    group_size = read_group_size(function, header.get("group_size")) if is_affine else 0
+    has_groups = kind.scaling is Scaling.GROUP
+    group_size = read_group_size(function, header.get("group_size")) if has_groups else 0
     check_columns(function, kind, cols, group_size or kind.block_weights)
     data = plane("data", np.uint8, rows, kind.row_bytes(cols))
     scales = biases = None
-    if is_affine:
+    if kind.has_biases:
         dtype = choice(function, "scale_type", header.get("scale_type"), _SCALE_DTYPES)
         scales, biases = (plane(name, dtype, rows, cols // group_size) for name in PLANES[1:])
+    elif has_groups:
+        scales = plane("scales", np.float32, rows, cols // group_size)
+    elif kind.has_factors and header.get("row_factors"):
+        scales = plane("scales", np.float32, rows, 2)
     elif kind.scaling is Scaling.TENSOR:
         scales = plane("scales", np.float32)
     return standard_matrix(kind, cols, data, scales, biases, group_size), shape, columns

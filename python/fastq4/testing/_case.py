@@ -15,7 +15,7 @@ import numpy as np
 import fastq4
 
 from .._core.arrays import Array
-from .._core.formats import find_format
+from .._core.formats import Scaling, find_format
 from ._reference import Reference
 from ._weights import weights_like
 
@@ -72,7 +72,7 @@ class Inputs:
         """Rounds `least` up to a number of columns that the case's format can store."""
         assert self.case.format is not None
         format = find_format("Case", self.case.format)
-        multiple = 64 if format.name.startswith("affine") else format.block_weights
+        multiple = 64 if format.scaling is Scaling.GROUP else format.block_weights
         return -(-least // multiple) * multiple
 
 

@@ -113,8 +113,59 @@ def _mxfp4(w: QTensor) -> Array:
     return np.ldexp(levels.astype(np.float32), exponent.astype(np.int32) - 128)
 
 
+def _e4m3(field: Array) -> Array:
+    """The magnitudes of 8-bit floats. The pattern that means NaN gives 480."""
+    exponent, mantissa = np.divmod(np.arange(256) % 128, 8)
+    table = np.where(exponent, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10)
+    return table.astype(np.float32)[field]
+
+
+def _nvfp4(w: QTensor) -> Array:
+    scale_bytes, nibbles = _fields(w, 4, 32)
+    scales = np.where(scale_bytes == 0x7F, np.float32(0), _e4m3(scale_bytes))
+    if w.scales is not None:
+        factors = np.repeat(w.scales.reshape(-1, 2), w.shape[-1] // 64, axis=0)
+        scales = scales * factors[:, :1] / factors[:, 1:]
+    levels = np.concatenate([_FP4_MAGNITUDES, -_FP4_MAGNITUDES])[_unpack(nibbles, 4, 8)]
+    return _per_weight(scales, 16) * (levels / np.float32(2))
+
+
+def _mxfp8(w: QTensor) -> Array:
+    exponent, codes = _fields(w, 1, 32)
+    values = np.ldexp(_e4m3(codes), exponent.astype(np.int32) - 127)
+    values[(codes & 127 == 127) | (exponent == 255)] = np.nan
+    return np.where(codes < 128, values, -values)
+
+
+_NF4_LEVELS = [
+    -1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
+]  # fmt: skip
+_BNB_FP4_LEVELS = [sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+# Each format's levels, and the number that the int8 kernels multiply them by before rounding.
+_LEVEL_TABLES = {"nf4": (_NF4_LEVELS, 112.03), "fp4": (_BNB_FP4_LEVELS, 120)}
+
+
+def _bitsandbytes(w: QTensor, rounded: bool = False) -> Array:
+    table, multiplier = _LEVEL_TABLES[w.format]
+    levels = np.rint(np.multiply(table, multiplier)) / multiplier if rounded else np.array(table)
+    scales = _floats(w.scales).reshape(-1, 1)
+    codes = np.stack([w.data >> 4, w.data & 15], axis=-1).reshape(len(scales), w.group_size or 0)
+    return scales * levels.astype(np.float32)[codes]
+
+
+def with_rounded_levels(w: QTensor) -> Array:
+    """The values of `w` as the int8 kernels see them, which differ only in `nf4` and `fp4`."""
+    is_rounded = w.format in _LEVEL_TABLES and w.stored is w
+    return _bitsandbytes(w, True).reshape(w.shape) if is_rounded else decode(w)
+
+
 def _affine(w: QTensor) -> Array:
-    codes = w.data if w.format == "affine8" else np.stack([w.data & 15, w.data >> 4], axis=-1)
+    bits = int(w.format[-1])
+    eights = np.zeros((w.data.size // bits, 8), np.uint8)  # `bits` bytes hold 8 codes
+    eights[:, :bits] = w.data.reshape(-1, bits)
+    shifts = np.arange(8, dtype=np.uint64) * np.uint64(bits)
+    codes = (eights.view(np.uint64) >> shifts).astype(np.uint8) & (1 << bits) - 1
     scales, biases = (_floats(a).astype(np.float64).reshape(-1, 1) for a in (w.scales, w.biases))
     return scales * codes.reshape(len(scales), w.group_size or 0) + biases
 
@@ -141,8 +192,10 @@ _DECODERS = {
     "q5_k": _q5_k,
     "q6_k": _q6_k,
     "q8_0": _q8_0,
-    "affine4": _affine,
-    "affine8": _affine,
+    "nvfp4": _nvfp4,
+    "mxfp8": _mxfp8,
+    **dict.fromkeys(_LEVEL_TABLES, _bitsandbytes),
+    **{f"affine{bits}": _affine for bits in (2, 3, 4, 5, 6, 8)},
     "i2_s": _i2_s,
     "f32": _dense(np.float32),
     "f16": _dense(np.float16),

@@ -14,14 +14,15 @@ from .._layers import Experts, Layer
 from .._ops.kv_cache import KVCache
 from .._tensor.q8 import Q8
 from .._tensor.qtensor import QTensor
-from ._decoders import decode
+from ._decoders import decode, with_rounded_levels
 
 
 class Reference:
     """NumPy implementations of fastq4's operations, which compute in and return `dtype`.
 
     With `rounds=True`, `precision="fast"` rounds the activations to int8 before a product with
-    quantized weights, as the CPU does. Use `rounds=False` to check a GPU, which does not round.
+    quantized weights, as the CPU does, and with them the levels of `nf4` and `fp4`. Use
+    `rounds=False` to check a GPU, which does not round.
     """
 
     def __init__(self, dtype: DTypeLike = np.float64, *, rounds: bool = True) -> None:
@@ -33,11 +34,16 @@ class Reference:
             return np.repeat(self._floats(x.scales), 32, axis=-1) * x.values
         return np.asarray(decode(x) if isinstance(x, QTensor) else x, self.dtype)
 
+    def _uses_int8(self, w: Any, x: Any, precision: str) -> bool:
+        has_kernels = isinstance(w, QTensor) and w._format.has_int8_kernels
+        return self.rounds and has_kernels and (precision == "fast" or isinstance(x, Q8))
+
+    def _weights(self, w: Any, x: Any, precision: str) -> Array:
+        return self._floats(with_rounded_levels(w) if self._uses_int8(w, x, precision) else w)
+
     def _activations(self, w: Any, x: Any, precision: str) -> Array:
-        is_quantized = isinstance(w, QTensor) and w.group_size is not None
-        if self.rounds and is_quantized and precision == "fast" and not isinstance(x, Q8):
-            return self._floats(self.quantize_q8(x))
-        return self._floats(x)
+        is_rounded = self._uses_int8(w, x, precision) and not isinstance(x, Q8)
+        return self._floats(self.quantize_q8(x) if is_rounded else x)
 
     def dequantize(self, w: Any, rows: Any = None, *, scale: float = 1.0) -> Array:
         """`w * scale` in the shape of `w`, or `w[rows] * scale` of shape (*rows.shape, cols)."""
@@ -68,7 +74,7 @@ class Reference:
             if (order := w.column_order) is not None:
                 x = np.where(order >= 0, x[..., order], 0)
             return self.q4_matvec(w.stored, x, precision=precision, experts=experts)
-        values, x = self._floats(w), self._activations(w, x, precision)
+        values, x = self._weights(w, x, precision), self._activations(w, x, precision)
         if experts is None:
             return x @ values.T
         experts = np.asarray(experts)
@@ -212,7 +218,7 @@ class Reference:
         def product(w: Any, h: Array) -> Array:
             key = fingerprint(w)
             if key not in decoded:
-                decoded[key] = self._floats(w)
+                decoded[key] = self._weights(w, h, precision)
                 if len(decoded) > 3:
                     del decoded[next(iter(decoded))]
             return self._activations(w, h, precision) @ decoded[key].T

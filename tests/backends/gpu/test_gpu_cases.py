@@ -77,7 +77,13 @@ def check_products(w, normal, atol=2e-5):
 @pytest.mark.parametrize("name", [p for p in ALL_FORMATS if not p.values[0].startswith("affine")])
 def test_random_bytes_decode_as_on_the_cpu(name, rng, normal, gpu):
     data = rng.integers(256, size=weights_like(np.ones((200, 256)), name).data.shape, dtype="u1")
-    w = QTensor.from_buffer(data, name, (200, 256), **({"scale": 0.5} if name == "i2_s" else {}))
+    scales = {
+        "i2_s": {"scale": 0.5},
+        "nvfp4": {"scale": normal(200), "divisor": normal(200)},
+        "nf4": {"scale": normal(200, 8), "group_size": 32},
+        "fp4": {"scale": normal(200, 2), "group_size": 128},
+    }
+    w = QTensor.from_buffer(data, name, (200, 256), **scales.get(name, {}))
     # A GPU may flush subnormal values to zero.
     np.testing.assert_allclose(
         fastq4.dequantize(w), fastq4.dequantize(w, backend="cpu"), rtol=0, atol=1e-36
@@ -99,8 +105,9 @@ def test_unaligned_weights_and_row_ranges(name, shift, normal, gpu):
         arrays = shifted(w.data, shift).view("u4"), shifted(w.scales, 3 - shift), w.biases
         moved = QTensor.from_affine(*arrays, bits=int(name[-1]))
     else:
-        scale = {} if w.scales is None else {"scale": float(w.scales)}
-        moved = QTensor.from_buffer(shifted(w.data, shift), name, w.shape, **scale)
+        scale = None if w.scales is None else shifted(w.scales.reshape(-1), 3 - shift).squeeze()
+        scale = scale[::2] if name == "nvfp4" else scale
+        moved = QTensor.from_buffer(shifted(w.data, shift), name, w.shape, scale=scale)
     check_products(moved[3:], normal)
     check_products(w.pack()[19:30], normal)
     product, x = fastq4.compile(lambda w, x: w[17:] @ x), normal(256)

@@ -134,16 +134,21 @@ static void keep(bool made, fastq4_tensor **result) {
     keep(SUCCEEDS(function, __VA_ARGS__, result), result);                                         \
   } while (0)
 
+static bool is_format(const fastq4_storage *s, const char *prefix) {
+  return s->format && strncmp(s->format, prefix, strlen(prefix)) == 0;
+}
+
 /* A format, with a shape that suits it. Returns the bytes of the data. */
 static int64_t any_shape(fastq4_storage *s) {
   int weights = 32, bytes = 18;
   s->format = any_format();
   if (SUCCEEDS(fastq4_format_block, s->format, rarely() ? NULL : &weights, &bytes))
     CHECK(weights >= 1 && bytes >= 1);
-  s->group_size = s->format && strstr(s->format, "affine") ? 32 << next() % 3 : 0;
+  s->group_size =
+      is_format(s, "affine") || is_format(s, "nf4") || is_format(s, "fp4") ? 32 << next() % 3 : 0;
   s->rows = 1 + next() % 40;
   s->cols = (s->group_size ? s->group_size : weights) * (1 + next() % (weights == 1 ? 70 : 3));
-  return s->rows * s->cols / weights * bytes + (s->format && strstr(s->format, "i2_s") ? 32 : 0);
+  return s->rows * s->cols / weights * bytes + (is_format(s, "i2_s") ? 32 : 0);
 }
 
 /* Each array really has its claimed size whenever the library could accept that size. */
@@ -160,13 +165,14 @@ static void view(void) {
   fastq4_storage s = {0};
   s.data_bytes = (size_t)near(any_shape(&s));
   s.data = any_bytes(&s.data_bytes);
-  if (s.group_size || rarely()) {
-    const int type = next() % 3;
-    const int64_t groups = s.group_size ? s.rows * s.cols / s.group_size : 0;
+  if (s.group_size || (is_format(&s, "nvfp4") && next() % 2) || rarely()) {
+    const bool has_biases = is_format(&s, "affine") || rarely();
+    const int type = has_biases ? next() % 3 : 0;
+    const int64_t groups = s.group_size ? s.rows * s.cols / s.group_size : 2 * s.rows;
     s.scale_format = text(scale_formats[type]);
     s.scale_bytes = (size_t)near(groups * (type ? 2 : 4));
     s.scales = any_bytes(&s.scale_bytes);
-    s.biases = any_bytes(&s.scale_bytes);
+    s.biases = has_biases ? any_bytes(&s.scale_bytes) : NULL;
   }
   s.rows = near(s.rows);
   s.cols = near(s.cols);

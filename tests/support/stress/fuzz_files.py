@@ -18,6 +18,7 @@ import atheris
 import numpy as np
 
 import fastq4
+from fastq4._core.formats import BY_CODE
 
 with atheris.instrument_imports(include=["fastq4._files", "fastq4._cli.inspect"]):
     from fastq4._cli import inspect
@@ -57,7 +58,9 @@ def gguf_seeds(path):
     values = np.linspace(-1, 1, 256, dtype=np.float32)[None]
     numbers = {str(kind): np.ones((), kind) for kind in "bBhHiIqQfd?"}
     lists = {"words": ["a", "", "日本"], "ids": [1, -2], "flags": [True], "name": "x"}
-    formats = [name for name in fastq4.formats(readable=True) if not name.startswith("affine")]
+    formats = [
+        format.name for format in BY_CODE if format.ggml_type is not None and format.name != "f64"
+    ]
     contents = [({"w": weights_like(values, name)}, {}) for name in formats]
     contents += [({}, numbers), ({"n": values[0, :3], "e": values[:0]}, lists)]
     for tensors, metadata in contents:

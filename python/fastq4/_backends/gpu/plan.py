@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..._core.arrays import Array
 from ..._core.primitives import Matrix, Operand
+from ..._tensor.matrix import row_planes
 from .. import Locate
 from .device import Device
 from .memory import too_large
@@ -272,8 +273,7 @@ class Plan:
 
     def request_unpacking(self, w: Matrix) -> None:
         """The shaders read only the in-place layout, so a run swaps in an unpacked copy of `w`."""
-        arrays = (w.data,) if w.biases is None else (w.data, w.scales, w.biases)
-        slots = tuple(self._locate(array)[0] for array in arrays)
+        slots = tuple(self._locate(array)[0] for array in row_planes(w).values())
         self.packed[slots] = w._replace(data=None, scales=None, biases=None)
 
     def launch(

@@ -129,13 +129,13 @@ def _chunk(
         data = bind_rows(w.data, stride, format.row_bytes(w.cols))
     scales = biases = UNUSED
     scale_size, scale_row_bytes = 4 if w.scale_type == F32 else 2, 0
-    if format.scaling is Scaling.GROUP:
-        scale_row_bytes = w.cols // w.group_size * scale_size
-        scales, biases = (
-            bind_rows(a, scale_row_bytes, scale_row_bytes) for a in (w.scales, w.biases)
-        )
-    elif format.scaling is Scaling.TENSOR:
+    if format.scaling is Scaling.TENSOR:
         scales = plan.bind(w.scales)._replace(moved_bytes=0)
+    elif w.scales is not None:
+        scale_row_bytes = w.scales.shape[-1] * scale_size
+        scales = bind_rows(w.scales, scale_row_bytes, scale_row_bytes)
+    if format.has_biases:
+        biases = bind_rows(w.biases, scale_row_bytes, scale_row_bytes)
 
     block_bytes = 0 if format.scaling is Scaling.NONE else format.block_bytes
     alignment = math.gcd(plan.alignment(data), stride, block_bytes)

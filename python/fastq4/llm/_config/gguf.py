@@ -93,7 +93,9 @@ def _model_settings(
 
 
 def _is_ignored(tensor: str) -> bool:
-    return tensor == "rope_freqs.weight" or tensor.startswith(_OTHER_PARTS)
+    """An `input_scale` is for rounding the activations of an NVFP4 layer to 4 bits."""
+    is_other_part = tensor.startswith(_OTHER_PARTS)
+    return tensor == "rope_freqs.weight" or is_other_part or tensor.endswith(".input_scale")
 
 
 def _refuse_transforms(metadata: MetadataReader) -> None:

@@ -6,21 +6,27 @@ from typing import Any
 import numpy as np
 
 from ... import QTensor, quantize
-from ..._core.formats import find_format
+from ..._core.formats import DEFAULT_GROUP_SIZE, Scaling, find_format
 from ..._files.mapping import release_pages
 
 FLOAT_FORMATS = ("f32", "f16", "bf16")
 
 _CHUNK_WEIGHTS = 1 << 21
 _SMALL_BLOCK = 32
-_AFFINE_GROUP = 64
 # The closest format with blocks of 32, for a width that is not a multiple of the block size.
-_FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl", "i2_s": "q8_0"}
+_FALLBACKS = {
+    "q4_k": "q5_0",
+    "q5_k": "q5_1",
+    "q6_k": "q8_0",
+    "iq4_xs": "iq4_nl",
+    "i2_s": "q8_0",
+    "nvfp4": "iq4_nl",
+}
 
 
 def head_format(format: str | None) -> str | None:
     """The output head's format: at least 8 bits, since its errors go straight into the logits."""
-    return format if format in (None, "affine8", *FLOAT_FORMATS) else "q8_0"
+    return format if format in (None, "affine8", "mxfp8", *FLOAT_FORMATS) else "q8_0"
 
 
 def slices_of_rows(matrix: Any) -> Iterator[tuple[int, Any]]:
@@ -40,14 +46,15 @@ def quantize_to_fit(matrix: QTensor, format: str) -> QTensor:
         return matrix
     if cols % find_format("load", format).block_weights:
         format = _FALLBACKS.get(format, format)
-    if format == "i2_s":  # it has one scale for the whole tensor, so it cannot be done in chunks
+    kind = find_format("load", format)
+    if kind.scaling is Scaling.TENSOR or kind.has_factors:  # one scale depends on all the rows
         whole = quantize(matrix, format)
         release_pages(matrix)
         return whole
 
     group_size = None
-    if format.startswith("affine"):
-        group_size = _SMALL_BLOCK if cols % _AFFINE_GROUP else _AFFINE_GROUP
+    if kind.scaling is Scaling.GROUP:
+        group_size = _SMALL_BLOCK if cols % DEFAULT_GROUP_SIZE else DEFAULT_GROUP_SIZE
     parts = []
     for first, chunk in slices_of_rows(matrix):
         try:
@@ -58,7 +65,8 @@ def quantize_to_fit(matrix: QTensor, format: str) -> QTensor:
     def joined(attribute: str) -> Any:
         return np.concatenate([getattr(part, attribute) for part in parts])
 
-    if group_size is None:
-        return QTensor.from_buffer(joined("data"), format, matrix.shape)
+    if not kind.has_biases:
+        data, scale = joined("data"), joined("scales") if group_size else None
+        return QTensor.from_buffer(data, format, matrix.shape, scale=scale, group_size=group_size)
     arrays = joined("data").view(np.uint32), joined("scales"), joined("biases")
     return QTensor.from_affine(*arrays, group_size=group_size, bits=int(format[-1]))

@@ -1,0 +1,20 @@
+/* Conversions of E4M3, the 8-bit float with 4 bits of exponent (biased by 7) and 3 of mantissa.
+ * These functions handle the magnitude: the low 7 bits. The largest is 448, and 127 means NaN. */
+#pragma once
+
+enum { E4M3_NAN = 127 };
+#define E4M3_LARGEST 448.0f
+
+/* Gives 480 for E4M3_NAN. Below 2^-6 the first formula adds a leading 1 that a subnormal does not
+ * have. The second takes it away, and is the smaller of the two only there. */
+INLINE vf from_e4m3(vu magnitudes) {
+  vf normal = (vf)((magnitudes << 20) + ((127 - 7) << 23));
+  return min_floats(normal, multiply_add(normal, splat(2), splat(-0x1p-6f)));
+}
+
+/* Rounds values from 0 to E4M3_LARGEST to the nearest, with ties to even. */
+INLINE vi to_e4m3(vf magnitudes) {
+  vi bits = (vi)magnitudes, is_subnormal = magnitudes < 0x1p-6f;
+  vi normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+  return (is_subnormal & round_to_ints(magnitudes * 0x1p9f)) | (~is_subnormal & normal);
+}
