@@ -177,7 +177,7 @@ def test_the_choice_of_kernel_respects_the_devices_limits(limits, variant, doubl
         layer_case().verify(layer_case().call())
 
 
-def test_weights_over_the_limit_are_split_and_other_limits_raise(double, w, normal):
+def test_weights_over_the_limit_are_split_and_a_lack_of_memory_raises(double, w, normal):
     double.configure(max_buffer_bytes=1 << 16)
     check_product(w)
     large = fastq4.quantize(normal(2000, 64) / 8)
@@ -187,11 +187,9 @@ def test_weights_over_the_limit_are_split_and_other_limits_raise(double, w, norm
     with fastq4.options(backend="metal"):
         np.testing.assert_allclose(a @ large, exact.q4_vecmat(a, large), atol=2e-5)
         np.testing.assert_array_equal(fastq4.dequantize(large, rows), exact.dequantize(large, rows))
-    with pytest.raises(MemoryError, match=r"q4_matvec: on 'metal'.*limit is 65,536"):
-        check_product(w, batch=300)
     double.configure(memory_bytes=0)
     with pytest.raises(MemoryError, match="no room"):
-        check_product(w, batch=50)
+        check_product(w, batch=300)
 
 
 def test_the_profile_lists_kernels_and_transfers_separately(gpu, w):

@@ -65,10 +65,11 @@ class Memory:
         self._reusable: dict[str, tuple[int, BufferView]] = {}  # by purpose, with its size
         self.uploaded_bytes = 0
         self.upload_ns = 0  # spent on new weights: unpacking, wrapping and uploading
+        self.max_buffer_bytes = properties.max_buffer_bytes
         # The most of one array that a launch can bind, with room to round it out to whole pages.
         self.max_binding_bytes = min(
             properties.max_operand_bytes,
-            properties.max_buffer_bytes - 2 * max(properties.page_bytes, 16),
+            properties.max_buffer_bytes - 2 * max(properties.page_bytes, 64),
         )
 
     def cached_for(self, array: Array, key: Hashable, make: Callable[[], T]) -> T:
@@ -145,17 +146,17 @@ class Memory:
             if self._reusable.pop(purpose, None):
                 self._recordings.clear()
             # Rounded up to a power of two, since each new buffer makes every program record again.
-            size = max(size, min(1 << (size - 1).bit_length(), self._properties.max_buffer_bytes))
+            size = max(size, min(1 << (size - 1).bit_length(), self.max_buffer_bytes))
             self._reusable[purpose] = size, self.allocate(0, size, is_staging)
         return self._reusable[purpose][1]
 
     def _check_size(self, size: int) -> None:
-        if size > self._properties.max_buffer_bytes:
-            raise too_large(size, self._properties.max_buffer_bytes)
+        if size > self.max_buffer_bytes:
+            raise too_large(size, self.max_buffer_bytes)
 
 
 def too_large(size: int, limit: int) -> MemoryError:
     return MemoryError(
         f"the call needs a GPU buffer of {size:,} bytes, but this device's limit is {limit:,}; "
-        "use a smaller batch or cache, and pass large weights as a QTensor"
+        "use a smaller batch or cache"
     )

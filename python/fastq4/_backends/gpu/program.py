@@ -18,6 +18,7 @@ from ..single_step import locate, separate_arrays
 from . import attention, elementwise, products, rows
 from .device import Device
 from .memory import Memory, address_of
+from .oversize import split_step, with_views
 from .plan import IndexCheck, Placement, Plan
 from .recording import Recording
 
@@ -83,10 +84,11 @@ class GpuProgram:
 
     def _plan(self, device: Device, placement: Placement) -> Plan:
         if (device, placement) not in self._plans:
-            plan = Plan(device, self._locate, self._arena_bytes, placement)
-            for step in self._steps:
-                _PLANNERS[type(step)](plan, step)
-                plan.end_step()
+            plan = Plan(device, with_views(self._locate), self._arena_bytes, placement)
+            for whole in self._steps:
+                for step in split_step(whole, plan.max_binding_bytes):
+                    _PLANNERS[type(step)](plan, step)
+                    plan.end_step()
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             self._plans[device, placement] = plan

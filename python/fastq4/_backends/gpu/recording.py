@@ -11,17 +11,9 @@ from ..._tensor.kv_state import DeviceCopy, add_copy, find_copy
 from ..profiler import Timing
 from .device import Device
 from .memory import BufferView, Memory, address_of
-from .plan import SCRATCH, Placement, Plan, Resource, Usage, round_up_to_64
+from .plan import SCRATCH, Placement, Plan, Resource, Usage
 from .split_rows import SplitRows
-
-
-class _StagedRange(NamedTuple):
-    """Bytes of a slot's array that each run copies to or from mapped memory at `host_address`."""
-
-    slot: int
-    low: int
-    size: int
-    host_address: int
+from .staging import Staging
 
 
 class _CopiedCache(NamedTuple):
@@ -52,9 +44,19 @@ class Recording:
         plan = plan_for(placement)
         self._launches, self._appends = plan.launches, plan.appends
         self._own_arrays = plan.own_arrays[::-1]  # so that negative slots index them
-        transfers = self._bind_staged(device.memory, plan, views)
-        buffers = [views[resource][:2] for resource in plan.resources]
-        self._native = device.native.Recording(plan.commands, buffers, *transfers, is_timed)
+        staging = Staging(device.memory, plan, views)
+        self.scratch_bytes, self._inputs = staging.size, staging.inputs
+        self._results = [result for result in staging.results if result.slot > 0]
+        addresses = {result.slot: result.host_address for result in reversed(staging.results)}
+        self._readbacks = [addresses[append.readback[0]] for append in plan.appends]
+
+        native, (transfers, *more) = device.native, staging.transfers
+        commands, buffers = _bind_commands(native, plan, views, staging)
+        self._native = native.Recording(commands, buffers, *transfers, is_timed)
+        self._more_in, self._more_out = (
+            [native.Recording(native.Commands(), [], t[i], None, False) for t in more if t[i]]
+            for i in (0, 1)
+        )
 
     def _bind_resident(
         self, device: Device, plan: Plan, slots: list[Any]
@@ -94,51 +96,6 @@ class Recording:
             has_aliases=any(id(array.base) in appended for *_, array in arguments),
         )
 
-    def _bind_staged(
-        self, memory: Memory, plan: Plan, views: dict[Resource, BufferView]
-    ) -> list[Any]:
-        """Puts every other resource in the scratch buffer, and returns the transfers in and out.
-
-        Inputs come before results, so that each transfer is one contiguous range.
-        """
-        staged = [item for item in plan.usages.items() if item[0] not in views]
-        staged.sort(key=lambda item: (item[1].is_written, not item[1].is_input))
-        offsets, size = {}, plan.scratch_bytes
-        for resource, usage in staged:
-            offsets[resource] = round_up_to_64(size - usage.low)
-            size = offsets[resource] + usage.high
-        self.scratch_bytes = size
-
-        # `mapped` is what the CPU reads and writes: the scratch buffer itself, or else a staging
-        # buffer with the same offsets, which leaves out the intermediate values at the start.
-        scratch = views[SCRATCH] = mapped = memory.scratch(size)
-        if scratch.host_address is None:
-            staging, skipped = memory.staging(size - plan.scratch_bytes + 1), plan.scratch_bytes
-            mapped = BufferView(staging.buffer, -skipped, (staging.host_address or 0) - skipped)
-        base = mapped.host_address or 0
-
-        self._inputs: list[_StagedRange] = []
-        results: list[_StagedRange] = []
-        for resource, usage in staged:
-            views[resource] = BufferView(scratch.buffer, offsets[resource], None)
-            address = base + offsets[resource] + usage.low
-            staged_range = _StagedRange(resource[0], usage.low, usage.high - usage.low, address)
-            if usage.is_input:
-                self._inputs.append(staged_range)
-            if usage.is_written:
-                results.append(staged_range)
-        self._results = [result for result in results if result.slot > 0]
-        self._readbacks = [base + offsets[append.readback] for append in plan.appends]
-
-        def transfer(ranges: list[_StagedRange], source: BufferView, to: BufferView) -> Any:
-            if mapped is scratch or not ranges:
-                return None
-            first = ranges[0].host_address - base
-            size = ranges[-1].host_address + ranges[-1].size - ranges[0].host_address
-            return (source.buffer, source.offset + first), (to.buffer, to.offset + first), size
-
-        return [transfer(self._inputs, mapped, scratch), transfer(results, scratch, mapped)]
-
     def run(self, device: Device, slots: list[Any]) -> list[Timing]:
         """If the device fails, the caller's arrays are unchanged, except a cache's unused rows."""
         slots = slots + self._own_arrays
@@ -147,11 +104,15 @@ class Recording:
         valid_after_run = self._upload_stale_rows(device.memory, slots, append_offsets)
         for slot, low, size, address in self._inputs:
             ctypes.memmove(address, address_of(slots[slot]) + low, size)
+        for transfer in self._more_in:
+            transfer.run(device.handle)
         ns_in = time.perf_counter_ns() - start
 
         ns = self._native.run(device.handle) if self._launches else [0, 0] * self._is_timed
 
         start = time.perf_counter_ns()
+        for transfer in self._more_out:
+            transfer.run(device.handle)
         for slot, low, size, address in self._results:
             ctypes.memmove(address_of(slots[slot]) + low, address, size)
         for append, offset, rows in zip(
@@ -189,6 +150,27 @@ class Recording:
                 memory.upload(copy.view, storage, copy.valid_bytes, first)
             valid_after_run.append((copy, end))
         return valid_after_run
+
+
+def _bind_commands(
+    native: Any, plan: Plan, resident: dict[Resource, BufferView], staging: Staging
+) -> tuple[Any, list[tuple[Any, int]]]:
+    """The plan's launches, and the buffer and offset for each index that their operands use."""
+
+    def place_of(resource: Resource, offset: int = 0) -> tuple[Any, int]:
+        return (resident.get(resource) or staging.view_of(resource, offset))[:2]
+
+    if not staging.is_cut:
+        return plan.commands, [place_of(resource) for resource in plan.resources]
+    commands, places = native.Commands(), [place_of(SCRATCH)]
+    for launch in plan.launches:  # A resource is in several buffers, so each operand gets an index.
+        ranges = [
+            (len(places) + i, b.offset, b.size) if b.size else (0, 0, 0)
+            for i, b in enumerate(launch.operands)
+        ]
+        places += [place_of(b.resource, b.offset) for b in launch.operands]
+        launch.add_to(commands, ranges)
+    return commands, places
 
 
 def _read_int64(slots: list[Any], slot: int, offset: int) -> int:
