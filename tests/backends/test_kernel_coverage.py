@@ -22,6 +22,7 @@ from support import ROOT
 from support.columns import with_columns
 from support.cross import runner
 from support.gpus import ALL_FORMATS, BACKENDS
+from support.sampling import EVERYTHING
 
 # "f64" is the format of a plain float64 array, which `quantize` does not write.
 FORMATS = [name for name, *_ in _fastq4.formats()]
@@ -214,6 +215,16 @@ def test_gpu_runs_every_kernel_that_reads_weights(format, normal, gpu):
 @pytest.mark.parametrize("gpu", BACKENDS, indirect=True)
 def test_gpu_runs_every_other_kernel(normal, gpu):
     assert gpu_names(gpu, reading_weights=False) - kernel_names(run_other_kernels, normal) == set()
+
+
+if EVERYTHING:  # the instrumented shaders take three times as long to compile
+
+    @pytest.mark.vulkan
+    @pytest.mark.slow
+    @pytest.mark.parametrize("format", [*FORMATS, None])
+    def test_vulkan_kernels_stay_within_their_operands(format, normal, bounds_checked):
+        run_weight_kernels(format, normal) if format else run_other_kernels(normal)
+        assert not bounds_checked.messages()
 
 
 def test_metal_runs_every_kernel_that_needs_no_simdgroups(normal, double):

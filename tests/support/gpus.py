@@ -10,6 +10,7 @@ import fastq4
 from fastq4._backends.gpu import Unusable, device
 from support.metal import rig
 from support.sampling import EVERYTHING
+from support.vulkan import bounds
 from support.vulkan import rig as vulkan_rig
 
 ON_MAC = sys.platform == "darwin"
@@ -77,6 +78,19 @@ def stand_in(validated, monkeypatch):
     monkeypatch.delenv("FASTQ4_VULKAN_DEVICE", raising=False)
     vulkan_rig.stand_in.configure(**vulkan_rig.DEFAULTS)
     return vulkan_rig.stand_in
+
+
+@pytest.fixture
+def bounds_checked(validated, monkeypatch):
+    """Makes Vulkan the default back end. A read or write beyond an operand fails the test."""
+    for name, value in bounds.ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    native = bounds.Isolating(device._load("vulkan"))
+    monkeypatch.setenv("FASTQ4_VULKAN_DEVICE", "llvmpipe")
+    monkeypatch.setattr(device, "_load", lambda _: native)
+    with fastq4.options(backend="vulkan"):
+        yield validated
+    native.release()
 
 
 def _make_default(name, request, monkeypatch):

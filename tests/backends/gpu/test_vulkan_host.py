@@ -16,6 +16,7 @@ import fastq4
 from fastq4 import BackendUnavailable, KVCache, llm
 from fastq4._backends import dispatch as _dispatch
 from fastq4._backends.gpu import device, schedule, split_rows
+from fastq4._backends.gpu.plan import Launch
 from fastq4._cli import main
 from fastq4.testing import Reference, cases
 from support import ROOT
@@ -107,6 +108,19 @@ class TestValidation:
         monkeypatch.setattr(schedule.Schedule, "_is_hazard", lambda *_: False)
         fastq4.compile(lambda x: fastq4.scale(fastq4.scale(x, 2), 3))(np.ones(4))
         assert "SYNC-HAZARD-READ" in validated.messages()
+
+    @slow
+    def test_it_reports_a_read_beyond_an_operand(self, bounds_checked, monkeypatch):
+        assert fastq4.scale(np.ones(64), 2).sum() == 128 and not bounds_checked.messages()
+        add_to = Launch.add_to
+
+        def with_short_input(launch, commands, ranges):
+            index, offset, size = ranges[0]
+            add_to(launch, commands, [(index, offset, size - 16), *ranges[1:]])
+
+        monkeypatch.setattr(Launch, "add_to", with_short_input)
+        fastq4.scale(np.ones(60), 2)
+        assert "out of bounds" in bounds_checked.messages()
 
     def test_it_reports_a_binding_over_the_limit(self, stand_in, validated):
         stand_in.configure(max_range=4096)
