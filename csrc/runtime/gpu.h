@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-enum { FQ_GPU_MAX_DEVICES = 64, FQ_GPU_MAX_OPERANDS = 6, FQ_GPU_MAX_ARGUMENT_BYTES = 160 };
+enum { FQ_GPU_MAX_DEVICES = 64, FQ_GPU_MAX_OPERANDS = 24, FQ_GPU_MAX_ARGUMENT_BYTES = 160 };
 
 typedef struct {
   char text[4096];

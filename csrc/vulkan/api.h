@@ -14,6 +14,7 @@
 #define FQ_VULKAN_FUNCTIONS(X)                                                                     \
   X(vkDestroyInstance) X(vkEnumeratePhysicalDevices) X(vkEnumerateDeviceExtensionProperties)       \
   X(vkGetPhysicalDeviceProperties) X(vkGetPhysicalDeviceProperties2)                               \
+  X(vkGetPhysicalDeviceFeatures)                                                                   \
   X(vkGetPhysicalDeviceMemoryProperties) X(vkGetPhysicalDeviceQueueFamilyProperties)               \
   X(vkCreateDevice) X(vkDestroyDevice) X(vkGetDeviceProcAddr) X(vkGetDeviceQueue)                  \
   X(vkCreateBuffer) X(vkDestroyBuffer) X(vkGetBufferMemoryRequirements) X(vkBindBufferMemory)      \

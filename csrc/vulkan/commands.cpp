@@ -16,7 +16,7 @@ constexpr int64_t MAX_PARTS = 16384; // of one launch, so that its rows fit alon
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 struct PushConstants {
-  uint32_t bases[FQ_GPU_MAX_OPERANDS];
+  uint8_t bases[FQ_GPU_MAX_OPERANDS];
   char arguments[PUSH_CONSTANT_BYTES - sizeof bases];
 };
 
@@ -159,16 +159,18 @@ private:
 
   // Rounds each operand's offset down to the device's alignment, and puts the remainder in `bases`.
   VkDescriptorSet describe(const fq_gpu_launch &launch, const Buffer &dummy_buffer,
-                           uint32_t *bases) {
+                           uint8_t *bases) {
     const auto alignment =
         std::max<VkDeviceSize>(device->gpu.limits.minStorageBufferOffsetAlignment, 16);
     VkDescriptorBufferInfo ranges[FQ_GPU_MAX_OPERANDS];
     for (int i = 0; i < FQ_GPU_MAX_OPERANDS; i++) {
       const fq_gpu_operand &operand = launch.operands[i];
-      ranges[i] = {dummy_buffer.handle, 0, VK_WHOLE_SIZE};
+      // An unused element repeats the one before, so that validation sees no hazard on the dummy.
+      ranges[i] = i < BINDINGS ? VkDescriptorBufferInfo{dummy_buffer.handle, 0, VK_WHOLE_SIZE}
+                               : ranges[i - BINDINGS];
       if (i >= launch.operand_count || operand.bytes == 0)
         continue;
-      bases[i] = uint32_t(VkDeviceSize(operand.offset) % alignment);
+      bases[i] = uint8_t(VkDeviceSize(operand.offset) % alignment);
       ranges[i] = {from_handle<Buffer>(operand.buffer).handle,
                    VkDeviceSize(operand.offset - bases[i]),
                    VkDeviceSize(bases[i] + operand.bytes + 15) / 16 * 16};
@@ -179,8 +181,9 @@ private:
     check(vk.vkAllocateDescriptorSets(device->handle, &one, &set), "record");
     VkWriteDescriptorSet writes[FQ_GPU_MAX_OPERANDS];
     for (uint32_t i = 0; i < FQ_GPU_MAX_OPERANDS; i++) {
-      writes[i] = {VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET, nullptr, set, i, 0, 1,
-                   VK_DESCRIPTOR_TYPE_STORAGE_BUFFER};
+      writes[i] = {
+          VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET, nullptr, set, i % BINDINGS, i / BINDINGS, 1,
+          VK_DESCRIPTOR_TYPE_STORAGE_BUFFER};
       writes[i].pBufferInfo = &ranges[i];
     }
     vk.vkUpdateDescriptorSets(device->handle, FQ_GPU_MAX_OPERANDS, writes, 0, nullptr);

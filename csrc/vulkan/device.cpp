@@ -84,7 +84,11 @@ const char *query_features(const Instance &vk, VkPhysicalDevice device, uint32_t
   if (!v12.shaderSignedZeroInfNanPreserveFloat32)
     return "arithmetic that keeps NaN and infinity";
   if (gpu.limits.maxPerStageDescriptorStorageBuffers < FQ_GPU_MAX_OPERANDS)
-    return "six storage buffers for a shader";
+    return "24 storage buffers for a shader";
+  VkPhysicalDeviceFeatures features;
+  vk.vkGetPhysicalDeviceFeatures(device, &features);
+  if (!features.shaderStorageBufferArrayDynamicIndexing)
+    return "arrays of storage buffers";
   return "";
 }
 
@@ -133,6 +137,9 @@ void Device::start() {
   info.pQueueCreateInfos = &queues;
   info.enabledExtensionCount = gpu.properties.page_bytes ? 1 : 0;
   info.ppEnabledExtensionNames = &extension;
+  VkPhysicalDeviceFeatures features{};
+  features.shaderStorageBufferArrayDynamicIndexing = VK_TRUE;
+  info.pEnabledFeatures = &features;
   VkDevice made;
   check(vk.vkCreateDevice(physical, &info, nullptr, &made), "open the device");
   handle = made;
@@ -141,11 +148,12 @@ void Device::start() {
     host_pointer_properties = reinterpret_cast<PFN_vkGetMemoryHostPointerPropertiesEXT>(
         vk.vkGetDeviceProcAddr(handle, "vkGetMemoryHostPointerPropertiesEXT"));
 
-  VkDescriptorSetLayoutBinding bindings[FQ_GPU_MAX_OPERANDS];
-  for (uint32_t i = 0; i < FQ_GPU_MAX_OPERANDS; i++)
-    bindings[i] = {i, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT};
+  VkDescriptorSetLayoutBinding bindings[BINDINGS];
+  for (uint32_t i = 0; i < BINDINGS; i++)
+    bindings[i] = {i, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, FQ_GPU_MAX_OPERANDS / BINDINGS,
+                   VK_SHADER_STAGE_COMPUTE_BIT};
   VkDescriptorSetLayoutCreateInfo set{VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO};
-  set.bindingCount = FQ_GPU_MAX_OPERANDS;
+  set.bindingCount = BINDINGS;
   set.pBindings = bindings;
   set_layout = create(vk.vkCreateDescriptorSetLayout, set, "make a layout");
 

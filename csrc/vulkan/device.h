@@ -10,6 +10,8 @@ namespace fq {
 
 // The size that every device supports. It holds the operands' offsets, then the kernel's arguments.
 constexpr uint32_t PUSH_CONSTANT_BYTES = 128;
+// Operand i is element i / 8 of binding i % 8, so a shader can choose among sets of 8 operands.
+constexpr int BINDINGS = 8;
 
 // The properties and limits of a physical device, which can be queried without opening it.
 struct PhysicalDeviceInfo {

@@ -71,7 +71,8 @@ def run_weight_kernels(format, normal):
             with fastq4.options(strategy=strategy):
                 results["fast"].append(check("q4_matvec", w, x[:3]))
         check("q4_matvec", w, Reference().quantize_q8(normal(3, cols)))
-        check("q4_matvec", experts, normal(2, 1, cols), experts=[[1, 0], [0, 1]])
+        for ids in ([[1, 0]], [[1, 0], [0, 1]], [[1], [0], [1]] * 11):
+            check("q4_matvec", experts, normal(len(ids), 1, cols), experts=ids)
         check("dequantize", w)
     if settings.current().backend == "cpu":  # whose kernels all give a vector the same bits
         assert all(len({y[0].tobytes() for y in same}) == 1 for same in results.values())
@@ -93,6 +94,7 @@ def run_other_kernels(normal):
     check("q4_vecmat", normal(3, 300) / 16, normal(300, 32))
     check("q4_matvec", normal(9, 32), x)
     check("q4_matvec", with_columns(fastq4.quantize(normal(9, 64), "f32"), 32), x)
+    check("q4_matvec", normal(2, 9, 32), x[0, :2, None], experts=[[1], [1]])
 
     for queries, keys in ((1, 1100), (40, 40)):  # decoding with a long cache, and a prompt
         k, v = KVCache(keys, 2, 32, "float16").append(*normal(2, keys, 2, 32))
@@ -171,8 +173,8 @@ def test_every_instruction_set_is_native_to_ci_or_emulated():
 # The names that the profiler gives a Metal kernel or a Vulkan shader, where they are not its own.
 GPU_NAMES = {
     "matvec": ["matvec/{format}/one-vector", "expert_matvec/{format}"],
-    "matvec_batch": ["matvec/{format}/small-batch"],
-    "matvec_tiled": ["matvec/{format}/tiled"],
+    "matvec_batch": ["matvec/{format}/small-batch", "expert_matvec/{format}/small-batch"],
+    "matvec_tiled": ["matvec/{format}/tiled", "expert_matvec/{format}/tiled"],
     "vecmat": ["vecmat/{format}/split"],
     "vecmat_tiled": ["vecmat/{format}/tiled"],
     "dequantize": ["dequantize/{format}"],

@@ -10,6 +10,11 @@ using namespace metal;
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define EACH(index, count) UNROLL for (uint index = 0; index < (count); index++)
 
+// The last parameters of a kernel whose threads work together.
+#define THREAD_IDS                                                                                 \
+  uint id [[thread_position_in_grid]], uint tid [[thread_index_in_threadgroup]],                   \
+      uint threads [[threads_per_threadgroup]]
+
 #if LANES == 1
 inline float simdgroup_sum(float value) { return value; }
 inline float simdgroup_max(float value) { return value; }
@@ -18,9 +23,17 @@ inline float simdgroup_sum(float value) { return simd_sum(value); }
 inline float simdgroup_max(float value) { return simd_max(value); }
 #endif
 
+#define NO_SLOT 0xffffffffu // fills the unused places of a batch
+
 inline uint ceil_div(uint a, uint b) { return a / b + (a % b != 0); }
 
-inline float4 load4(device const float *x) { return float4(x[0], x[1], x[2], x[3]); }
+// One vector load, which needs only a float's alignment.
+inline float4 load4(device const float *x) { return float4(*(device const packed_float4 *)x); }
+
+// A fused launch has a set of 8 operands for each of up to three matrices or arrays.
+template <class T> T from_set(uint set, T first, T second, T third) {
+  return set == 0 ? first : set == 1 ? second : third;
+}
 
 inline float sum4(float4 values) { return (values.x + values.y) + (values.z + values.w); }
 

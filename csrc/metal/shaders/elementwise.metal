@@ -2,30 +2,11 @@
 #include "common.metal"
 #include "routing.metal"
 
+#include "gated.metal"
+
 struct GegluArguments {
   uint items, activation;
 };
-
-// x * sigmoid(z). The exponent is never positive, so it cannot overflow.
-inline float times_sigmoid(float x, float z) {
-  float decay = exp(-fabs(z));
-  return (z < 0 ? x * decay : x) / (1 + decay);
-}
-
-inline float activate(uint activation, float x) {
-  if (activation == 1) // silu
-    return times_sigmoid(x, x);
-  if (activation == 2) // gelu_tanh: (1 + tanh(u)) / 2 = sigmoid(2u)
-    return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x));
-  return x < 0 ? 0 : x * x; // relu2
-}
-
-inline float gated(uint activation, float gate, float up) {
-  if (activation != 4)
-    return activate(activation, gate) * up;
-  gate = gate > 7 ? 7 : gate; // clamped_swiglu. Unlike min and max, the comparisons keep a NaN.
-  return times_sigmoid(gate, gate * 1.702f) * ((up > 7 ? 7 : up < -7 ? -7 : up) + 1);
-}
 
 kernel void geglu(constant GegluArguments &a [[buffer(0)]], device const float *gate [[buffer(1)]],
                   device const float *up [[buffer(2)]], device float *y [[buffer(3)]],
@@ -104,6 +85,45 @@ kernel void sum_parts(constant SumArguments &a [[buffer(0)]],
   for (uint part = 0; part < a.parts; part++)
     sum += parts[ulong(part) * a.items + i];
   y[i] = sum;
+}
+
+struct SortArguments {
+  uint items, slots, run;
+};
+
+enum { MAX_SORT_THREADS = 256 };
+
+// Sorts the slots of a product by expert. `order` consists of runs of `run` places, and each run
+// holds slots of one expert and then NO_SLOT. One threadgroup places the slots of one expert.
+//
+// Expert e starts at run e + (the slots of earlier experts) / run. That leaves room for all its
+// slots, and needs no other threadgroup's result.
+kernel void sort_slots(constant SortArguments &a [[buffer(0)]],
+                       device const uint *ids [[buffer(1)]], device uint *order [[buffer(2)]],
+                       THREAD_IDS) {
+  threadgroup uint earlier_counts[MAX_SORT_THREADS], own_counts[MAX_SORT_THREADS];
+  const uint expert = id / threads, share = ceil_div(a.slots, threads);
+  const uint begin = min(tid * share, a.slots), end = min(begin + share, a.slots);
+  uint earlier = 0, own = 0, place = 0;
+  for (uint slot = begin; slot < end; slot++) {
+    earlier += load_index(ids, slot) < expert;
+    own += load_index(ids, slot) == expert;
+  }
+  earlier_counts[tid] = earlier;
+  own_counts[tid] = own;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  earlier = own = 0;
+  for (uint i = 0; i < threads; i++) {
+    place = i == tid ? own : place;
+    earlier += earlier_counts[i];
+    own += own_counts[i];
+  }
+  order += (expert + earlier / a.run) * a.run;
+  for (uint slot = begin; slot < end; slot++)
+    if (load_index(ids, slot) == expert)
+      order[place++] = slot;
+  for (uint i = own + tid; i < (1 + (earlier % a.run + own) / a.run) * a.run; i += threads)
+    order[i] = NO_SLOT;
 }
 
 struct NormArguments {

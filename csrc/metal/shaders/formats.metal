@@ -4,6 +4,40 @@
 // A piece is 16 consecutive weights of a row, the amount that one thread decodes at a time.
 // `decode(row, piece, i)` returns weights 4i to 4i + 3 of a piece, and zeros past the end of a
 // dense row. Callers unroll i from 0 to 3, so the compiler merges the loads that those calls share.
+//
+// `decode` is all that a format needs. Where a piece has one scale, the struct can instead define
+// `levels(row, piece, i)`, `scale(row, piece)` and perhaps `bias(row, piece)`, and end with one of
+// these two macros. A matvec then scales each piece's sum, and not each weight. If two pieces share
+// their bytes, `distance` says how far apart they are, and one lane takes both. Otherwise it is 0.
+#define SCALED(distance)                                                                           \
+  static float bias(thread const Row &, uint) { return 0; }                                        \
+  SCALED_DECODER(distance, false)
+#define SCALED_AND_BIASED(distance) SCALED_DECODER(distance, true)
+#define SCALED_DECODER(distance, has_bias)                                                         \
+  using IsScaled = void;                                                                           \
+  enum { PAIR_DISTANCE = distance, HAS_BIAS = has_bias };                                          \
+  static float4 decode(thread const Row &row, uint piece, uint i) {                                \
+    const float4 scaled = scale(row, piece) * levels(row, piece, i);                               \
+    return has_bias ? scaled + bias(row, piece) : scaled;                                          \
+  }
+
+// Names a format's 16 levels. Kernels copy them to threadgroup memory, where `row.levels` points.
+#define LEVEL_TABLE(name)                                                                          \
+  using HasTable = void;                                                                           \
+  static float table_entry(uint code) { return name[code]; }
+
+template <class Format, class = void> struct LevelTable {
+  static void share(threadgroup float *, uint, uint) {}
+};
+
+template <class Format> struct LevelTable<Format, typename Format::HasTable> {
+  // Every thread of the threadgroup must call it.
+  static void share(threadgroup float *levels, uint tid, uint threads) {
+    for (uint code = tid; code < 16; code += threads)
+      levels[code] = Format::table_entry(code);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
+};
 
 // The low or the high nibbles of four bytes, each in a byte of the result.
 inline uint load_nibbles(device const uchar *bytes, uint high) {
@@ -15,7 +49,7 @@ inline uint fifth_bits(device const uchar *word, uint first) {
   return ((load_u32(word) >> first & 15) * 0x00204081u & 0x01010101u) << 4;
 }
 
-inline float4 look_up(constant float *levels, uint codes) {
+template <class Table> float4 look_up(Table levels, uint codes) {
   return float4(levels[codes & 255], levels[codes >> 8 & 255], levels[codes >> 16 & 255],
                 levels[codes >> 24]);
 }
@@ -28,11 +62,14 @@ struct q4_0 {
 };
 
 struct q4_1 {
-  static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = block_of(row, piece);
-    return load_f16(block) * unpack_u8x4(load_nibbles(block + 4 + 4 * i, piece % 2)) +
-           load_f16(block + 2);
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    return unpack_u8x4(load_nibbles(block_of(row, piece) + 4 + 4 * i, piece % 2));
   }
+  static float scale(thread const Row &row, uint piece) { return load_f16(block_of(row, piece)); }
+  static float bias(thread const Row &row, uint piece) {
+    return load_f16(block_of(row, piece) + 2);
+  }
+  SCALED_AND_BIASED(1)
 };
 
 inline float4 five_bit_codes(device const uchar *bits, uint piece, uint i) {
@@ -41,35 +78,44 @@ inline float4 five_bit_codes(device const uchar *bits, uint piece, uint i) {
 }
 
 struct q5_0 {
-  static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = block_of(row, piece);
-    return load_f16(block) * (five_bit_codes(block + 2, piece, i) - 16.0f);
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    return five_bit_codes(block_of(row, piece) + 2, piece, i) - 16.0f;
   }
+  static float scale(thread const Row &row, uint piece) { return load_f16(block_of(row, piece)); }
+  SCALED(1)
 };
 
 struct q5_1 {
-  static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = block_of(row, piece);
-    return load_f16(block) * five_bit_codes(block + 4, piece, i) + load_f16(block + 2);
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    return five_bit_codes(block_of(row, piece) + 4, piece, i);
   }
+  static float scale(thread const Row &row, uint piece) { return load_f16(block_of(row, piece)); }
+  static float bias(thread const Row &row, uint piece) {
+    return load_f16(block_of(row, piece) + 2);
+  }
+  SCALED_AND_BIASED(1)
 };
 
 struct q8_0 {
-  static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = block_of(row, piece);
-    return load_f16(block) * unpack_i8x4(load_u32(block + 2 + piece % 2 * 16 + 4 * i));
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    return unpack_i8x4(load_u32(block_of(row, piece) + 2 + piece % 2 * 16 + 4 * i));
   }
+  static float scale(thread const Row &row, uint piece) { return load_f16(block_of(row, piece)); }
+  SCALED(0)
 };
 
 constant float fp4_levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 struct mxfp4 {
-  static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = block_of(row, piece);
-    uint exponent = block[0];
-    float scale = as_type<float>(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23);
-    return scale * look_up(fp4_levels, load_nibbles(block + 1 + 4 * i, piece % 2));
+  LEVEL_TABLE(fp4_levels)
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    return look_up(row.levels, load_nibbles(block_of(row, piece) + 1 + 4 * i, piece % 2));
   }
+  static float scale(thread const Row &row, uint piece) {
+    uint exponent = block_of(row, piece)[0];
+    return as_type<float>(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23);
+  }
+  SCALED(1)
 };
 
 // The magnitude of an E4M3 float, as `from_e4m3` in csrc/formats/e4m3.h gives it.
@@ -113,28 +159,44 @@ constant float iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                  1,    13,   25,  38,  53,  69,  89,  113};
 
 struct iq4_nl {
-  static float4 decode(thread const Row &row, uint piece, uint i) {
-    device const uchar *block = block_of(row, piece);
-    return load_f16(block) * look_up(iq4_levels, load_nibbles(block + 2 + 4 * i, piece % 2));
+  LEVEL_TABLE(iq4_levels)
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    return look_up(row.levels, load_nibbles(block_of(row, piece) + 2 + 4 * i, piece % 2));
   }
+  static float scale(thread const Row &row, uint piece) { return load_f16(block_of(row, piece)); }
+  SCALED(1)
 };
 
 struct iq4_xs {
-  static float4 decode(thread const Row &row, uint piece, uint i) {
+  LEVEL_TABLE(iq4_levels)
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    device const uchar *codes = block_of(row, piece) + 8 + piece / 2 % 8 * 16;
+    return look_up(row.levels, load_nibbles(codes + 4 * i, piece % 2));
+  }
+  static float scale(thread const Row &row, uint piece) {
     device const uchar *block = block_of(row, piece);
     uint group = piece / 2 % 8;
-    uint scale =
+    uint sub_scale =
         (load_u16(block + 2) >> 2 * group & 3) << 4 | (load_u32(block + 4) >> 4 * group & 15);
-    return load_f16(block) * (float(scale) - 32) *
-           look_up(iq4_levels, load_nibbles(block + 8 + 16 * group + 4 * i, piece % 2));
+    return load_f16(block) * (float(sub_scale) - 32);
   }
+  SCALED(1)
 };
 
-// In Q4_K and Q5_K, a group's scale, or its "min": the amount subtracted from its weights.
+// In Q4_K and Q5_K, the scales of groups 2 * pair and 2 * pair + 1, and then their "mins": the
+// amounts subtracted from their weights. 16-bit masks unpack the 6-bit fields of both at once.
+inline float4 k_scales_and_mins(device const uchar *block, uint pair) {
+  device const uchar *fields = block + 4 + pair % 2 * 2;
+  const uint first = load_u16(fields) | load_u16(fields + 4) << 16, rest = load_u16(fields + 8);
+  const uint low_bits = (rest & 0x0f0f) | (rest & 0xf0f0) << 12;
+  const uint sub_scales = pair < 2 ? first & 0x3f3f3f3fu : low_bits | (first >> 2 & 0x30303030u);
+  const float scale = load_f16(block), min_scale = load_f16(block + 2);
+  return float4(scale, scale, min_scale, min_scale) * unpack_u8x4(sub_scales);
+}
+
 inline float k_scale_or_min(device const uchar *block, uint group, uint is_min) {
-  uint first = block[4 + 4 * is_min + group % 4], rest = block[12 + group % 4];
-  uint sub_scale = group < 4 ? first & 63 : (rest >> 4 * is_min & 15) | first >> 6 << 4;
-  return load_f16(block + 2 * is_min) * float(sub_scale);
+  const float4 all = k_scales_and_mins(block, group / 2);
+  return group % 2 ? (is_min ? all.w : all.y) : (is_min ? all.z : all.x);
 }
 
 struct q4_k {
@@ -147,13 +209,19 @@ struct q4_k {
 };
 
 struct q5_k {
-  static float4 decode(thread const Row &row, uint piece, uint i) {
+  static float4 levels(thread const Row &row, uint piece, uint i) {
     device const uchar *block = block_of(row, piece);
     uint group = piece / 2 % 8, within = piece % 2 * 16 + 4 * i;
-    uint codes = load_nibbles(block + 48 + group / 2 * 32 + within, group % 2) |
-                 (load_u32(block + 16 + within) >> group & 0x01010101u) << 4;
-    return k_scale_or_min(block, group, 0) * unpack_u8x4(codes) - k_scale_or_min(block, group, 1);
+    return unpack_u8x4(load_nibbles(block + 48 + group / 2 * 32 + within, group % 2) |
+                       (load_u32(block + 16 + within) >> group & 0x01010101u) << 4);
   }
+  static float scale(thread const Row &row, uint piece) {
+    return k_scale_or_min(block_of(row, piece), piece / 2 % 8, 0);
+  }
+  static float bias(thread const Row &row, uint piece) {
+    return -k_scale_or_min(block_of(row, piece), piece / 2 % 8, 1);
+  }
+  SCALED_AND_BIASED(2)
 };
 
 struct q6_k {
@@ -199,9 +267,16 @@ struct affine4 {
 };
 
 struct affine8 {
-  static float4 decode(thread const Row &row, uint piece, uint i) {
-    return affine_values(row, piece, unpack_u8x4(load_u32(row.data + 16 * piece + 4 * i)));
+  static float4 levels(thread const Row &row, uint piece, uint i) {
+    return unpack_u8x4(load_u32(row.data + 16 * piece + 4 * i));
   }
+  static float scale(thread const Row &row, uint piece) {
+    return affine_parameter(row, row.scales, piece);
+  }
+  static float bias(thread const Row &row, uint piece) {
+    return affine_parameter(row, row.biases, piece);
+  }
+  SCALED_AND_BIASED(0)
 };
 
 // The affine formats whose codes may straddle bytes. A piece starts at an even byte, and four codes

@@ -1,8 +1,9 @@
-// One lane's part of a matvec: the dot product of 16 weights with 16 activations.
+// One lane's part of a matvec: the dot product of one unit of a row with as many activations.
 //
-// `load_x` and `load_w` fill registers, so a kernel can reuse the activations for several rows and
-// the weights for several vectors. The general version works for any format through its decoder.
-// The commonest formats are specialized to multiply the codes and apply the scale once, to the sum.
+// A unit is WEIGHTS weights, 16 or 32, chosen so that no two lanes load the same codes. `load_x`
+// and `load_w` fill registers, so a kernel can reuse the activations for several rows and the
+// weights for several vectors. The general version works for any format through its decoder. The
+// others multiply the levels, and apply the scale once, to the sum.
 
 // Four activations, with zeros past the end of the vector.
 inline float4 load_padded(device const float *x, uint col, uint cols) {
@@ -12,26 +13,29 @@ inline float4 load_padded(device const float *x, uint col, uint cols) {
                 col + 2 < cols ? x[col + 2] : 0, 0.0f);
 }
 
+// Each format fills only the fields that it needs.
 struct XRegisters {
-  float4 values[4];
+  float4 values[8];
   float sums[2]; // of the activations, to be multiplied by the zero point or bias
 };
 
-// Each format fills only the fields that it needs.
 struct WRegisters {
-  float4 values[4];
+  float4 values[8];
   float block_scale, scales[4], biases[2];
 };
 
-inline float dot16(thread const WRegisters &w, thread const XRegisters &x) {
+// Over the unit's first 16 weights, or with `part` 1, its last.
+inline float dot16(thread const WRegisters &w, thread const XRegisters &x, uint part = 0) {
   float sum = 0;
   EACH(i, 4) {
-    sum += dot(x.values[i], w.values[i]);
+    sum += dot(x.values[4 * part + i], w.values[4 * part + i]);
   }
   return sum;
 }
 
-template <class Format> struct LaneDot {
+template <class Format, class = void> struct LaneDot {
+  enum { WEIGHTS = 16 };
+
   static void load_x(thread XRegisters &x, device const float *from, uint piece, uint cols) {
     EACH(i, 4) {
       x.values[i] = load_padded(from, 16 * piece + 4 * i, cols);
@@ -47,10 +51,51 @@ template <class Format> struct LaneDot {
   static float dot(thread const WRegisters &w, thread const XRegisters &x) { return dot16(w, x); }
 };
 
-// Loads 8 bytes of codes. It saves the shifts by leaving each nibble where it is, worth 1, 16, 256
-// or 4096 times its code.
-inline void load_masked_nibbles(thread WRegisters &w, device const uchar *bytes) {
-  EACH(i, 4) {
+// For a SCALED format. A unit is one piece, or the two that share their bytes.
+template <class Format> struct LaneDot<Format, typename Format::IsScaled> {
+  enum { PIECES = Format::PAIR_DISTANCE != 0 ? 2 : 1, WEIGHTS = 16 * PIECES };
+
+  static uint piece_of(uint unit, uint part) {
+    const uint distance = max(uint(Format::PAIR_DISTANCE), 1u);
+    return (unit / distance * PIECES + part) * distance + unit % distance;
+  }
+
+  static void load_x(thread XRegisters &x, device const float *from, uint unit, uint) {
+    EACH(part, PIECES) {
+      float4 sums = float4(0.0f);
+      EACH(i, 4) {
+        x.values[4 * part + i] = load4(from + 16 * piece_of(unit, part) + 4 * i);
+        sums += x.values[4 * part + i];
+      }
+      x.sums[part] = sum4(sums);
+    }
+  }
+
+  static void load_w(thread WRegisters &w, thread const Row &row, uint unit) {
+    EACH(part, PIECES) {
+      EACH(i, 4) {
+        w.values[4 * part + i] = Format::levels(row, piece_of(unit, part), i);
+      }
+      w.scales[part] = Format::scale(row, piece_of(unit, part));
+      w.biases[part] = Format::bias(row, piece_of(unit, part));
+    }
+  }
+
+  static float dot(thread const WRegisters &w, thread const XRegisters &x) {
+    float sum = 0;
+    EACH(part, PIECES) {
+      sum += w.scales[part] * dot16(w, x, part);
+      if (Format::HAS_BIAS != 0)
+        sum += w.biases[part] * x.sums[part];
+    }
+    return sum;
+  }
+};
+
+// Loads 2 * `quads` bytes of codes. It saves the shifts by leaving each nibble where it is, worth
+// 1, 16, 256 or 4096 times its code.
+inline void load_masked_nibbles(thread WRegisters &w, device const uchar *bytes, uint quads) {
+  EACH(i, quads) {
     uint pair = load_u16(bytes + 2 * i);
     w.values[i] =
         float4(float(pair & 0xf), float(pair & 0xf0), float(pair & 0xf00), float(pair & 0xf000));
@@ -62,66 +107,76 @@ inline float4 undo_nibble_shifts(float4 x) {
   return x * float4(1.0f, 1.0f / 16, 1.0f / 256, 1.0f / 4096);
 }
 
-// Loads the activations for 8 bytes of codes: `low` for the low nibbles, `high` for the high ones.
+// Loads the activations for those bytes: `low` for the low nibbles, and `high` for the high ones.
 inline void load_x_for_nibbles(thread XRegisters &x, device const float *low,
-                               device const float *high) {
-  EACH(i, 4) {
-    x.values[i] =
-        undo_nibble_shifts(float4(low[2 * i], high[2 * i], low[2 * i + 1], high[2 * i + 1]));
+                               device const float *high, uint quads) {
+  x.sums[0] = x.sums[1] = 0;
+  EACH(i, quads / 2) {
+    const float4 l = load4(low + 4 * i), h = load4(high + 4 * i);
+    x.values[2 * i] = undo_nibble_shifts(float4(l.x, h.x, l.y, h.y));
+    x.values[2 * i + 1] = undo_nibble_shifts(float4(l.z, h.z, l.w, h.w));
+    x.sums[0] += sum4(l);
+    x.sums[1] += sum4(h);
   }
-  x.sums[0] = sum4(load4(low) + load4(low + 4));
-  x.sums[1] = sum4(load4(high) + load4(high + 4));
 }
 
 // The products of the low nibbles are summed in .x and .z, and those of the high ones in .y and .w.
-inline float4 dot_nibbles(thread const WRegisters &w, thread const XRegisters &x) {
+inline float4 dot_nibbles(thread const WRegisters &w, thread const XRegisters &x, uint quads) {
   float4 sums = float4(0.0f);
-  EACH(i, 4) {
+  EACH(i, quads) {
     sums += x.values[i] * w.values[i];
   }
   return sums;
 }
 
 template <> struct LaneDot<q4_0> {
-  static void load_x(thread XRegisters &x, device const float *from, uint piece, uint) {
-    from += piece / 2 * 32 + piece % 2 * 8;
-    load_x_for_nibbles(x, from, from + 16);
+  enum { WEIGHTS = 16 };
+
+  static void load_x(thread XRegisters &x, device const float *from, uint unit, uint) {
+    from += unit / 2 * 32 + unit % 2 * 8;
+    load_x_for_nibbles(x, from, from + 16, 4);
   }
 
-  static void load_w(thread WRegisters &w, thread const Row &row, uint piece) {
-    device const uchar *block = block_of(row, piece);
-    load_masked_nibbles(w, block + 2 + piece % 2 * 8);
+  static void load_w(thread WRegisters &w, thread const Row &row, uint unit) {
+    device const uchar *block = block_of(row, unit);
+    load_masked_nibbles(w, block + 2 + unit % 2 * 8, 4);
     w.block_scale = load_f16(block);
   }
 
   static float dot(thread const WRegisters &w, thread const XRegisters &x) {
-    return w.block_scale * (sum4(dot_nibbles(w, x)) - 8 * (x.sums[0] + x.sums[1]));
+    return w.block_scale * (sum4(dot_nibbles(w, x, 4)) - 8 * (x.sums[0] + x.sums[1]));
   }
 };
 
+// A unit is 16 bytes, which hold half of each of two groups.
 template <> struct LaneDot<q4_k> {
-  static void load_x(thread XRegisters &x, device const float *from, uint piece, uint) {
-    from += piece / 4 * 64 + piece % 4 * 8;
-    load_x_for_nibbles(x, from, from + 32);
+  enum { WEIGHTS = 32 };
+
+  static void load_x(thread XRegisters &x, device const float *from, uint unit, uint) {
+    from += unit / 2 * 64 + unit % 2 * 16;
+    load_x_for_nibbles(x, from, from + 32, 8);
   }
 
-  static void load_w(thread WRegisters &w, thread const Row &row, uint piece) {
-    device const uchar *block = block_of(row, piece);
-    load_masked_nibbles(w, block + 16 + piece % 16 * 8);
+  static void load_w(thread WRegisters &w, thread const Row &row, uint unit) {
+    device const uchar *block = block_of(row, 2 * unit);
+    load_masked_nibbles(w, block + 16 + unit % 8 * 16, 8);
+    const float4 scales_and_mins = k_scales_and_mins(block, unit / 2 % 4);
     EACH(i, 2) {
-      w.scales[i] = k_scale_or_min(block, piece / 4 % 4 * 2 + i, 0);
-      w.biases[i] = -k_scale_or_min(block, piece / 4 % 4 * 2 + i, 1);
+      w.scales[i] = scales_and_mins[i];
+      w.biases[i] = -scales_and_mins[2 + i];
     }
   }
 
   static float dot(thread const WRegisters &w, thread const XRegisters &x) {
-    float4 sums = dot_nibbles(w, x);
+    float4 sums = dot_nibbles(w, x, 8);
     return w.scales[0] * (sums.x + sums.z) + w.biases[0] * x.sums[0] +
            w.scales[1] * (sums.y + sums.w) + w.biases[1] * x.sums[1];
   }
 };
 
 template <> struct LaneDot<affine4> {
+  enum { WEIGHTS = 16 };
+
   static void load_x(thread XRegisters &x, device const float *from, uint piece, uint) {
     x.sums[0] = 0;
     EACH(i, 4) {
@@ -132,28 +187,34 @@ template <> struct LaneDot<affine4> {
   }
 
   static void load_w(thread WRegisters &w, thread const Row &row, uint piece) {
-    load_masked_nibbles(w, row.data + 8 * piece);
+    load_masked_nibbles(w, row.data + 8 * piece, 4);
     w.scales[0] = affine_parameter(row, row.scales, piece);
     w.biases[0] = affine_parameter(row, row.biases, piece);
   }
 
   static float dot(thread const WRegisters &w, thread const XRegisters &x) {
-    return w.scales[0] * sum4(dot_nibbles(w, x)) + w.biases[0] * x.sums[0];
+    return w.scales[0] * sum4(dot_nibbles(w, x, 4)) + w.biases[0] * x.sums[0];
   }
 };
 
-// A lane takes the same four columns from four runs of 32. Their codes fill exactly three words, so
-// each word that it loads is used whole.
+// For formats whose bytes hold fields of four runs of 32 weights. A unit is the same four columns
+// of each run, so each word that a lane loads is used whole.
+inline void load_x_for_four_runs(thread XRegisters &x, device const float *from, uint unit) {
+  EACH(i, 4) {
+    x.values[i] = load4(from + unit / 8 * 128 + 32 * i + unit % 8 * 4);
+  }
+}
+
 template <> struct LaneDot<q6_k> {
-  static void load_x(thread XRegisters &x, device const float *from, uint piece, uint) {
-    EACH(i, 4) {
-      x.values[i] = load4(from + piece / 8 * 128 + 32 * i + piece % 8 * 4);
-    }
+  enum { WEIGHTS = 16 };
+
+  static void load_x(thread XRegisters &x, device const float *from, uint unit, uint) {
+    load_x_for_four_runs(x, from, unit);
   }
 
-  static void load_w(thread WRegisters &w, thread const Row &row, uint piece) {
-    device const uchar *block = block_of(row, piece);
-    uint first = piece / 8 % 2 * 4, within = piece % 8 * 4;
+  static void load_w(thread WRegisters &w, thread const Row &row, uint unit) {
+    device const uchar *block = block_of(row, unit);
+    uint first = unit / 8 % 2 * 4, within = unit % 8 * 4;
     EACH(i, 4) {
       w.values[i] = q6_k::levels(block, first + i, within);
       w.scales[i] = q6_k::sub_scale(block, first + i, within);
@@ -170,19 +231,19 @@ template <> struct LaneDot<q6_k> {
   }
 };
 
-template <> struct LaneDot<q8_0> {
-  static void load_x(thread XRegisters &x, device const float *from, uint piece, uint) {
-    EACH(i, 4) {
-      x.values[i] = load4(from + 16 * piece + 4 * i);
-    }
+template <> struct LaneDot<i2_s> {
+  enum { WEIGHTS = 16 };
+
+  static void load_x(thread XRegisters &x, device const float *from, uint unit, uint) {
+    load_x_for_four_runs(x, from, unit);
   }
 
-  static void load_w(thread WRegisters &w, thread const Row &row, uint piece) {
-    device const uchar *block = block_of(row, piece);
+  static void load_w(thread WRegisters &w, thread const Row &row, uint unit) {
+    const uint bytes = load_u32(block_of(row, unit) + unit % 8 * 4);
     EACH(i, 4) {
-      w.values[i] = unpack_i8x4(load_u32(block + 2 + piece % 2 * 16 + 4 * i));
+      w.values[i] = unpack_u8x4(bytes >> (6 - 2 * i) & 0x03030303u) - 1.0f;
     }
-    w.block_scale = load_f16(block);
+    w.block_scale = load_f32(row.scales);
   }
 
   static float dot(thread const WRegisters &w, thread const XRegisters &x) {

@@ -1,6 +1,8 @@
 // The kernels that read weights: matvec, vecmat and dequantize. The host compiles this module once
-// for each FORMAT and ALIGNMENT that it needs.
+// for each FORMAT and ALIGNMENT that it needs, and defines the kernels' shapes from tuning.py.
 #include "common.metal"
+
+#include "gated.metal"
 
 #include "rows.metal"
 
@@ -15,101 +17,34 @@ struct ProductArguments {
   uint has_ids, slots_per_vector;
   long expert_step; // the rows from one expert to the next
   uint skips_zeros, rows_per_part;
+  uint second_rows, third_rows; // of further matrices, which differ from `w` in nothing else
+  uint activation;              // if not 0, the first matrix is a gate, and the second its `up`
+  uint addend_rows;             // of an array that is added to y: 0, 1, or one for each vector
 };
 
-enum { MATVEC_ROWS = 4, BATCH_ROWS = 2, BATCH_VECTORS = 8 };
+#define PRODUCT_OPERANDS                                                                           \
+  constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,                                     \
+      device const float *x [[buffer(4)]], device const uint *ids [[buffer(5)]],                   \
+      device float *y [[buffer(6)]], device const uint *order [[buffer(7)]]
 
-// y = w @ x for one vector, or for each chosen expert.
-//
-//   for each slot and each MATVEC_ROWS rows:      one simdgroup
-//     for each piece:                             lanes take turns
-//       load 16 activations; for each row: sum += dot(piece of the row, activations)
-//     add the lanes' sums
-//
-// Rows past the end read the last row again, and are not stored.
-kernel void matvec(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
-                   device const float *x [[buffer(4)]], device const uint *ids [[buffer(5)]],
-                   device float *y [[buffer(6)]], uint id [[thread_position_in_grid]]) {
-  const uint simdgroup = id / LANES, lane = id % LANES;
-  if (simdgroup >= a.items)
-    return;
-  const uint row_groups = ceil_div(a.w.rows, MATVEC_ROWS), slot = simdgroup / row_groups;
-  const uint first = simdgroup % row_groups * MATVEC_ROWS;
-  const uint local_id = a.has_ids ? load_index(ids, slot) - a.w.first_id : 0;
-  if (local_id >= a.w.id_count)
-    return;
-  const long expert = long(local_id) * a.expert_step;
-  x += ulong(slot / a.slots_per_vector) * a.w.cols;
+// Declares `levels`, the threadgroup's copy of the format's table. It comes first in each kernel.
+#define SHARE_LEVELS                                                                               \
+  threadgroup float levels[16];                                                                    \
+  LevelTable<FORMAT>::share(levels, tid, threads)
 
-  Row rows[MATVEC_ROWS];
-  float sums[MATVEC_ROWS];
-  EACH(r, MATVEC_ROWS) {
-    locate_row(rows[r], a.w, data, scales, biases, expert + min(first + r, a.w.rows - 1));
-    sums[r] = 0;
-  }
-  for (uint piece = lane; piece < ceil_div(a.w.cols, 16); piece += LANES) {
-    XRegisters activations;
-    LaneDot<FORMAT>::load_x(activations, x, piece, a.w.cols);
-    EACH(r, MATVEC_ROWS) {
-      WRegisters weights;
-      LaneDot<FORMAT>::load_w(weights, rows[r], piece);
-      sums[r] += LaneDot<FORMAT>::dot(weights, activations);
-    }
-  }
-  EACH(r, MATVEC_ROWS) {
-    float sum = simdgroup_sum(sums[r]);
-    if (lane == 0 && first + r < a.w.rows)
-      y[ulong(slot) * a.w.total_rows + first + r] = sum;
-  }
+// The vector or slot at a place in the batch, or NO_SLOT. `order` comes from `sort_slots`.
+inline uint slot_at(constant ProductArguments &a, device const uint *order, bool is_sorted,
+                    uint place) {
+  return is_sorted ? order[place] : place < a.vectors ? place : NO_SLOT;
 }
 
-// The same for a small batch. A simdgroup computes BATCH_ROWS rows for BATCH_VECTORS vectors, and
-// decodes each weight once for all of them. Each vector gets the same bits as from `matvec`.
-kernel void matvec_batch(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
-                         device const float *x [[buffer(4)]], device float *y [[buffer(6)]],
-                         uint id [[thread_position_in_grid]]) {
-  const uint simdgroup = id / LANES, lane = id % LANES;
-  if (simdgroup >= a.items)
-    return;
-  const uint row_groups = ceil_div(a.w.rows, BATCH_ROWS),
-             first = simdgroup % row_groups * BATCH_ROWS;
-  const uint first_vector = simdgroup / row_groups * BATCH_VECTORS,
-             vectors = a.vectors - first_vector;
-  x += ulong(first_vector) * a.w.cols;
-  y += ulong(first_vector) * a.w.total_rows;
-
-  Row rows[BATCH_ROWS];
-  float sums[BATCH_ROWS][BATCH_VECTORS];
-  EACH(r, BATCH_ROWS) {
-    locate_row(rows[r], a.w, data, scales, biases, min(first + r, a.w.rows - 1));
-    EACH(v, BATCH_VECTORS) {
-      sums[r][v] = 0;
-    }
-  }
-  for (uint piece = lane; piece < ceil_div(a.w.cols, 16); piece += LANES) {
-    WRegisters weights[BATCH_ROWS];
-    EACH(r, BATCH_ROWS) {
-      LaneDot<FORMAT>::load_w(weights[r], rows[r], piece);
-    }
-    EACH(v, BATCH_VECTORS) {
-      if (v >= vectors)
-        continue;
-      XRegisters activations;
-      LaneDot<FORMAT>::load_x(activations, x + ulong(v) * a.w.cols, piece, a.w.cols);
-      EACH(r, BATCH_ROWS) {
-        sums[r][v] += LaneDot<FORMAT>::dot(weights[r], activations);
-      }
-    }
-  }
-  EACH(v, BATCH_VECTORS)
-    EACH(r, BATCH_ROWS) {
-      if (v >= vectors || first + r >= a.w.rows)
-        continue;
-      float sum = simdgroup_sum(sums[r][v]);
-      if (lane == 0)
-        y[ulong(v) * a.w.total_rows + first + r] = sum;
-    }
+// A slot's expert, counted from the launch's first. It is `id_count` or more if the launch has
+// nothing to do for the slot.
+inline uint expert_of(constant ProductArguments &a, device const uint *ids, uint slot) {
+  return !a.has_ids ? 0 : slot == NO_SLOT ? a.w.id_count : load_index(ids, slot) - a.w.first_id;
 }
+
+#include "matvec.metal"
 
 inline void store_padded(device float *y, uint col, uint cols, float4 values) {
   EACH(k, 4) {
@@ -121,8 +56,8 @@ inline void store_padded(device float *y, uint col, uint cols, float4 values) {
 // y = x @ w. The rows are split into parts, and one thread sums 16 columns over one part, so
 // neighbouring threads read neighbouring bytes. y is (parts, vectors, cols), for `sum_parts`.
 kernel void vecmat(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
-                   device const float *x [[buffer(4)]], device float *y [[buffer(5)]],
-                   uint id [[thread_position_in_grid]]) {
+                   device const float *x [[buffer(4)]], device float *y [[buffer(6)]], THREAD_IDS) {
+  SHARE_LEVELS;
   if (id >= a.items)
     return;
   const uint pieces = ceil_div(a.w.cols, 16), piece = id % pieces, result = id / pieces;
@@ -137,7 +72,7 @@ kernel void vecmat(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
     if (a.skips_zeros && x[r] == 0)
       continue;
     Row row;
-    locate_row(row, a.w, data, scales, biases, r);
+    locate_row(row, a.w, data, scales, biases, levels, r);
     EACH(i, 4) {
       sums[i] += x[r] * FORMAT::decode(row, piece, i);
     }
@@ -156,7 +91,8 @@ struct DequantizeArguments {
 // y = scale * w, or the rows of that which `ids` lists. One thread decodes one piece.
 kernel void dequantize(constant DequantizeArguments &a [[buffer(0)]], MATRIX_OPERANDS,
                        device const uint *ids [[buffer(4)]], device float *y [[buffer(5)]],
-                       uint id [[thread_position_in_grid]]) {
+                       THREAD_IDS) {
+  SHARE_LEVELS;
   if (id >= a.items)
     return;
   const uint pieces = ceil_div(a.w.cols, 16), piece = id % pieces, index = id / pieces;
@@ -164,7 +100,7 @@ kernel void dequantize(constant DequantizeArguments &a [[buffer(0)]], MATRIX_OPE
   if (local_id >= a.w.id_count)
     return;
   Row row;
-  locate_row(row, a.w, data, scales, biases, local_id);
+  locate_row(row, a.w, data, scales, biases, levels, local_id);
   EACH(i, 4) {
     store_padded(y + ulong(index) * a.w.cols, 16 * piece + 4 * i, a.w.cols,
                  FORMAT::decode(row, piece, i) * a.scale);

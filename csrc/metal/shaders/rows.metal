@@ -17,6 +17,7 @@ struct Row {
   device const uchar *data;
   device const uchar *scales;
   device const uchar *biases;
+  threadgroup const float *levels; // the format's LEVEL_TABLE, if it has one
   uint cols, scale_type, group_log2;
   bool has_scales; // nvfp4's row factors are optional
 };
@@ -28,14 +29,23 @@ struct Row {
       device const uchar *biases [[buffer(3)]]
 
 inline void locate_row(thread Row &row, constant Matrix &w, device const uchar *data,
-                       device const uchar *scales, device const uchar *biases, long index) {
+                       device const uchar *scales, device const uchar *biases,
+                       threadgroup const float *levels, long index) {
   row.data = data + (w.data_start + index * w.row_bytes);
   row.scales = scales + (w.scales_start + index * w.scale_row_bytes);
   row.biases = biases + (w.biases_start + index * w.scale_row_bytes);
   row.has_scales = w.scale_row_bytes != 0;
+  row.levels = levels;
   row.cols = w.cols;
   row.scale_type = w.scale_type;
   row.group_log2 = w.group_log2;
+}
+
+// The row that is `index` rows after `top`.
+inline void locate_row_below(thread Row &row, constant Matrix &w, thread const Row &top,
+                             long index) {
+  locate_row(row, w, top.data - w.data_start, top.scales - w.scales_start,
+             top.biases - w.biases_start, top.levels, index);
 }
 
 // The block that holds weights 16 * piece to 16 * piece + 15 of a quantized row.

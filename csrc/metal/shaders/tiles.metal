@@ -1,129 +1,162 @@
 // Matrix products for large batches, with simdgroup matrix instructions.
 //
-//   for each tile of 32 vectors x 64 outputs:     one threadgroup of four simdgroups
+//   for each tile of TILE_VECTORS x TILE_OUTPUTS:     one threadgroup of 2 x 2 simdgroups
 //     for each 32 steps along the reduction axis (the "depth"):
-//       copy the activations, and decode the weights, into threadgroup memory
+//       copy the activations, and decode the weights, into threadgroup memory, four at a time
 //       accumulate their product as 8 x 8 matrices
 //
-// Threadgroup memory holds floats, since halves would overflow on large activations.
+// With expert ids, the slots are sorted, so that a tile's all have the same expert.
 
-enum { TILE_VECTORS = 32, TILE_OUTPUTS = 64, TILE_DEPTH = 32, TILE_THREADS = 128 };
+enum {
+  TILE_DEPTH = 32,
+  TILE_THREADS = 128,
+  // The float4s in a row of threadgroup memory. One more than it needs avoids bank conflicts.
+  DEPTH_QUADS = TILE_DEPTH / 4 + 1,
+  OUTPUT_QUADS = TILE_OUTPUTS / 4 + 1,
+  // Each simdgroup's results, in 8 x 8 matrices.
+  VECTOR_MATRICES = TILE_VECTORS / 16,
+  OUTPUT_MATRICES = TILE_OUTPUTS / 16,
+};
 
-// For x @ w.T: each thread decodes one piece into tile[depth][output].
-inline void decode_for_matvec(constant Matrix &w, device const uchar *data,
-                              device const uchar *scales, device const uchar *biases,
-                              uint first_row, uint first_col, uint tid, threadgroup float *tile) {
-  const uint output = tid % TILE_OUTPUTS, depth = tid / TILE_OUTPUTS * 16;
-  Row row;
-  locate_row(row, w, data, scales, biases, min(first_row + output, w.rows - 1));
-  EACH(i, 4) {
-    float4 values = float4(0.0f);
-    if (first_col + depth < w.cols)
-      values = FORMAT::decode(row, (first_col + depth) / 16, i);
-    EACH(k, 4) {
-      tile[(depth + 4 * i + k) * TILE_OUTPUTS + output] = values[k];
+// Whether any of the tile's vectors has something other than zero at this depth.
+inline bool is_depth_used(threadgroup const float4 *inputs, uint depth) {
+  for (uint v = 0; v < TILE_VECTORS; v++)
+    if (inputs[v * DEPTH_QUADS + depth / 4][depth % 4] != 0)
+      return true;
+  return false;
+}
+
+// Decodes a block of the weights into `tile`, row by row as they are stored. Each thread takes a
+// piece at a time. With `skips_zeros`, a row is not read if the tile multiplies it only by zeros.
+template <bool IS_VECMAT>
+void decode_tile(constant ProductArguments &a, thread const Row &top_row, uint first_row,
+                 uint first_col, uint tid, threadgroup const float4 *inputs,
+                 threadgroup float4 *tile) {
+  const uint pieces = (IS_VECMAT ? TILE_OUTPUTS : uint(TILE_DEPTH)) / 16;
+  for (uint i = tid; i < TILE_OUTPUTS * TILE_DEPTH / 16; i += TILE_THREADS) {
+    const uint r = i / pieces, piece = first_col / 16 + i % pieces;
+    const bool is_read = first_row + r < a.w.rows && 16 * piece < a.w.cols &&
+                         (!IS_VECMAT || !a.skips_zeros || is_depth_used(inputs, r));
+    Row row;
+    locate_row_below(row, a.w, top_row, min(first_row + r, a.w.rows - 1));
+    threadgroup float4 *to = tile + r * (4 * pieces + 1) + i % pieces * 4;
+    EACH(quad, 4) {
+      to[quad] = is_read ? FORMAT::decode(row, piece, quad) : float4(0.0f);
     }
   }
 }
 
-// For x @ w, where the depth runs down the rows. With `skips_zeros`, a row is not read if all the
-// tile's vectors multiply it by zero.
-inline void decode_for_vecmat(constant ProductArguments &a, device const uchar *data,
-                              device const uchar *scales, device const uchar *biases,
-                              uint first_row, uint first_col, uint tid,
-                              threadgroup const float *inputs, threadgroup float *tile) {
-  const uint depth = tid / 4, output = tid % 4 * 16;
-  bool is_needed = !a.skips_zeros;
-  for (uint v = 0; v < TILE_VECTORS && !is_needed; v++)
-    is_needed = inputs[v * TILE_DEPTH + depth] != 0;
-  is_needed = is_needed && first_row + depth < a.w.rows && first_col + output < a.w.cols;
-  Row row;
-  locate_row(row, a.w, data, scales, biases, min(first_row + depth, a.w.rows - 1));
-  EACH(i, 4) {
-    float4 values = float4(0.0f);
-    if (is_needed)
-      values = FORMAT::decode(row, (first_col + output) / 16, i);
-    EACH(k, 4) {
-      tile[depth * TILE_OUTPUTS + output + 4 * i + k] = values[k];
+// Adds the product of a simdgroup's vectors and outputs, from `vector` and `output` on.
+template <bool IS_VECMAT>
+void accumulate(thread simdgroup_float8x8 *sums, threadgroup const float *inputs, uint vector,
+                threadgroup const float *tile, uint output) {
+  const uint stride = 4 * DEPTH_QUADS, wide_stride = 4 * OUTPUT_QUADS;
+  EACH(step, TILE_DEPTH / 8) {
+    simdgroup_float8x8 left[VECTOR_MATRICES], right;
+    EACH(v, VECTOR_MATRICES) {
+      simdgroup_load(left[v], inputs + (vector + 8 * v) * stride + 8 * step, stride);
+    }
+    EACH(o, OUTPUT_MATRICES) {
+      if (IS_VECMAT)
+        simdgroup_load(right, tile + 8 * step * wide_stride + output + 8 * o, wide_stride);
+      else
+        simdgroup_load(right, tile + (output + 8 * o) * stride + 8 * step, stride, ulong2(0, 0),
+                       true);
+      EACH(v, VECTOR_MATRICES) {
+        const uint at = v * OUTPUT_MATRICES + o;
+        simdgroup_multiply_accumulate(sums[at], left[v], right, sums[at]);
+      }
     }
   }
 }
 
-// y = x @ w if `is_vecmat`, else x @ w.T. Each simdgroup computes 16 vectors x 32 outputs.
-inline void multiply_tiles(bool is_vecmat, constant ProductArguments &a, device const uchar *data,
-                           device const uchar *scales, device const uchar *biases,
-                           device const float *x, device float *y, uint id,
-                           threadgroup float *inputs, threadgroup float *tile) {
+// Stores a simdgroup's results, from `place` in the batch and column `output` on. A matrix store
+// can neither stop at the edge of y nor scatter rows, so such results go through `staging`.
+inline void store_results(constant ProductArguments &a, thread simdgroup_float8x8 *sums,
+                          device const uint *order, uint place, uint output, uint outputs,
+                          device float *y, uint stride, threadgroup float *staging, uint lane) {
+  const uint width = 8 * OUTPUT_MATRICES;
+  EACH(v, VECTOR_MATRICES) {
+    const uint first = place + 8 * v;
+    if (!a.has_ids && first + 8 <= a.vectors && output + width <= outputs) {
+      EACH(o, OUTPUT_MATRICES) {
+        simdgroup_store(sums[v * OUTPUT_MATRICES + o], y + ulong(first) * stride + output + 8 * o,
+                        stride);
+      }
+      continue;
+    }
+    EACH(o, OUTPUT_MATRICES) {
+      simdgroup_store(sums[v * OUTPUT_MATRICES + o], staging + 8 * o, width);
+    }
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint i = lane; i < 8 * width; i += LANES) {
+      const uint slot = slot_at(a, order, a.has_ids != 0, first + i / width),
+                 col = output + i % width;
+      if (slot != NO_SLOT && col < outputs)
+        y[ulong(slot) * stride + col] = staging[i];
+    }
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+  }
+}
+
+// y = x @ w if IS_VECMAT, else x @ w.T. `matrix` is the first row of the first expert.
+template <bool IS_VECMAT>
+void multiply_tiles(constant ProductArguments &a, thread const Row &matrix, device const float *x,
+                    device const uint *ids, device float *y, device const uint *order, uint id,
+                    threadgroup float4 *inputs, threadgroup float4 *tile) {
   const uint tile_index = id / TILE_THREADS, tid = id % TILE_THREADS, simdgroup = tid / LANES;
-  const uint outputs = is_vecmat ? a.w.cols : a.w.rows, depths = is_vecmat ? a.w.rows : a.w.cols;
-  const uint x_stride = is_vecmat ? a.w.total_rows : depths;
-  const uint y_stride = is_vecmat ? outputs : a.w.total_rows;
+  const uint outputs = IS_VECMAT ? a.w.cols : a.w.rows, depths = IS_VECMAT ? a.w.rows : a.w.cols;
   // Consecutive threadgroups read the same weights, which are then likely to be in cache.
-  const uint vector_tiles = ceil_div(a.vectors, TILE_VECTORS);
-  const uint first_vector = tile_index % vector_tiles * TILE_VECTORS,
+  const uint vector_tiles = a.items / ceil_div(outputs, TILE_OUTPUTS);
+  const uint first_place = tile_index % vector_tiles * TILE_VECTORS,
              first_output = tile_index / vector_tiles * TILE_OUTPUTS;
-  const uint vector_offset = simdgroup / 2 * 16, output_offset = simdgroup % 2 * 32;
+  const uint first_slot = slot_at(a, order, a.has_ids != 0, first_place);
+  const uint expert = expert_of(a, ids, first_slot);
+  if (expert >= a.w.id_count)
+    return;
+  Row top_row;
+  locate_row_below(top_row, a.w, matrix, long(expert) * a.expert_step);
 
-  simdgroup_float8x8 sums[2][4];
-  EACH(v, 2)
-    EACH(o, 4) {
-      sums[v][o] = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
-    }
+  // A thread loads four activations of every 16th vector. An unused place repeats the first.
+  device const float *vectors[VECTOR_MATRICES];
+  EACH(i, VECTOR_MATRICES) {
+    const uint slot = slot_at(a, order, a.has_ids != 0, first_place + 16 * i + tid / 8);
+    const uint vector = (slot == NO_SLOT ? first_slot : slot) / a.slots_per_vector;
+    vectors[i] = x + ulong(vector) * (IS_VECMAT ? a.w.total_rows : a.w.cols);
+  }
+  const uint vector = simdgroup / 2 * (TILE_VECTORS / 2),
+             output = simdgroup % 2 * (TILE_OUTPUTS / 2);
+  simdgroup_float8x8 sums[VECTOR_MATRICES * OUTPUT_MATRICES];
+  EACH(i, VECTOR_MATRICES * OUTPUT_MATRICES) {
+    sums[i] = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+  }
   for (uint first = 0; first < depths; first += TILE_DEPTH) {
-    for (uint i = tid; i < TILE_VECTORS * TILE_DEPTH; i += TILE_THREADS) {
-      uint v = first_vector + i / TILE_DEPTH, depth = first + i % TILE_DEPTH;
-      inputs[i] = v < a.vectors && depth < depths ? x[ulong(v) * x_stride + depth] : 0;
+    EACH(i, VECTOR_MATRICES) {
+      inputs[(16 * i + tid / 8) * DEPTH_QUADS + tid % 8] =
+          load_padded(vectors[i], first + tid % 8 * 4, depths);
     }
-    if (is_vecmat) {
+    if (IS_VECMAT)
       threadgroup_barrier(mem_flags::mem_threadgroup);
-      decode_for_vecmat(a, data, scales, biases, first, first_output, tid, inputs, tile);
-    } else {
-      decode_for_matvec(a.w, data, scales, biases, first_output, first, tid, tile);
-    }
+    decode_tile<IS_VECMAT>(a, top_row, IS_VECMAT ? first : first_output,
+                           IS_VECMAT ? first_output : first, tid, inputs, tile);
     threadgroup_barrier(mem_flags::mem_threadgroup);
-
-    for (uint depth = 0; depth < TILE_DEPTH; depth += 8) {
-      simdgroup_float8x8 left[2], right;
-      EACH(v, 2) {
-        simdgroup_load(left[v], inputs + (vector_offset + 8 * v) * TILE_DEPTH + depth, TILE_DEPTH);
-      }
-      EACH(o, 4) {
-        simdgroup_load(right, tile + depth * TILE_OUTPUTS + output_offset + 8 * o, TILE_OUTPUTS);
-        EACH(v, 2) {
-          simdgroup_multiply_accumulate(sums[v][o], left[v], right, sums[v][o]);
-        }
-      }
-    }
+    accumulate<IS_VECMAT>(sums, (threadgroup const float *)inputs, vector,
+                          (threadgroup const float *)tile, output);
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
-
-  // The results go through threadgroup memory, since a matrix store cannot stop at the edge of y.
-  EACH(v, 2)
-    EACH(o, 4) {
-      simdgroup_store(sums[v][o],
-                      tile + (vector_offset + 8 * v) * TILE_OUTPUTS + output_offset + 8 * o,
-                      TILE_OUTPUTS);
-    }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  for (uint i = tid; i < TILE_VECTORS * TILE_OUTPUTS; i += TILE_THREADS) {
-    uint v = first_vector + i / TILE_OUTPUTS, output = first_output + i % TILE_OUTPUTS;
-    if (v < a.vectors && output < outputs)
-      y[ulong(v) * y_stride + output] = tile[i];
-  }
+  store_results(a, sums, order, first_place + vector, first_output + output, outputs, y,
+                IS_VECMAT ? outputs : a.w.total_rows,
+                (threadgroup float *)tile + simdgroup * 4 * TILE_OUTPUTS, tid % LANES);
 }
 
-kernel void matvec_tiled(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
-                         device const float *x [[buffer(4)]], device float *y [[buffer(5)]],
-                         uint id [[thread_position_in_grid]]) {
-  threadgroup float inputs[TILE_VECTORS * TILE_DEPTH];
-  threadgroup float tile[TILE_DEPTH * TILE_OUTPUTS];
-  multiply_tiles(false, a, data, scales, biases, x, y, id, inputs, tile);
-}
+#define TILED_BODY(IS_VECMAT)                                                                      \
+  threadgroup float4 inputs[TILE_VECTORS * DEPTH_QUADS];                                           \
+  threadgroup float4 tile[TILE_OUTPUTS * DEPTH_QUADS];                                             \
+  SHARE_LEVELS;                                                                                    \
+  Row matrix;                                                                                      \
+  locate_row(matrix, a.w, data, scales, biases, levels, 0);                                        \
+  multiply_tiles<IS_VECMAT>(a, matrix, x, ids, y, order, id, inputs, tile)
 
-kernel void vecmat_tiled(constant ProductArguments &a [[buffer(0)]], MATRIX_OPERANDS,
-                         device const float *x [[buffer(4)]], device float *y [[buffer(5)]],
-                         uint id [[thread_position_in_grid]]) {
-  threadgroup float inputs[TILE_VECTORS * TILE_DEPTH];
-  threadgroup float tile[TILE_DEPTH * TILE_OUTPUTS];
-  multiply_tiles(true, a, data, scales, biases, x, y, id, inputs, tile);
-}
+kernel void matvec_tiled(PRODUCT_OPERANDS, THREAD_IDS) { TILED_BODY(false); }
+
+kernel void vecmat_tiled(PRODUCT_OPERANDS, THREAD_IDS) { TILED_BODY(true); }

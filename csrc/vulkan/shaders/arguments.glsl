@@ -8,9 +8,11 @@
   uint total_rows, first_id, id_count
 
 // With expert ids, `vectors` counts slots. A slot is one pair of a vector and a chosen expert.
+// The last four are for matvec.comp.
 #define PRODUCT_FIELDS                                                                             \
   uint vectors;                                                                                    \
   MATRIX;                                                                                          \
   uint has_ids, slots_per_vector;                                                                  \
   int expert_step;                                                                                 \
-  uint skips_zeros, rows_per_part
+  uint skips_zeros, rows_per_part;                                                                 \
+  uint second_rows, third_rows, activation, addend_rows

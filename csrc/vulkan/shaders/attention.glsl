@@ -71,5 +71,5 @@ float load_query(uint row, uint d) {
     return mix(vec4(0), values, lessThan(d + uvec4(0, 1, 2, 3), uvec4(a.dim)));                    \
   }
 
-CACHE_READER(load_key, k, a.bases[1] + a.k_start)
-CACHE_READER(load_value, v, a.bases[2] + a.v_start)
+CACHE_READER(load_key, k, BASE_BYTES(1) + a.k_start)
+CACHE_READER(load_value, v, BASE_BYTES(2) + a.v_start)

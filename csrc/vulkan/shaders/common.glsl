@@ -2,7 +2,7 @@
 //
 // Each .comp file is one kernel. Its operands are bindings 0, 1, ..., with the results last. A
 // binding must start at a multiple of the device's alignment, so the push constants begin with
-// `bases`: the byte offset of each operand within its binding. Next comes `items`, the number of
+// a byte for each operand: its offset within its binding. Next comes `items`, the number of
 // work items, each for one thread or one workgroup. Threads past the last item must return.
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_spirv_intrinsics : require
@@ -21,6 +21,9 @@ layout(constant_id = 6) const uint DIM = 32;           // the head size, rounded
 layout(constant_id = 7) const bool IS_HALF = false;    // whether the keys and values are float16
 layout(constant_id = 8) const uint VARIANT = 0;        // selects the kernel in a file that has two
 layout(constant_id = 9) const bool IS_SPLIT = false;   // the layout of gpu/split_rows.py
+layout(constant_id = 10) const uint ROWS = 4;          // of a matvec, for each workgroup
+layout(constant_id = 11) const uint TILE_VECTORS = 32; // the tile of a product
+layout(constant_id = 12) const uint TILE_OUTPUTS = 64;
 
 #define WORKGROUP_SIZE gl_WorkGroupSize.x
 #define TID gl_LocalInvocationID.x
@@ -28,7 +31,7 @@ layout(constant_id = 9) const bool IS_SPLIT = false;   // the layout of gpu/spli
 #define EACH(index, count) [[unroll]] for (uint index = 0; index < (count); index++)
 
 #define ARGUMENTS layout(push_constant, std430) uniform Arguments
-#define BASES_AND_ITEMS uint bases[6], items
+#define BASES_AND_ITEMS uint packed_bases[6], items
 
 // Declares the array `name`. Arrays of several types may alias one binding.
 #define INPUT(index, type, name)                                                                   \
@@ -36,8 +39,24 @@ layout(constant_id = 9) const bool IS_SPLIT = false;   // the layout of gpu/spli
 #define OUTPUT(index, type, name)                                                                  \
   layout(binding = index, std430) buffer name##_block { type name[]; }
 
-// The index of an operand's first 4-byte element.
-#define BASE(index) (a.bases[index] / 4)
+// A fused launch has a set of 8 operands for each of up to three matrices or arrays. These declare
+// a binding in all three, and IN_SET(name) is the array of the set that `operand_set` selects. That
+// must be the same throughout a workgroup.
+#define INPUTS(index, type, name)                                                                  \
+  layout(binding = index, std430) readonly buffer name##_block { type name[]; }                    \
+  name##_sets[3]
+#define OUTPUTS(index, type, name)                                                                 \
+  layout(binding = index, std430) buffer name##_block { type name[]; }                             \
+  name##_sets[3]
+#define IN_SET(name) name##_sets[operand_set].name
+uint operand_set = 0;
+
+// The offset of an operand in its binding, in bytes and in 4-byte elements.
+#define BASE_BYTES(operand) (a.packed_bases[(operand) / 4] >> (operand) % 4 * 8 & 255)
+#define BASE(operand) (BASE_BYTES(operand) / 4)
+#define OF_SET(index) (8 * operand_set + (index))
+
+const uint NO_SLOT = 0xffffffffu; // fills the unused places of a batch
 
 // The host folds a grid that exceeds the device's limit along x into two dimensions.
 uint workgroup_id() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }

@@ -18,7 +18,7 @@ float load(uint index) {
   int from = 0;
   for (uint axis = 0; index > 0; index /= a.shape[axis++])
     from += int(index % a.shape[axis]) * a.strides[axis];
-  const uint at = a.bases[0] + a.x_start + uint(from) * (a.from_half != 0 ? 2 : 4);
+  const uint at = BASE_BYTES(0) + a.x_start + uint(from) * (a.from_half != 0 ? 2 : 4);
   return a.from_half != 0 ? extract_half(x[at / 4], at) : uintBitsToFloat(x[at / 4]);
 }
 
@@ -38,7 +38,7 @@ void main() {
   if (i >= a.items)
     return;
   const uint to = i + (a.has_position != 0 ? position[BASE(1)] * a.position_stride : 0);
-  const uint at = a.bases[2] + a.y_start + to * (a.to_half != 0 ? 2 : 4);
+  const uint at = BASE_BYTES(2) + a.y_start + to * (a.to_half != 0 ? 2 : 4);
   if (a.to_half == 0) {
     y[at / 4] = floatBitsToUint(load(i));
   } else if (at % 4 == 0) { // one thread writes both halves of a word, and keeps one outside y

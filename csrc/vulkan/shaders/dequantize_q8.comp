@@ -12,7 +12,7 @@ INPUT(1, float, scales);
 OUTPUT(2, float, y);
 
 void main() {
-  const uint i = thread_id(), at = a.bases[0] + a.values_start + i;
+  const uint i = thread_id(), at = BASE_BYTES(0) + a.values_start + i;
   if (i < a.items)
     y[BASE(2) + i] = float(values[at / 4] << 8 * (~at & 3) >> 24) * scales[BASE(1) + i / 32];
 }

@@ -6,6 +6,11 @@
 //       for each vector: load 16 activations; for each row: sum += dot(piece, activations)
 //     add the threads' sums
 //
+// One launch takes up to three matrices, such as Q, K and V, whose rows follow each other in the
+// grid. With an activation, a workgroup takes rows of `gate` and of `up` in turn, and stores only
+// their gated product. `addend_rows` says what is added to y: nothing, one row, or one for each
+// vector. With expert ids, a batch's slots are sorted, so that a workgroup's have the same expert.
+//
 // Both variants must give a vector the same bits. So the sums are `precise`, which stops a driver
 // from reordering or fusing them differently in each.
 #version 450
@@ -21,13 +26,15 @@ ARGUMENTS {
 
 #include "activations.glsl"
 #include "formats.glsl"
+#include "gated.glsl"
 #include "reductions.glsl"
+#include "slots.glsl"
 
-INPUT(4, uint, ids);
-OUTPUT(5, float, y);
+OUTPUTS(5, float, y);
+INPUT(7, float, addend);
 
 const bool IS_BATCH = VARIANT == 1;
-const uint ROWS = IS_BATCH ? 2 : 4, VECTORS = IS_BATCH ? 8 : 1;
+const uint VECTORS = IS_BATCH ? 8 : 1;
 
 float dot_run(vec4 first_codes, vec4 last_codes, vec4 first_x, vec4 last_x) {
   precise float sum = first_codes.x * first_x.x;
@@ -56,37 +63,67 @@ float add_dot(float sum, Piece piece, mat4 x, vec2 x_sums) {
   return result;
 }
 
+// This workgroup's matrix, its number of rows, its first output, and its first place in the batch.
+uint matrix, rows, first_row, first_place;
+
+void locate_item() {
+  const uint outputs = a.activation != 0 ? ROWS / 2 : ROWS;
+  const uint second = ceil_div(a.rows, outputs), third = second + ceil_div(a.second_rows, outputs);
+  const uint row_groups = third + ceil_div(a.third_rows, outputs);
+  const uint row_group = workgroup_id() % row_groups;
+  matrix = uint(row_group >= second) + uint(row_group >= third);
+  rows = matrix == 0 ? a.rows : matrix == 1 ? a.second_rows : a.third_rows;
+  first_row = (row_group - (matrix == 0 ? 0 : matrix == 1 ? second : third)) * outputs;
+  first_place = workgroup_id() / row_groups * VECTORS;
+}
+
+uint slot_of(uint v) { return slot_at(first_place + v, IS_BATCH && a.has_ids != 0); }
+
 // Rows past the end read the last row again, and are not stored.
-Piece decode_row(int expert, uint row, uint piece) {
-  return decode(locate_row(expert + int(min(row, a.rows - 1))), piece);
+Piece decode_row(int expert_row, uint r, uint piece) {
+  operand_set = a.activation != 0 ? r % 2 : matrix;
+  const uint row = min(first_row + (a.activation != 0 ? r / 2 : r), rows - 1);
+  return decode(locate_row(expert_row + int(row)), piece);
+}
+
+// Stores sum number `index` of the workgroup's VECTORS x ROWS. `next` is the one after it.
+void store(uint index, float sum, float next) {
+  const uint slot = slot_of(index / ROWS), r = index % ROWS;
+  const uint row = first_row + (a.activation != 0 ? r / 2 : r);
+  if (slot == NO_SLOT || row >= rows || (a.activation != 0 && r % 2 != 0))
+    return;
+  const uint at = slot * (matrix == 0 ? a.total_rows : rows) + row;
+  precise float result = sum;
+  if (a.addend_rows != 0)
+    result += addend[BASE(7) + (a.addend_rows > 1 ? at : row)];
+  operand_set = matrix;
+  IN_SET(y)[BASE(OF_SET(5)) + at] = a.activation != 0 ? gated(sum, next) : result;
 }
 
 void main() {
   if (workgroup_id() >= a.items)
     return;
-  const uint row_groups = ceil_div(a.rows, ROWS), first_row = workgroup_id() % row_groups * ROWS;
-  const uint first_vector = workgroup_id() / row_groups * VECTORS;
-  const uint vectors = min(a.vectors - first_vector, VECTORS);
-  int expert = 0;
-  if (a.has_ids != 0) {
-    const uint id = ids[BASE(4) + 2 * first_vector] - a.first_id;
-    if (id >= a.id_count)
-      return;
-    expert = int(id) * a.expert_step;
-  }
-  const uint first_x = first_vector / a.slots_per_vector * a.cols;
+  locate_item();
+  const uint expert = expert_of(slot_of(0));
+  if (expert >= a.id_count)
+    return;
+  const int expert_row = int(expert) * a.expert_step;
 
   vec4 sums[VECTORS]; // a component for each row
+  uint first_x[VECTORS], vectors = 0;
   EACH(v, VECTORS) {
+    const uint slot = slot_of(v);
     sums[v] = vec4(0);
+    first_x[v] = slot / a.slots_per_vector * a.cols;
+    vectors += uint(slot != NO_SLOT);
   }
   for (uint piece = TID; piece < piece_count(); piece += WORKGROUP_SIZE) {
     Piece pieces[4]; // unrolled by hand: for dense formats, AMD's compiler would keep the loop
-    pieces[0] = decode_row(expert, first_row, piece);
-    pieces[1] = decode_row(expert, first_row + 1, piece);
+    pieces[0] = decode_row(expert_row, 0, piece);
+    pieces[1] = decode_row(expert_row, 1, piece);
     if (ROWS == 4) {
-      pieces[2] = decode_row(expert, first_row + 2, piece);
-      pieces[3] = decode_row(expert, first_row + 3, piece);
+      pieces[2] = decode_row(expert_row, 2, piece);
+      pieces[3] = decode_row(expert_row, 3, piece);
     }
     EACH(v, VECTORS) {
       if (v > 0 && v >= vectors)
@@ -94,7 +131,7 @@ void main() {
       mat4 activations;
       EACH(i, 4) {
         const uint col = column_of(piece, i);
-        activations[i] = load_x4(first_x + v * a.cols, col, IS_DENSE ? a.cols : col + 4);
+        activations[i] = load_x4(first_x[v], col, IS_DENSE ? a.cols : col + 4);
       }
       precise const vec2 x_sums =
           vec2(sum4(activations[0] + activations[1]), sum4(activations[2] + activations[3]));
@@ -104,13 +141,15 @@ void main() {
     }
   }
 
-  EACH(v, (VECTORS + 1) / 2) { // each reduction sums four rows, or two rows of two vectors
-    if (v > 0 && 2 * v >= vectors)
+  // Each reduction sums four rows, or two rows of two vectors. Thread i keeps sum number i.
+  vec4 results = vec4(0);
+  EACH(i, (VECTORS * ROWS + 3) / 4) {
+    if (i > 0 && 4 * i >= vectors * ROWS)
       continue;
-    const vec4 results =
-        workgroup_sum(IS_BATCH ? vec4(sums[2 * v].xy, sums[(2 * v + 1) % VECTORS].xy) : sums[0]);
-    const uint vector = 2 * v + TID / ROWS, row = first_row + TID % ROWS;
-    if (TID < 4 && vector < vectors && row < a.rows)
-      y[BASE(5) + (first_vector + vector) * a.total_rows + row] = results[TID];
+    const vec4 four = workgroup_sum(
+        ROWS == 4 ? sums[i] : vec4(sums[2 * i % VECTORS].xy, sums[(2 * i + 1) % VECTORS].xy));
+    results = TID / 4 == i ? four : results;
   }
+  if (TID < vectors * ROWS)
+    store(TID, results[TID % 4], results[TID % 4 | 1]);
 }

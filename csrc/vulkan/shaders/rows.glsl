@@ -4,11 +4,11 @@
 // aligned words, so no kernel needs 8-bit or 16-bit storage. A kernel must declare its arguments
 // before it includes this file.
 
-INPUT(0, uint, data);
-INPUT(0, uvec2, data_uvec2);
-INPUT(0, uvec4, data_uvec4);
-INPUT(1, uint, scales);
-INPUT(2, uint, biases);
+INPUTS(0, uint, data);
+INPUTS(0, uvec2, data_uvec2);
+INPUTS(0, uvec4, data_uvec4);
+INPUTS(1, uint, scales);
+INPUTS(2, uint, biases);
 
 // The byte offset of a row in each of the three bindings.
 struct Row {
@@ -17,9 +17,9 @@ struct Row {
 
 Row locate_row(int index) {
   const int scale_offset = index * int(a.scale_row_bytes);
-  return Row(a.bases[0] + uint(a.data_start + index * a.row_bytes),
-             a.bases[1] + a.scales_start + uint(scale_offset),
-             a.bases[2] + a.biases_start + uint(scale_offset));
+  return Row(BASE_BYTES(OF_SET(0)) + uint(a.data_start + index * a.row_bytes),
+             BASE_BYTES(OF_SET(1)) + a.scales_start + uint(scale_offset),
+             BASE_BYTES(OF_SET(2)) + a.biases_start + uint(scale_offset));
 }
 
 // The unaligned word at byte offset `at`, given the two aligned words that contain it.
@@ -29,13 +29,14 @@ uint funnel_shift(uint low, uint high, uint at) {
 }
 
 #define LOAD_16_BITS(array, at)                                                                    \
-  ((ALIGNMENT >= 2 ? array[(at) / 4] >> 8 * ((at) & 2)                                             \
-                   : funnel_shift(array[(at) / 4], array[((at) + 1) / 4], at)) &                   \
+  ((ALIGNMENT >= 2 ? IN_SET(array)[(at) / 4] >> 8 * ((at) & 2)                                     \
+                   : funnel_shift(IN_SET(array)[(at) / 4], IN_SET(array)[((at) + 1) / 4], at)) &   \
    0xffff)
 #define LOAD_32_BITS(array, at)                                                                    \
-  (ALIGNMENT >= 4 ? array[(at) / 4] : funnel_shift(array[(at) / 4], array[((at) + 3) / 4], at))
+  (ALIGNMENT >= 4 ? IN_SET(array)[(at) / 4]                                                        \
+                  : funnel_shift(IN_SET(array)[(at) / 4], IN_SET(array)[((at) + 3) / 4], at))
 
-uint load_u8(uint at) { return data[at / 4] >> 8 * (at & 3) & 255; }
+uint load_u8(uint at) { return IN_SET(data)[at / 4] >> 8 * (at & 3) & 255; }
 uint load_u16(uint at) { return LOAD_16_BITS(data, at); }
 uint load_u32(uint at) { return LOAD_32_BITS(data, at); }
 float load_f16(uint at) { return unpack_f16x2(load_u16(at)).x; }
@@ -43,16 +44,17 @@ float load_f16(uint at) { return unpack_f16x2(load_u16(at)).x; }
 // In a split row, these two take only offsets that are multiples of their size.
 uvec2 load_8_bytes(uint at) {
   if (ALIGNMENT >= 8 || IS_SPLIT)
-    return data_uvec2[at / 8];
-  const uint first = data[at / 4], second = data[at / 4 + 1];
+    return IN_SET(data_uvec2)[at / 8];
+  const uint first = IN_SET(data)[at / 4], second = IN_SET(data)[at / 4 + 1];
   if (ALIGNMENT >= 4)
     return uvec2(first, second);
-  return uvec2(funnel_shift(first, second, at), funnel_shift(second, data[(at + 7) / 4], at));
+  return uvec2(funnel_shift(first, second, at),
+               funnel_shift(second, IN_SET(data)[(at + 7) / 4], at));
 }
 
 uvec4 load_16_bytes(uint at) {
   if (ALIGNMENT >= 16 || IS_SPLIT)
-    return data_uvec4[at / 16];
+    return IN_SET(data_uvec4)[at / 16];
   return uvec4(load_8_bytes(at), load_8_bytes(at + 8));
 }
 

@@ -1,11 +1,10 @@
-// Multiplies two matrices in shared memory. 128 threads each accumulate 4 x 4 of the 32 x 64
-// results.
+// Multiplies two matrices in shared memory. Each thread accumulates 4 x 4 results.
 //
-// LEFT is 32 x 32 and RIGHT is 32 x 64, both indexed first by the reduction axis (the "depth").
+// LEFT and RIGHT are both indexed first by the reduction axis (the "depth").
 // They hold floats, since halves would overflow on large activations. Their rows are padded to
 // avoid bank conflicts when threads write down a column.
 
-const uint TILE_DEPTH = 32, TILE_LEFT = 32, TILE_RIGHT = 64;
+const uint TILE_DEPTH = 32, TILE_LEFT = TILE_VECTORS, TILE_RIGHT = TILE_OUTPUTS;
 
 shared float left_tile[TILE_DEPTH * (TILE_LEFT + 4)];
 shared float right_tile[TILE_DEPTH * (TILE_RIGHT + 4)];
@@ -14,8 +13,8 @@ shared float right_tile[TILE_DEPTH * (TILE_RIGHT + 4)];
 #define RIGHT(depth, index) right_tile[(depth) * (TILE_RIGHT + 4) + (index)]
 
 // The first of this thread's four columns of each matrix.
-#define THREAD_LEFT (TID / 16 * 4)
-#define THREAD_RIGHT (TID % 16 * 4)
+#define THREAD_LEFT (TID / (TILE_RIGHT / 4) * 4)
+#define THREAD_RIGHT (TID % (TILE_RIGHT / 4) * 4)
 
 #define TILE_VEC4(TILE, depth, first)                                                              \
   vec4(TILE(depth, first), TILE(depth, first + 1), TILE(depth, first + 2), TILE(depth, first + 3))

@@ -16,7 +16,7 @@ ARGUMENTS {
 #include "results.glsl"
 
 INPUT(3, float, x);
-OUTPUT(4, float, y);
+OUTPUT(5, float, y);
 
 void main() {
   if (thread_id() >= a.items)
@@ -34,6 +34,6 @@ void main() {
   }
   EACH(i, 4) {
     const uint col = column_of(piece, i);
-    STORE4(BASE(4) + result * a.cols, col, sums[i])
+    STORE4(BASE(5) + result * a.cols, col, sums[i])
   }
 }

@@ -1,5 +1,6 @@
 """Which results keep their bits when the batch around them changes. docs/gpu.md states the same."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import fastq4
 from fastq4 import KVCache, llm
-from fastq4._backends.gpu import open_device, products
+from fastq4._backends.gpu import open_device
 from fastq4.testing import Reference
 from support.gpus import BACKENDS
 from support.tiny_models import TOKENS, tiny, worst_error
@@ -28,9 +29,12 @@ def in_parts(function, x, *sizes):
 
 @pytest.fixture
 def tune(gpu, monkeypatch):
-    """Changes a constant of the planners, for plans that only this test sees."""
+    """Changes a threshold of the planners, for plans that only this test sees."""
+    shaders = open_device(gpu).shaders
     monkeypatch.setattr(open_device(gpu), "single_step_programs", {})
-    return lambda name, value: monkeypatch.setattr(products, name, value)
+    return lambda name, value: monkeypatch.setattr(
+        shaders, "tuning", dataclasses.replace(shaders.tuning, **{name: value})
+    )
 
 
 def assert_same_bits(a, b):
@@ -52,7 +56,7 @@ def test_a_chosen_expert_gives_the_bits_of_its_own_matvec(normal, gpu):
 
 
 def test_vecmat_in_small_batches(normal, tune):
-    tune("_TARGET_THREADS", 16)  # as if w were wide
+    tune("target_threads", 16)  # as if w were wide
     w, a = fastq4.quantize(normal(500, 64)), normal(13, 500)
     alone = in_parts(lambda a: fastq4.q4_vecmat(a, w), a, 1)
     assert_same_bits(in_parts(lambda a: fastq4.q4_vecmat(a, w), a, 2, 8, 3), alone)
@@ -92,7 +96,7 @@ def attend_through_a_cache(qkv, capacity, known, window, sizes):
 @pytest.mark.parametrize("window", [None, 70])
 @pytest.mark.parametrize("max_parts", [2, 64])  # with 2, each part has several spans of keys
 def test_attention_in_small_batches_and_any_capacity(window, max_parts, normal, tune):
-    tune("_MAX_PARTS", max_parts)
+    tune("max_parts", max_parts)
     qkv = normal(198, 5, 1, 8)  # a key, a value and three query heads
     q, k, v = qkv[:, 2:, 0], qkv[:, 0], qkv[:, 1]
     alone = np.vstack(

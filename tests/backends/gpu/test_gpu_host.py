@@ -68,7 +68,7 @@ def test_a_repeated_program_submits_one_command_buffer_and_allocates_nothing(
             call = next(case for case in cases() if case.operation == what).call()
         call()
         change = counter_changes(double, call)
-    assert change.pop("command_buffers") == 1 and change.pop("dispatches") > 1
+    assert change.pop("command_buffers") == 1 and change.pop("dispatches") >= 1
     del change["barriers"], change["state_changes"]
     assert not any(change.values()), change
 
@@ -282,9 +282,9 @@ class TestAuto:
 
     def test_a_device_that_gives_wrong_results_is_not_used(self, double, w, monkeypatch):
         double.configure(name=HARDWARE)
-        monkeypatch.setattr(
-            "fastq4._backends.gpu.products._TILE_OUTPUTS", 128
-        )  # half the tiles never run
+        monkeypatch.setattr(  # some tiles never run
+            "fastq4._backends.gpu.products.ceil_div", lambda a, b: max(a // b, 1)
+        )
         assert self.backends(w, 2) == {"cpu"}
         assert "differ from the CPU's in: matmul" in probes.check("metal", 96)["reason"]
 

@@ -26,7 +26,7 @@ KERNEL = re.compile(r"\bkernel\s+void\s+(\w+)\s*\(([^{]*)\)\s*\{")
 PARAMETER = re.compile(r"\s*(.*?)\s*(\w+)\s*\[\[(\w+)(?:\((\d+)\))?\]\]\s*", re.DOTALL)
 ATTRIBUTE = re.compile(r"\[\[[^]]*\]\]")
 LINE_MARKER = re.compile(r"^# \d+ .*$", re.MULTILINE)
-THREADGROUP_VARIABLES = re.compile(r"\b__local\s+\w+\s+(\w[^;=(){}]*);")
+THREADGROUP_VARIABLES = re.compile(r"\b__local\s+\w+\s+(\w+(?:\[[^]]*\])*(?:,[^;=(){}]*)?);")
 
 
 def compile_library(source):

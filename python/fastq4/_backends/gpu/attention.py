@@ -2,7 +2,7 @@
 
 from ..._core.primitives import F16, Attention
 from .plan import Plan, ceil_div
-from .products import SMALL_BATCH, reduction_parts
+from .products import reduction_parts
 from .shaders import Variant
 
 _TILE_ROWS = 32
@@ -22,12 +22,16 @@ def attention(plan: Plan, step: Attention) -> None:
     dim, shaders = ceil_div(step.dim, 32) * 32, plan.shaders
     variant = Variant(loads_vec4=is_aligned and step.dim % 4 == 0, dim=dim, is_half=is_half)
 
-    rows = step.queries * heads_per_kv
-    may_tile = step.queries > SMALL_BATCH and rows >= _TILE_ROWS and dim <= shaders.max_tiled_dim
+    rows, work = step.queries * heads_per_kv, 2 * step.y.size * window
+    may_tile = (
+        step.queries > shaders.tuning.max_small_batch
+        and rows >= _TILE_ROWS
+        and dim <= shaders.max_tiled_dim
+    )
     if may_tile and (tiled := shaders.tiled_pipeline("attention_tiled", variant)):
         tiles = step.kv_heads * ceil_div(rows, _TILE_ROWS)
         arguments = "11If", *fields, 1, step.scale
-        plan.launch("attention/tiled", tiled, tiles, arguments, (*inputs, y))
+        plan.launch("attention/tiled", tiled, tiles, arguments, (*inputs, y), work)
         return
     pipeline = shaders.pipeline("attention", variant)
 
@@ -47,7 +51,12 @@ def attention(plan: Plan, step: Attention) -> None:
     sums = y if parts == 1 else plan.temporary(step.queries * parts * part_floats)
     arguments = "11If", *fields, parts, step.scale
     plan.launch(
-        "attention/split", pipeline, items_for(step.queries) * parts, arguments, (*inputs, sums)
+        "attention/split",
+        pipeline,
+        items_for(step.queries) * parts,
+        arguments,
+        (*inputs, sums),
+        work,
     )
     if parts > 1:
         merge = shaders.pipeline("merge_attention", Variant(dim=dim))

@@ -11,6 +11,7 @@ from .forks import is_forked_on_macos
 from .memory import Memory
 from .properties import DeviceProperties, Unusable
 from .shaders import MetalShaders, VulkanShaders
+from .tuning import DEFAULTS
 
 T = TypeVar("T")
 
@@ -47,7 +48,9 @@ class Device:
             raise Unusable(str(error), "close other GPU work, or restart, and try again") from None
         self.lock = threading.RLock()
         self.memory = Memory(self.native, self.handle, self.properties)
-        self.shaders = _SHADERS[backend](self.native, self.handle, self.properties)
+        self.shaders = _SHADERS[backend](
+            self.native, self.handle, self.properties, DEFAULTS[backend]
+        )
         self.single_step_programs: dict[Any, Any] = {}  # for direct calls
         self.passed_self_check: bool | None = None
 

@@ -54,6 +54,11 @@ class Binding(NamedTuple):
 UNUSED = Binding(SCRATCH, 0)
 
 
+def in_sets(*sets: Sequence[Binding]) -> list[Binding]:
+    """The operands of a fused launch, which has a set of 8 for each of up to three arrays."""
+    return [b for operands in (*sets, (), ())[:3] for b in (*operands, *[UNUSED] * 8)[:8]]
+
+
 class Launch(NamedTuple):
     name: str  # what the profiler shows
     pipeline: Pipeline

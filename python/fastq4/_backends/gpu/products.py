@@ -1,24 +1,18 @@
 """Plans the steps that read weights. The argument layouts and tile sizes must match the shaders."""
 
-from collections.abc import Callable
-from typing import Any
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ..._core import primitives as steps
 from .elementwise import as_floats, launch_geglu, launch_kernel
-from .plan import UNUSED, Binding, Plan, ceil_div
-from .shaders import Variant
+from .plan import UNUSED, Binding, Plan, ceil_div, in_sets, split_range
+from .shaders import Pipeline, Variant
 from .weights import MATRIX_FIELDS, Chunk, expert_chunks, matrix_chunks
 
 _PIECE_WEIGHTS = 16  # what one thread decodes at a time
-_MATVEC_ROWS, _BATCH_ROWS, _BATCH_VECTORS = 4, 2, 8
-_TILE_VECTORS, _TILE_OUTPUTS = 32, 64
-
-# In a batch of up to this many, each vector or query gets the same bits as it would alone. Larger
-# batches use the tiled kernels, which sum in another order.
-SMALL_BATCH = 8
-
-# A long sum is split until about this many threads have work, within these limits.
-_TARGET_THREADS, _MIN_PART_ROWS, _MAX_PARTS = 32768, 64, 64
+_BATCH_VECTORS = 8  # in one work item of the small-batch kernel
+_MIN_PART_ROWS = 64  # of a split vecmat
 
 
 def reduction_parts(
@@ -28,23 +22,49 @@ def reduction_parts(
 
     For a batch of n, each part occupies `threads_for(n)` threads and writes n * part_floats floats.
     """
-    enough = _TARGET_THREADS // max(threads_for(1 if batch <= SMALL_BATCH else batch), 1)
-    fitting = plan.max_binding_bytes // (4 * part_floats * max(batch, SMALL_BATCH))
-    return max(1, min(enough, fitting, _MAX_PARTS))
+    tuning = plan.shaders.tuning
+    is_small = batch <= tuning.max_small_batch
+    enough = tuning.target_threads // max(threads_for(1 if is_small else batch), 1)
+    fitting = plan.max_binding_bytes // (4 * part_floats * max(batch, tuning.max_small_batch))
+    return max(1, min(enough, fitting, tuning.max_parts))
 
 
-def _arguments(
-    w: Chunk,
-    vectors: int,
-    experts: tuple[bool, int, int] = (False, 1, 0),
-    vecmat: tuple[bool, int] = (False, 0),
-) -> tuple[Any, ...]:
-    """The shaders' ProductArguments.
+class _Options(NamedTuple):
+    """The fields that follow the matrix in the shaders' ProductArguments, which explains them."""
 
-    `experts` is (has_ids, slots_per_vector, expert_step); `vecmat` is (skips_zeros, rows_per_part).
-    """
-    fields = w.fields if experts[0] else w.fields._replace(first_id=0)
-    return (f"I{MATRIX_FIELDS}IIqII", vectors, *fields, *experts, *vecmat)
+    has_ids: bool = False
+    slots_per_vector: int = 1
+    expert_step: int = 0
+    skips_zeros: bool = False
+    rows_per_part: int = 0
+    second_rows: int = 0
+    third_rows: int = 0
+    activation: int = 0
+    addend_rows: int = 0
+
+
+def _arguments(w: Chunk, vectors: int, options: _Options) -> tuple[Any, ...]:
+    fields = w.fields if options.has_ids else w.fields._replace(first_id=0)
+    return (f"I{MATRIX_FIELDS}IIq6I", vectors, *fields, *options)
+
+
+class _Kernel(NamedTuple):
+    """A kernel for x @ w.T, with the vectors and outputs in one of its work items."""
+
+    kind: str
+    pipeline: Pipeline
+    vectors: int
+    outputs: int
+
+
+def _choose_kernel(plan: Plan, variant: Variant, is_batch: bool, may_tile: bool) -> _Kernel:
+    shaders, tuning = plan.shaders, plan.shaders.tuning
+    if may_tile and (tiled := shaders.tiled_pipeline("matvec_tiled", variant)):
+        return _Kernel("tiled", tiled, tuning.tile_vectors, tuning.tile_outputs)
+    if is_batch:
+        pipeline = shaders.pipeline("matvec_batch", variant)
+        return _Kernel("small-batch", pipeline, _BATCH_VECTORS, tuning.batch_rows)
+    return _Kernel("one-vector", shaders.pipeline("matvec", variant), 1, tuning.matvec_rows)
 
 
 def _variant(plan: Plan, w: Chunk, x: Binding, *lengths: int) -> Variant:
@@ -59,51 +79,130 @@ def _columns(binding: Binding, w: Chunk, vectors: int) -> Binding:
     return binding.slice(4 * w.first_row, span)._replace(moved_bytes=4 * vectors * w.fields.rows)
 
 
-def _matvec_chunk(
-    plan: Plan, w: Chunk, vectors: int, may_tile: bool, x: Binding, y: Binding
+def _launch_matvec(
+    plan: Plan,
+    products: Sequence[tuple[Chunk, Binding]],
+    x: Binding,
+    vectors: int,
+    *,
+    may_tile: bool = False,
+    activation: int = 0,
+    addend: Binding = UNUSED,
 ) -> None:
-    rows, variant = w.fields.rows, _variant(plan, w, x, w.fields.cols)
-    inputs, y, arguments = (*w.operands(rows), x), _columns(y, w, vectors), _arguments(w, vectors)
-    if may_tile and (tiled := plan.shaders.tiled_pipeline("matvec_tiled", variant)):
-        tiles = ceil_div(vectors, _TILE_VECTORS) * ceil_div(rows, _TILE_OUTPUTS)
-        plan.launch(f"matvec/{w.format}/tiled", tiled, tiles, arguments, (*inputs, y))
-        return
-    kernel, kind, items = "matvec", "one-vector", ceil_div(rows, _MATVEC_ROWS)
-    if vectors > 1:
-        kernel, kind = "matvec_batch", "small-batch"
-        items = ceil_div(rows, _BATCH_ROWS) * ceil_div(vectors, _BATCH_VECTORS)
-    pipeline = plan.shaders.pipeline(kernel, variant)
-    plan.launch(f"matvec/{w.format}/{kind}", pipeline, items, arguments, (*inputs, UNUSED, y))
+    """Multiplies x by up to three chunks of one layout, each with its y. Tiles take only one."""
+    w = min((chunk for chunk, _ in products), key=lambda chunk: chunk.variant.alignment)
+    kernel = _choose_kernel(plan, _variant(plan, w, x, w.fields.cols), vectors > 1, may_tile)
+    w, outputs = products[0][0], kernel.outputs // 2 if activation else kernel.outputs
+    rows = [chunk.fields.rows for chunk, _ in products[: 1 if activation else None]]
+    items = ceil_div(vectors, kernel.vectors) * sum(ceil_div(n, outputs) for n in rows)
+    second_rows, third_rows, *_ = *rows[1:], 0, 0
+    options = _Options(
+        second_rows=second_rows,
+        third_rows=third_rows,
+        activation=activation,
+        addend_rows=addend.moved_bytes // (4 * w.fields.total_rows),
+    )
+    sets = [
+        [
+            *chunk.operands(chunk.fields.rows),
+            UNUSED,
+            UNUSED,
+            _columns(y, chunk, vectors) if y.size else y,
+        ]
+        for chunk, y in products
+    ]
+    sets[0][3] = x
+    sets[0] += UNUSED, addend
+    name = f"{'gated_matvec' if activation else 'matvec'}/{w.format}/{kernel.kind}"
+    work = vectors * w.fields.cols * sum(chunk.fields.rows for chunk, _ in products)
+    plan.launch(name, kernel.pipeline, items, _arguments(w, vectors, options), in_sets(*sets), work)
+
+
+def _layout(w: Chunk) -> object:
+    """What the matrices of one launch must have in common."""
+    return w.variant._replace(alignment=0), w.fields._replace(rows=0, total_rows=0, id_count=0)
+
+
+def _whole_matrices(plan: Plan, step: steps.Matvec) -> list[Chunk]:
+    """The step's matrices, if its batch is small and nothing has to be split. Otherwise none."""
+    is_small = 0 < step.vectors <= plan.shaders.tuning.max_small_batch
+    widest = max(max(w.rows, w.cols) for w in step.w)
+    if not is_small or len(plan.split_to_fit(step.vectors, 4 * widest)) > 1:
+        return []
+    chunks = [chunk for w in step.w if w.rows for chunk in matrix_chunks(plan, w)]
+    return chunks if [c.fields.rows for c in chunks] == [w.rows for w in step.w] else []
 
 
 def matvec(plan: Plan, step: steps.Matvec) -> None:
-    x, size = as_floats(plan, step.x), step.vectors * step.w[0].rows
-    may_tile = step.vectors > SMALL_BATCH  # also for a short remainder of a batch that is split
+    """For a small batch, matrices of one layout share a launch, with their activation."""
+    x, matrices = as_floats(plan, step.x), _whole_matrices(plan, step)
+    if step.gate and matrices and _layout(matrices[0]) == _layout(matrices[1]):
+        products = [(matrices[0], plan.bind_result(step.y[0])), (matrices[1], UNUSED)]
+        _launch_matvec(plan, products, x, step.vectors, activation=step.gate)
+        return
+    size = step.vectors * step.w[0].rows
     outputs = (
         [plan.temporary(size) for _ in step.w] if step.gate else list(map(plan.bind_result, step.y))
     )
-    for w, y in zip(step.w, outputs, strict=True):
-        for chunk in matrix_chunks(plan, w) if w.rows and step.vectors else ():
-            for first, count in plan.split_to_fit(step.vectors, 4 * max(w.rows, w.cols)):
-                batch_x = x.slice(4 * first * w.cols, 4 * count * w.cols)
-                _matvec_chunk(plan, chunk, count, may_tile, batch_x, y.slice(4 * first * w.rows, 0))
+    if matrices:
+        by_layout = collections.defaultdict(list)
+        for w, y in zip(matrices, outputs, strict=True):
+            by_layout[_layout(w)].append((w, y))
+        for alike in by_layout.values():
+            for first, count in split_range(len(alike), 3):
+                _launch_matvec(plan, alike[first : first + count], x, step.vectors)
+    else:
+        for matrix, y in zip(step.w, outputs, strict=True):
+            _matvec_in_parts(plan, matrix, x, y, step.vectors)
     if step.gate:
         gate, up = (output.as_input() for output in outputs)
         launch_geglu(plan, size, step.gate, gate, up, plan.bind_result(step.y[0]))
 
 
+def _matvec_in_parts(plan: Plan, w: steps.Matrix, x: Binding, y: Binding, vectors: int) -> None:
+    may_tile = vectors > plan.shaders.tuning.max_small_batch  # also for a short last part
+    for chunk in matrix_chunks(plan, w) if w.rows and vectors else ():
+        for first, count in plan.split_to_fit(vectors, 4 * max(w.rows, w.cols)):
+            batch_x = x.slice(4 * first * w.cols, 4 * count * w.cols)
+            batch_y = y.slice(4 * first * w.rows, 4 * count * w.rows)
+            _launch_matvec(plan, [(chunk, batch_y)], batch_x, count, may_tile=may_tile)
+
+
+def _sort_slots(
+    plan: Plan, step: steps.ExpertMatvec, ids: Binding, run: int
+) -> tuple[Binding, int]:
+    """Sorts the slots into runs of `run` that have one expert. Returns them, and their number."""
+    runs = step.experts + step.slots // run
+    order = plan.temporary(runs * run)
+    launch_kernel(plan, "sort_slots", step.experts, ("II", step.slots, run), ids, order)
+    return order.as_input(), runs
+
+
 def expert_matvec(plan: Plan, step: steps.ExpertMatvec) -> None:
+    """A batch is sorted by expert, so that tokens which chose the same one share its loads."""
     ids = plan.bind_indices("experts", step.ids, step.experts)
     if not (step.experts and step.slots and step.w.rows):
         return
     x, y = as_floats(plan, step.x), plan.bind_result(step.y)
+    tokens = step.slots // step.ids.shape[-1]
+    may_tile = tokens >= plan.shaders.tuning.min_tiled_expert_tokens
+    # Among many experts, a few tokens rarely share one, and most runs would be empty.
+    is_batch = may_tile or (tokens > 1 and 2 * step.slots >= step.experts)
+    options = _Options(True, step.slots_per_vector, step.expert_step)
+    orders: dict[int, tuple[Binding, int]] = {1: (UNUSED, step.slots)}  # by the length of a run
     for w in expert_chunks(plan, step.w, step.experts, step.expert_step):
+        kernel = _choose_kernel(plan, _variant(plan, w, x, step.w.cols), is_batch, may_tile)
+        if kernel.vectors not in orders:
+            orders[kernel.vectors] = _sort_slots(plan, step, ids, kernel.vectors)
+        (order, runs), rows = orders[kernel.vectors], w.fields.rows
+        weights = w.operands(min(runs, step.slots) * rows)
         plan.launch(
-            f"expert_matvec/{w.format}",
-            plan.shaders.pipeline("matvec", _variant(plan, w, x, step.w.cols)),
-            step.slots * ceil_div(w.fields.rows, _MATVEC_ROWS),
-            _arguments(w, step.slots, (True, step.slots_per_vector, step.expert_step)),
-            (*w.operands(step.slots * w.fields.rows), x, ids, _columns(y, w, step.slots)),
+            f"expert_matvec/{w.format}" + f"/{kernel.kind}" * is_batch,
+            kernel.pipeline,
+            runs * ceil_div(rows, kernel.outputs),
+            _arguments(w, step.slots, options),
+            in_sets((*weights, x, ids, _columns(y, w, step.slots), order)),
+            work=step.slots * rows * step.w.cols,
         )
 
 
@@ -111,9 +210,9 @@ def _vecmat_batch(
     plan: Plan, step: steps.Vecmat, chunks: list[Chunk], vectors: int, a: Binding, y: Binding
 ) -> None:
     """Each chunk of rows writes one or more partial sums, and `sum_parts` adds them all up."""
-    shape = chunks[0].fields
+    shape, tuning = chunks[0].fields, plan.shaders.tuning
     size, pieces = vectors * shape.cols, ceil_div(shape.cols, _PIECE_WEIGHTS)
-    can_tile = step.vectors > SMALL_BATCH and plan.shaders.tiled_pipeline(
+    can_tile = step.vectors > tuning.max_small_batch and plan.shaders.tiled_pipeline(
         "vecmat_tiled", _variant(plan, chunks[0], a, shape.rows, shape.total_rows)
     )
     parts = reduction_parts(plan, step.vectors, lambda n: n * pieces, shape.cols * len(chunks))
@@ -125,14 +224,17 @@ def _vecmat_batch(
         if can_tile:
             variant = _variant(plan, w, chunk_a, rows, shape.total_rows)
             kind, pipeline = "tiled", plan.shaders.pipeline("vecmat_tiled", variant)
-            items = ceil_div(vectors, _TILE_VECTORS) * ceil_div(shape.cols, _TILE_OUTPUTS)
+            items = ceil_div(vectors, tuning.tile_vectors) * ceil_div(
+                shape.cols, tuning.tile_outputs
+            )
         else:
             kind, pipeline = "split", plan.shaders.pipeline("vecmat", w.variant)
             items = parts * vectors * pieces
-        arguments = _arguments(w, vectors, vecmat=(step.skip_zeros, ceil_div(rows, parts)))
+        options = _Options(skips_zeros=step.skip_zeros, rows_per_part=ceil_div(rows, parts))
         chunk_sums = sums.slice(4 * index * parts * size, 4 * parts * size)
-        operands = *w.operands(rows), chunk_a, chunk_sums
-        plan.launch(f"vecmat/{w.format}/{kind}", pipeline, items, arguments, operands)
+        operands = *w.operands(rows), chunk_a, UNUSED, chunk_sums, UNUSED
+        arguments, work = _arguments(w, vectors, options), size * rows
+        plan.launch(f"vecmat/{w.format}/{kind}", pipeline, items, arguments, operands, work)
     if all_parts > 1:
         launch_kernel(plan, "sum_parts", size, ("I", all_parts), sums.as_input(), y)
 

@@ -6,10 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 
 from ..._core.formats import BY_CODE
 from .properties import DeviceProperties, Unusable
+from .tuning import Tuning
 
 # In these kernels, a simdgroup (Metal) or a workgroup (Vulkan) computes one work item. A kernel
 # whose name ends in "_tiled" always has a workgroup for each item, and the rest have one thread.
 _COOPERATIVE_KERNELS = ("matvec", "matvec_batch", "attention", "rms_norm", "softmax")
+_WORKGROUP_KERNELS = ("sort_slots",)
 _WORKGROUP_SIZE, _TILE_THREADS = 256, 128
 
 
@@ -40,7 +42,10 @@ class Shaders(abc.ABC):
     max_tiled_dim: ClassVar[int]  # the largest head size that `attention_tiled` takes
     span_keys: ClassVar[int]  # how many consecutive keys one part of a split attention takes
 
-    def __init__(self, native: Any, device: Any, properties: DeviceProperties) -> None:
+    def __init__(
+        self, native: Any, device: Any, properties: DeviceProperties, tuning: Tuning
+    ) -> None:
+        self.tuning = tuning
         self._native, self._device, self._properties = native, device, properties
         self._pipelines: dict[tuple[str, Variant], Pipeline | None] = {}
         self.libraries: dict[tuple[str, str], Any] = {}
@@ -85,7 +90,7 @@ class MetalShaders(Shaders):
     """Compiles Metal source. Without 32-wide simdgroups, one thread does a simdgroup's work."""
 
     offset_type, max_tiled_dim, span_keys = "q", 128, 16
-    _LANES, _SIMDGROUPS_PER_THREADGROUP = 32, 2
+    _LANES = 32
 
     def attention_rows(self, pipeline: Pipeline, dim: int) -> int:
         return 1 if pipeline.threads_per_item == 1 else 2 if dim > 256 else 4
@@ -106,9 +111,10 @@ class MetalShaders(Shaders):
             handle, max_threads, _ = self._compile(kernel, variant, 1)
         elif kernel in _COOPERATIVE_KERNELS:
             return Pipeline(
-                handle, min(self._SIMDGROUPS_PER_THREADGROUP, max_threads // lanes) * lanes, lanes
+                handle, min(self.tuning.matvec_simdgroups, max_threads // lanes) * lanes, lanes
             )
-        return Pipeline(handle, min(_WORKGROUP_SIZE, max_threads), 1)
+        threads = min(_WORKGROUP_SIZE, max_threads)
+        return Pipeline(handle, threads, threads if kernel in _WORKGROUP_KERNELS else 1)
 
     def _compile(self, kernel: str, variant: Variant, lanes: int) -> tuple[Any, int, int]:
         module, defines = "elementwise", dict[str, object](LANES=lanes)
@@ -119,6 +125,10 @@ class MetalShaders(Shaders):
                 "BLOCK_WEIGHTS": format.block_weights,
                 "BLOCK_BYTES": format.block_bytes,
                 "ALIGNMENT": variant.alignment,
+                "MATVEC_ROWS": self.tuning.matvec_rows,
+                "BATCH_ROWS": self.tuning.batch_rows,
+                "TILE_VECTORS": self.tuning.tile_vectors,
+                "TILE_OUTPUTS": self.tuning.tile_outputs,
             }
         elif variant.dim:
             module, defines["DIM"] = "attention", variant.dim
@@ -140,15 +150,18 @@ class VulkanShaders(Shaders):
     def attention_rows(self, pipeline: Pipeline, dim: int) -> int:
         return 4
 
-    def _create(self, kernel: str, variant: Variant) -> Pipeline:
+    def _create(self, kernel: str, variant: Variant) -> Pipeline | None:
         module, file_variant = self._SHARED_FILES.get(kernel, (kernel, 0))
         is_cooperative, is_tiled = kernel in _COOPERATIVE_KERNELS, kernel.endswith("_tiled")
         if is_cooperative and not self._properties.has_simd_groups:
             module += "_plain"
         # A workgroup that is exactly one subgroup can sum without a barrier.
-        one_subgroup = min(max(self._properties.simd_width, 32), _TILE_THREADS)
-        sizes = {"matvec": one_subgroup, "matvec_batch": one_subgroup, "attention": 64}
-        wanted = _TILE_THREADS if is_tiled else sizes.get(kernel, _WORKGROUP_SIZE)
+        tuning, subgroup = self.tuning, min(max(self._properties.simd_width, 32), _TILE_THREADS)
+        sizes = dict.fromkeys(("matvec", "matvec_batch"), tuning.matvec_simdgroups * subgroup) | {
+            "attention": 64
+        }
+        tile = (tuning.tile_vectors, tuning.tile_outputs) if variant.alignment else (32, 64)
+        wanted = tile[0] * tile[1] // 16 if is_tiled else sizes.get(kernel, _WORKGROUP_SIZE)
         format = BY_CODE[variant.format]
         constants = [  # in the order of their ids in common.glsl
             wanted,
@@ -161,8 +174,13 @@ class VulkanShaders(Shaders):
             variant.is_half,
             file_variant,
             variant.is_split,
+            tuning.batch_rows if kernel == "matvec_batch" else tuning.matvec_rows,
+            *tile,
         ]
         handle, threads, _ = self._native.pipeline(
             self._device, self._library(module), "main", constants
         )
-        return Pipeline(handle, threads, threads if is_cooperative or is_tiled else 1)
+        if is_tiled and threads < wanted:
+            return None
+        is_shared = is_cooperative or is_tiled or kernel in _WORKGROUP_KERNELS
+        return Pipeline(handle, threads, threads if is_shared else 1)
