@@ -1,21 +1,20 @@
 /* The kernels of attention. runtime/ops/attention.c defines the order of its sums. For one span:
  *
  *   few queries (lanes along a head)              many queries (one in each lane): attend_strip
- *     scores = dot_tiles(q, keys)                   score_tile: one lane of dot_tiles at a time
+ *     scores = score_keys(q, keys)                  score_tile: one lane of a dot tile at a time
  *     weights = softmax_row(scores)                 softmax_columns
- *     partial = outer_tiles(weights, values)        value_tile, which also merges the span
+ *     partial = add_values(weights, values)         value_tile, which also merges the span
  *     y = merge_spans(every span's partial)
  *
  * The two columns do the same float operations in the same order. A change to one must be made in
  * the other too; tests/ops/test_batch_invariance.py compares their bits. */
 #pragma once
 
-#include "cpu/float_tiles.h"
+#include "cpu/attention_spans.h"
 
 enum {
-  STRIP_REGISTERS = OUTER_TILE_WIDTH,
   STRIP_QUERIES = STRIP_REGISTERS * LANES,
-  TILE_HEIGHT = OUTER_TILE_VECTORS, /* keys in a score tile, and elements in a value tile */
+  TILE_HEIGHT = STRIP_TILE_HEIGHT,
   SUM_LEVELS = __builtin_ctz(LANES),
 };
 
@@ -78,60 +77,83 @@ static void merge_spans(fq_partial *partials, int64_t count, int64_t stride, int
 
 typedef vf strip_row[STRIP_REGISTERS]; /* one value for each query of a strip */
 
+/* LANES elements of each key of a span. With these constant strides, a tile needs one pointer. */
+typedef float span_chunk[FQ_SPAN_FLOATS(1)][LANES];
+_Static_assert(LANES % TILE_HEIGHT == 0, "a value tile lies within one chunk");
+
+INLINE void load_span_of(fq_type type, const uint8_t *rows, int64_t row_bytes, int64_t dim,
+                         int64_t first, int64_t count, span_chunk *to) {
+  for (int64_t key = first; key < first + count; key++, rows += row_bytes) {
+    prefetch((uintptr_t)rows + 8 * (uintptr_t)row_bytes, fq_head_bytes(type, dim));
+    int64_t d = 0;
+    for (; d + LANES <= dim; d += LANES)
+      store(to[d / LANES][key], load_row_part(type, rows, dim, d, LANES));
+    if (d < dim)
+      store(to[d / LANES][key], load_row_part(type, rows, dim, d, dim - d));
+  }
+}
+
+static void load_span(fq_type type, const uint8_t *rows, int64_t row_bytes, int64_t dim,
+                      int64_t first, int64_t count, float *to) {
+  FOR_CACHE_TYPE(load_span_of, type, rows, row_bytes, dim, first, count, (span_chunk *)to);
+}
+
+static void transpose(const float *x, int64_t rows, int64_t cols, float *restrict y) {
+  for (int64_t row = 0; row < rows; row += LANES)
+    for (int64_t col = 0; col < cols; col += 4) {
+      vu columns[4];
+      EACH(i, 4) {
+        columns[i] = transpose_words((const uint8_t *)(x + row * cols + col), 4 * cols, i);
+      }
+      EACH(i, 4) {
+        store(y + (col + i) * rows + row, (vf)columns[i]);
+      }
+    }
+}
+
 /* Each phase is a real function. Inlined together, their loops would compete for registers. */
 #define PHASE static __attribute__((noinline))
 
-/* The scores of `keys` keys. `dot_tiles` sums elements lane, lane + LANES, ... in each lane, and
- * then adds the lanes as a tree. This computes those sums one after another, and keeps the
- * unfinished subtrees on a stack, one for each level. `is_short` allows for a head with fewer
- * elements than LANES. */
-INLINE void score_tile(const fq_attention_strip *strip, int64_t key, int keys, bool is_short) {
+/* The scores of TILE_HEIGHT keys. A dot tile sums elements lane, lane + LANES, ... in each lane,
+ * and then adds the lanes as a tree. This computes those sums one after another, and keeps the
+ * unfinished subtrees on a stack, one for each level. */
+INLINE void score_tile(const fq_attention_strip *strip, int64_t key) {
   static const uint8_t lane_order[LANES] = HORIZONTAL_SUM_ORDER;
-  const float *k = strip->keys + key * strip->stride;
-  const strip_row *queries = (const strip_row *)strip->queries;
   strip_row stack[SUM_LEVELS][TILE_HEIGHT];
   KEEP_ROLLED for (int leaf = 0; leaf < LANES; leaf++) {
     strip_row sums[TILE_HEIGHT];
-    const int64_t lane = lane_order[leaf];
-    EACH(r, keys)
+    const strip_row *q = (const strip_row *)strip->queries + lane_order[leaf];
+    const float *k = strip->keys + key * LANES + lane_order[leaf];
+    EACH(r, TILE_HEIGHT)
       EACH(i, STRIP_REGISTERS) { /* starting with a product is faster than clearing the registers */
-        sums[r][i] = is_short && lane >= strip->dim
-                         ? (vf){0}
-                         : queries[lane][i] * k[r * strip->stride + lane];
+        sums[r][i] = (*q)[i] * k[r * LANES];
       }
-    KEEP_ROLLED for (int64_t d = lane + LANES; d < strip->dim; d += LANES) {
-      EACH(r, keys) {
-        vf element = splat(k[r * strip->stride + d]);
+    KEEP_ROLLED for (int64_t d = LANES; d < strip->dim; d += LANES) {
+      q += LANES, k += FQ_SPAN_FLOATS(LANES);
+      EACH(r, TILE_HEIGHT)
         EACH(i, STRIP_REGISTERS) {
-          sums[r][i] = multiply_add(queries[d][i], element, sums[r][i]);
+          sums[r][i] = multiply_add((*q)[i], splat(k[r * LANES]), sums[r][i]);
         }
-      }
     }
     int level = 0;
     KEEP_ROLLED for (; leaf >> level & 1; level++) {
-      EACH(r, keys)
+      EACH(r, TILE_HEIGHT)
         EACH(i, STRIP_REGISTERS) {
           sums[r][i] += stack[level][r][i];
         }
     }
     strip_row *to = level == SUM_LEVELS ? (strip_row *)strip->scores + key : stack[level];
-    EACH(r, keys)
+    EACH(r, TILE_HEIGHT)
       EACH(i, STRIP_REGISTERS) {
         to[r][i] = sums[r][i];
       }
   }
 }
 
+/* The tiles may cover stale keys outside [first, end), whose scores are never used. */
 PHASE void score_tiles(fq_attention_strip strip, int64_t first, int64_t end) {
-  if (strip.dim < LANES) {
-    for (int64_t key = first; key < end; key++)
-      score_tile(&strip, key, 1, true);
-    return;
-  }
-  for (int64_t key = first, count; key < end; key += count) {
-    count = next_tile_size(end - key, TILE_HEIGHT);
-    WITH_CONSTANT(n, count, TILE_HEIGHT, score_tile(&strip, key, n, false))
-  }
+  for (int64_t key = first / TILE_HEIGHT * TILE_HEIGHT; key < end; key += TILE_HEIGHT)
+    score_tile(&strip, key);
 }
 
 /* Which of a register's queries see `key`. */
@@ -182,13 +204,14 @@ INLINE void value_tile(const fq_attention_strip *strip, int64_t first, int64_t e
                        int height, bool masks, const merge_factors factors[STRIP_REGISTERS]) {
   const strip_row *weights = (const strip_row *)strip->scores;
   strip_row sums[TILE_HEIGHT], *outputs = (strip_row *)strip->outputs + d;
+  const float *values = strip->values + d / LANES * FQ_SPAN_FLOATS(LANES) + d % LANES;
   EACH(r, height)
     EACH(i, STRIP_REGISTERS) {
       sums[r][i] = (vf){0};
     }
   for (int64_t key = first; key < end; key++)
     EACH(r, height) {
-      vf value = splat(strip->values[key * strip->stride + d + r]);
+      vf value = splat(values[key * LANES + r]);
       EACH(i, STRIP_REGISTERS) {
         vf seen = masks ? blend(sees(strip, i, key), value, splat(0)) : value;
         sums[r][i] = multiply_add(weights[key][i], seen, sums[r][i]);
@@ -208,10 +231,8 @@ PHASE void value_tiles(fq_attention_strip strip, int64_t first, int64_t end, boo
       value_tile(&strip, first, end, d, 1, true, factors);
     return;
   }
-  for (int64_t d = 0, count; d < strip.dim; d += count) {
-    count = next_tile_size(strip.dim - d, TILE_HEIGHT);
-    WITH_CONSTANT(n, count, TILE_HEIGHT, value_tile(&strip, first, end, d, n, false, factors))
-  }
+  for (int64_t d = 0; d < strip.dim; d += TILE_HEIGHT)
+    value_tile(&strip, first, end, d, TILE_HEIGHT, false, factors);
 }
 
 /* Gives keys [first, end) a score of -infinity for the queries that cannot see them, and so a
@@ -223,9 +244,8 @@ INLINE bool mask_scores(const fq_attention_strip *strip, int64_t first, int64_t 
     EACH(i, STRIP_REGISTERS) {
       scores[key][i] = blend(sees(strip, i, key), scores[key][i], splat(-INFINITY));
     }
-    const float *value = strip->values + key * strip->stride;
     for (int64_t d = 0; d < strip->dim; d += LANES)
-      is_finite &= abs_floats(load_part(value + d, strip->dim - d)) < INFINITY;
+      is_finite &= abs_floats(load(((const span_chunk *)strip->values)[d / LANES][key])) < INFINITY;
   }
   return movemask(~is_finite) == 0;
 }

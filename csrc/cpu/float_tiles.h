@@ -1,8 +1,8 @@
 /* The two register tiles that compute every batched float product, and attention for few queries.
  *
  *   dot_tiles (x @ w.T)                       outer_tiles (x @ w)
- *     for each 4 rows of w                      for each few vectors
- *       for each few vectors                      for each few registers of columns
+ *     for each few vectors                      for each few registers of columns
+ *       for each 4 rows of w                      for each few vectors
  *         for each LANES columns                    acc = sums
  *           acc[v][r] += x[v] * w[r]                for each row r of w
  *         sums[v][r] += sum of acc's lanes            acc[v] += broadcast(x[v][r]) * w[r]
@@ -16,85 +16,102 @@ enum {
   OUTER_MAX_WIDTH = 8, /* in registers; a tile with fewer vectors is wider */
 };
 
-INLINE const uint8_t *element_at(const void *array, fq_type type, int64_t index) {
-  return (const uint8_t *)array + index * fq_type_size(type);
-}
-
-/* Like `load_part_as`, for `count` elements of a row from `col` on. If the row has a register's
- * worth before its end, this loads that and shifts it down, which is faster than copying part of
- * one. */
-INLINE vf load_row_part(fq_type type, const void *row, int64_t col, int64_t count) {
+/* Loads `count` elements, at most LANES, from `col` on in a row of `cols`, and sets the other lanes
+ * to zero. If the row has a register's worth before its end, this loads that and shifts it down,
+ * which is faster than copying part of one. */
+INLINE vf load_row_part(fq_type type, const void *row, int64_t cols, int64_t col, int64_t count) {
+  const uint8_t *bytes = row;
+  if (type == FQ_Q8_HEAD)
+    return to_floats(load_signed_bytes(bytes + col)) *
+           (vf)(load_u32(bytes + (cols + (col >> 5) * 4)) + (vu){0});
   if (count == LANES || col < LANES)
-    return load_part_as(type, element_at(row, type, col), count);
+    return load_part_as(type, bytes + col * fq_type_size(type), count);
   float lanes[2 * LANES];
-  store(lanes, load_as(type, element_at(row, type, col + count - LANES)));
+  store(lanes, load_as(type, bytes + (col + count - LANES) * fq_type_size(type)));
   store(lanes + LANES, (vf){0});
   return load(lanes + LANES - count);
 }
 
-INLINE void dot_step(fq_type type, const uint8_t *const *w, const float *x, int64_t x_stride,
-                     int vectors, int64_t col, int64_t count,
+INLINE void dot_step(const fq_float_slice *slice, fq_type type, const uint8_t *const *w,
+                     const float *x, int vectors, int64_t col, int64_t count,
                      vf accumulators[DOT_TILE_VECTORS][DOT_TILE_ROWS]) {
   vf activations[DOT_TILE_VECTORS];
   EACH(v, vectors) {
-    activations[v] = load_row_part(FQ_F32, x + v * x_stride, col, count);
+    activations[v] = load_row_part(FQ_F32, x + v * slice->x_stride, slice->cols, col, count);
   }
   EACH(r, DOT_TILE_ROWS) {
-    vf weights = keep_in_register(load_row_part(type, w[r], col, count));
+    vf weights = keep_in_register(load_row_part(type, w[r], slice->cols, col, count));
     EACH(v, vectors) {
       accumulators[v][r] = multiply_add(activations[v], weights, accumulators[v][r]);
     }
   }
 }
 
+/* What a dot tile prefetches in each step: a line of weights, and one of later activations. */
+typedef struct {
+  uintptr_t w, w_step, x;
+} dot_lookahead;
+
+/* Without `ahead`, the tile prefetches nothing, and replaces the sums instead of adding to them. */
 INLINE void dot_tile(const fq_float_slice *slice, fq_type type, int64_t row, int64_t vector,
-                     int vectors, uintptr_t *ahead, uintptr_t ahead_step) {
+                     int vectors, dot_lookahead *ahead) {
   const float *x = slice->x + vector * slice->x_stride;
   const uint8_t *w[DOT_TILE_ROWS];
   EACH(r, DOT_TILE_ROWS) {
-    w[r] = element_at(slice->w, type, fq_min(row + r, slice->rows - 1) * slice->w_stride);
+    w[r] = (const uint8_t *)slice->w + fq_min(row + r, slice->rows - 1) * slice->w_row_bytes;
   }
   vf accumulators[DOT_TILE_VECTORS][DOT_TILE_ROWS] = {0};
   int64_t col = 0;
-  for (; col + LANES <= slice->cols; col += LANES, *ahead += ahead_step) {
-    prefetch(*ahead, 1);
-    dot_step(type, w, x, slice->x_stride, vectors, col, LANES, accumulators);
+  for (; col + LANES <= slice->cols; col += LANES) {
+    if (ahead) {
+      prefetch_to_l2(ahead->w), prefetch_to_l2(ahead->x + 4 * (uintptr_t)col);
+      ahead->w += ahead->w_step;
+    }
+    dot_step(slice, type, w, x, vectors, col, LANES, accumulators);
   }
-  if (col < slice->cols)
-    dot_step(type, w, x, slice->x_stride, vectors, col, slice->cols - col, accumulators);
+  if (type != FQ_Q8_HEAD && col < slice->cols)
+    dot_step(slice, type, w, x, vectors, col, slice->cols - col, accumulators);
   EACH(v, vectors) {
     float *to = slice->sums + (vector + v) * slice->sums_stride + row;
-    four_floats sums;
-    memcpy(&sums, to, sizeof sums);
-    sums += horizontal_sums(accumulators[v][0], accumulators[v][1], accumulators[v][2],
-                            accumulators[v][3]);
-    memcpy(to, &sums, sizeof sums);
+    const four_floats sums = horizontal_sums(accumulators[v][0], accumulators[v][1],
+                                             accumulators[v][2], accumulators[v][3]);
+    if (ahead)
+      add_four(to, sums);
+    else
+      memcpy(to, &sums, sizeof sums);
   }
 }
 
-INLINE void dot_tiles_of(fq_float_slice slice, fq_type type) {
-  uintptr_t ahead = slice.ahead ? slice.ahead : (uintptr_t)slice.x, step = 0;
-  if (slice.ahead)
-    step = (uintptr_t)fq_ceil_div(DOT_TILE_ROWS * LANES * fq_type_size(type),
-                                  fq_ceil_div(slice.vectors, DOT_TILE_VECTORS));
-  for (int64_t row = 0; row < slice.rows; row += DOT_TILE_ROWS)
-    for (int64_t v = 0, count; v < slice.vectors; v += count) {
-      count = next_tile_size(slice.vectors - v, DOT_TILE_VECTORS);
-      WITH_CONSTANT(n, count, DOT_TILE_VECTORS, dot_tile(&slice, type, row, v, n, &ahead, step))
+static void dot_tiles(const fq_float_slice *arguments) {
+  const fq_float_slice slice = *arguments;
+  /* Each run of the region is spread over the same number of tiles. */
+  const int64_t tiles =
+      fq_ceil_div(slice.rows, DOT_TILE_ROWS) * fq_ceil_div(slice.vectors, DOT_TILE_VECTORS);
+  const int64_t tiles_per_run = fq_max(tiles / fq_max(slice.ahead.runs, 1), 1);
+  const int64_t step =
+      fq_ceil_div(slice.ahead.bytes, tiles_per_run * fq_max(slice.cols / LANES, 1));
+  dot_lookahead ahead = {(uintptr_t)slice.x};
+  int64_t run = 0, tiles_left = 0;
+  for (int64_t v = 0, count; v < slice.vectors; v += count) {
+    count = next_tile_size(slice.vectors - v, DOT_TILE_VECTORS);
+    for (int64_t row = 0; row < slice.rows; row += DOT_TILE_ROWS) {
+      if (tiles_left-- == 0) {
+        tiles_left = tiles_per_run - 1;
+        ahead.w_step = run < slice.ahead.runs ? (uintptr_t)step : 0;
+        if (ahead.w_step)
+          ahead.w = slice.ahead.address + (uintptr_t)(run++ * slice.ahead.stride);
+      }
+      const int64_t next = v + count + fq_min(row / DOT_TILE_ROWS, DOT_TILE_VECTORS - 1);
+      ahead.x = (uintptr_t)(slice.x + fq_min(next, slice.vectors - 1) * slice.x_stride);
+      WITH_CONSTANT(n, count, DOT_TILE_VECTORS, dot_tile(&slice, FQ_F32, row, v, n, &ahead))
     }
-}
-
-static void dot_tiles(const fq_float_slice *slice) {
-  if (slice->w_type == FQ_F16)
-    dot_tiles_of(*slice, FQ_F16);
-  else
-    dot_tiles_of(*slice, FQ_F32);
+  }
 }
 
 /* A tile of `vectors` by `width` registers. `count` is less than LANES only in a last, partial
- * register, which is a tile of width 1. */
+ * register, which is a tile of width 1. With each row, it prefetches one run of `ahead`. */
 INLINE void outer_tile(const fq_float_slice *slice, fq_type type, int64_t vector, int vectors,
-                       int64_t col, int width, int64_t count) {
+                       int64_t col, int width, int64_t count, fq_region ahead) {
   float *sums = slice->sums + vector * slice->sums_stride + col;
   vf accumulators[OUTER_TILE_VECTORS][OUTER_MAX_WIDTH];
   EACH(v, vectors) {
@@ -103,17 +120,18 @@ INLINE void outer_tile(const fq_float_slice *slice, fq_type type, int64_t vector
     }
   }
   const float *x = slice->x + vector * slice->x_stride;
+  const uint8_t *w = slice->w;
   for (int64_t r = 0; r < slice->rows; r++) {
-    const uint8_t *w = element_at(slice->w, type, r * slice->w_stride + col);
-    if (slice->ahead)
-      prefetch(slice->ahead + (uintptr_t)(w - (const uint8_t *)slice->w),
-               width * LANES * fq_type_size(type));
+    if (r < ahead.runs)
+      for (int64_t byte = 0; byte < ahead.bytes; byte += 64)
+        prefetch_to_l2(ahead.address + (uintptr_t)(r * ahead.stride + byte));
     vf weights[OUTER_MAX_WIDTH];
     EACH(i, width) {
-      weights[i] = load_part_as(type, element_at(w, type, i * LANES), count);
+      weights[i] =
+          load_row_part(type, w + r * slice->w_row_bytes, slice->cols, col + i * LANES, count);
     }
     EACH(v, vectors) {
-      vf factor = splat(x[v * slice->x_stride + r * slice->x_step]);
+      vf factor = splat(x[v * slice->x_stride + r]);
       EACH(i, width) {
         accumulators[v][i] = multiply_add(factor, weights[i], accumulators[v][i]);
       }
@@ -126,25 +144,33 @@ INLINE void outer_tile(const fq_float_slice *slice, fq_type type, int64_t vector
   }
 }
 
-INLINE void outer_band(const fq_float_slice *slice, fq_type type, int64_t vector, int vectors) {
-  const int width = vectors == 1 ? OUTER_MAX_WIDTH : vectors == 2 ? 4 : OUTER_TILE_WIDTH;
+INLINE int outer_width(int64_t vectors) {
+  return vectors == 1 ? OUTER_MAX_WIDTH : vectors == 2 ? 4 : OUTER_TILE_WIDTH;
+}
+
+static void outer_tiles(const fq_float_slice *arguments) {
+  const fq_float_slice slice = *arguments;
+  const int64_t tile_cols = outer_width(slice.vectors) * LANES;
+  /* Each tile prefetches the next few lines of every run. */
+  const int64_t tiles =
+      fq_max(slice.cols / tile_cols, 1) * fq_ceil_div(slice.vectors, OUTER_TILE_VECTORS);
+  fq_region ahead = slice.ahead;
+  ahead.bytes = fq_round_up(fq_ceil_div(ahead.bytes, tiles), 64);
   int64_t col = 0;
-  for (; col + width * LANES <= slice->cols; col += width * LANES)
-    outer_tile(slice, type, vector, vectors, col, width, LANES);
-  for (; col < slice->cols; col += LANES)
-    outer_tile(slice, type, vector, vectors, col, 1, slice->cols - col);
-}
-
-INLINE void outer_tiles_of(fq_float_slice slice, fq_type type) {
-  for (int64_t v = 0, count; v < slice.vectors; v += count, slice.ahead = 0) {
-    count = next_tile_size(slice.vectors - v, OUTER_TILE_VECTORS);
-    WITH_CONSTANT(n, count, OUTER_TILE_VECTORS, outer_band(&slice, type, v, n))
-  }
-}
-
-static void outer_tiles(const fq_float_slice *slice) {
-  if (slice->w_type == FQ_F16)
-    outer_tiles_of(*slice, FQ_F16);
-  else
-    outer_tiles_of(*slice, FQ_F32);
+  for (; col + tile_cols <= slice.cols; col += tile_cols)
+    for (int64_t v = 0, count; v < slice.vectors; v += count) {
+      count = next_tile_size(slice.vectors - v, OUTER_TILE_VECTORS); /* 1 or 2 only if in all */
+      if (ahead.address - slice.ahead.address >= (uintptr_t)slice.ahead.bytes)
+        ahead.runs = 0;
+      WITH_CONSTANT(n, count, OUTER_TILE_VECTORS,
+                    outer_tile(&slice, FQ_F32, v, n, col, outer_width(n), LANES, ahead))
+      ahead.address += (uintptr_t)ahead.bytes;
+    }
+  for (; col < slice.cols; col += LANES)
+    for (int64_t v = 0, count; v < slice.vectors; v += count) {
+      count = next_tile_size(slice.vectors - v, OUTER_TILE_VECTORS);
+      WITH_CONSTANT(
+          n, count, OUTER_TILE_VECTORS,
+          outer_tile(&slice, FQ_F32, v, n, col, 1, fq_min(slice.cols - col, LANES), (fq_region){0}))
+    }
 }

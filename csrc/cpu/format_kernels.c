@@ -19,6 +19,11 @@
 #endif
 #endif
 #include "cpu/float_rows.h"
+#ifdef DENSE
+#include "cpu/dense_products.h"
+#elif !defined(OWN_FLOATS)
+#include "cpu/float_unpack.h"
+#endif
 
 const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
     .format.name = QUOTE(FQ_FORMAT_NAME),
@@ -28,9 +33,12 @@ const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
     .encode_row = encode_row,
 #endif
     .decode_row = decode_row,
+#if !defined(DENSE) && !defined(OWN_FLOATS)
+    .unpack_rows = IS_RARE ? NULL : unpack_rows,
+#endif
+#ifdef DENSE
     .add_rows = add_rows,
     .dot_rows = dot_rows,
-#ifdef DENSE
     .format.scaling = FQ_UNSCALED,
     .format.block_weights = 1,
     .format.block_bytes = sizeof(element),

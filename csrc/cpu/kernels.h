@@ -7,12 +7,15 @@
  * Row numbers are relative to the matrix's `first_row`. */
 #pragma once
 
+#include <stdalign.h>
+
 #include "formats/format.h"
 
 enum {
   FQ_DOT_COLS = 512,            /* float dot products are summed in pieces of this many columns */
-  FQ_ADD_ROWS = 4,              /* rows that `add_rows` processes in one pass */
-  FQ_MAX_TILE_COLS = 32,        /* upper bound on `tile_cols`, which is a power of two */
+  FQ_SPAN_KEYS = 128,           /* in attention; changing it changes the last bits of results */
+  FQ_MAX_TILE_COLS = 64,        /* a multiple of every `tile_cols` */
+  FQ_MAX_STRIP_QUERIES = 48,    /* upper bound on `strip_queries` */
   FQ_MAX_STREAM_VECTORS = 18,   /* upper bound on every instruction set's STREAM_VECTORS */
   FQ_MAX_TILE_ROWS = 32,        /* upper bound on the rows in an int8 tile */
   FQ_UNPACKED_BYTES = 64 << 10, /* the tiled int8 kernel's scratch; the part in use fits L1 */
@@ -70,6 +73,32 @@ typedef struct {
   uintptr_t address, step;
 } fq_prefetcher;
 
+/* How `unpack_rows` stores a row's 32 weights. */
+typedef enum {
+  FQ_SIGNED_BYTES,   /* weight = byte * scale */
+  FQ_UNSIGNED_BYTES, /* weight = byte * scale + bias */
+  FQ_NIBBLE_PAIRS,   /* levels[nibble] * scale + bias; the first half's bytes hold both halves */
+} fq_level_coding;
+
+/* One group of 16 rows. The first index is the half of the group. */
+typedef struct {
+  alignas(64) uint8_t bytes[2][FQ_PANEL_ROWS * FQ_GROUP / 2]; /* see UNPACKED_ROW_OFFSET */
+  float scales[2][FQ_PANEL_ROWS], biases[2][FQ_PANEL_ROWS];
+} fq_unpacked_group;
+
+/* 16 rows of weights in the one form that the float kernels read for all quantized formats. */
+typedef struct {
+  fq_unpacked_group groups[FQ_DOT_COLS / FQ_GROUP];
+  float levels[16];
+  fq_level_coding coding;
+
+  /* The caller of `unpack_rows` sets the rest. Rows lanes[0] to lanes[count - 1] are used. With
+   * each group of row lanes[i], a kernel prefetches the next `group_bytes` from ahead[i]. */
+  int64_t group_count, count;
+  uint8_t lanes[FQ_PANEL_ROWS];
+  uintptr_t ahead[FQ_PANEL_ROWS], group_bytes;
+} fq_unpacked_rows;
+
 typedef struct {
   fq_format format;
 
@@ -82,7 +111,12 @@ typedef struct {
    * range reaches the end of the row. */
   void (*decode_row)(const fq_matrix *w, int64_t row, int64_t col, int64_t cols, float scale,
                      float *y, uintptr_t ahead);
-  /* sums[c] += factors[i] * w[rows[i]][col + c], for i from 0 to count - 1 in that order. `sums`
+  /* Unpacks the 16 rows from `row`, and `group_count` groups from `col`. If they are packed, they
+   * must be one panel. Null for dense and RARE formats. */
+  void (*unpack_rows)(const fq_matrix *w, int64_t row, int64_t col, fq_unpacked_rows *);
+
+  /* These two are for dense formats only.
+   * sums[c] += factors[i] * w[rows[i]][col + c], for i from 0 to count - 1 in that order. `sums`
    * is padded to a multiple of FQ_GROUP. */
   void (*add_rows)(const fq_matrix *w, const int64_t *rows, const float *factors, int64_t count,
                    int64_t col, int64_t cols, float *sums);
@@ -101,19 +135,38 @@ typedef struct {
   int int8_kind; /* flags from int8_group.h */
 } fq_format_kernels;
 
-/* The arguments of a product of float32 `x` and float32 or float16 `w`, which is added to
- * `sums`. Strides are in elements. */
+/* Memory to prefetch: `runs` ranges of `bytes` bytes, which start `stride` bytes apart. */
+typedef struct {
+  uintptr_t address;
+  int64_t runs, bytes, stride;
+} fq_region;
+
+/* The arguments of a product of float32 `x` and `w`, which is added to `sums`. */
 typedef struct {
   const float *x;
   int64_t vectors, x_stride;
-  int64_t x_step; /* stride between the elements of one vector; `outer_tiles` only */
   const void *w;
-  fq_type w_type;
-  int64_t rows, cols, w_stride;
+  int64_t rows, cols, w_row_bytes;
   float *sums;
   int64_t sums_stride;
-  uintptr_t ahead; /* if not 0, an address from which to prefetch about as many bytes as `w` has */
+  fq_region ahead; /* prefetched during the product */
 } fq_float_slice;
+
+static inline int64_t fq_head_bytes(fq_type type, int64_t dim) {
+  return type == FQ_Q8_HEAD ? dim + dim / 8 : dim * fq_type_size(type);
+}
+
+/* `count` consecutive keys and values of `kv_heads` heads, and for each of those, `group` heads of
+ * one query. Each of the last three arrays has a row for each query head. */
+typedef struct {
+  fq_type type;
+  const uint8_t *keys, *values;
+  int64_t count, row_bytes, kv_heads, group, dim;
+  const float *queries; /* already scaled */
+  float *scores;        /* padded to a multiple of 4 */
+  float *outputs;       /* padded to a multiple of FQ_GROUP */
+  int64_t query_stride, score_stride, output_stride;
+} fq_attention_span;
 
 /* One query head's attention over one span of keys, before it is divided by `total`. */
 typedef struct {
@@ -137,23 +190,28 @@ static inline fq_partial *fq_partial_at(fq_partial *partials, int64_t index, int
  * to +0, so this turns every -0 into +0. */
 #define FQ_NORMALIZE(output, inverse_total) ((output) * (inverse_total) + 0.0f)
 
-/* The arguments of `attend_strip`, which adds one span of keys to the attention of `tile_cols`
- * queries. Query c sees keys [first[c], end[c]) of the span, and neither array may decrease.
- * `queries` and the last four arrays must be aligned to a SIMD register. */
+/* The size in floats of a span's keys or values, as `load_span` arranges them. */
+#define FQ_SPAN_FLOATS(padded_dim) ((padded_dim) * (FQ_SPAN_KEYS + 1))
+
+/* The arguments of `attend_strip`, which adds one span of keys to the attention of `strip_queries`
+ * queries. Query c sees keys [first[c], end[c]) of the span, and neither array may decrease. The
+ * float arrays must be aligned to a SIMD register. `dim` is padded with zeros to whole registers.
+ */
 typedef struct {
-  const float *queries;       /* (dim, tile_cols), already scaled */
-  const float *keys, *values; /* (keys of the span, stride) */
-  int64_t dim, stride;
+  const float *queries;       /* (dim, strip_queries), already scaled */
+  const float *keys, *values; /* from `load_span` */
+  int64_t dim;
   const int32_t *first, *end;
-  float *scores;          /* scratch: (keys of the span, tile_cols) */
-  float *maxima, *totals; /* (tile_cols), over the spans so far */
-  float *outputs;         /* (dim, tile_cols), likewise */
+  float *scores;          /* scratch: (FQ_SPAN_KEYS, strip_queries) */
+  float *maxima, *totals; /* (strip_queries), over the spans so far */
+  float *outputs;         /* (dim, strip_queries), likewise */
 } fq_attention_strip;
 
 typedef struct {
   const fq_format_kernels *formats[FQ_FORMAT_COUNT];
   int stream_vectors[2]; /* the largest batch that does not use FQ_TILED: {in place, packed} */
   int tile_cols;         /* columns in the tile that `outer_tiles` uses for 3 or more vectors */
+  int lanes, strip_queries;
 
   void (*multiply_tiled)(const fq_int8_slice *, const fq_format_kernels *);
 
@@ -163,6 +221,14 @@ typedef struct {
   /* sums[v][c] += x[v][r] * w[r][c], in order of r. Each row of `sums` is padded to a multiple
    * of FQ_GROUP. */
   void (*outer_tiles)(const fq_float_slice *);
+
+  /* sums[r] += dot(row r, x) for all 16 rows. It prefetches as many bytes as they had from `ahead`.
+   */
+  void (*dot_unpacked)(const fq_unpacked_rows *, const float *x, float *sums, uintptr_t ahead);
+  /* sums[c] += factors[i] * row lanes[i], in order of i. */
+  void (*add_unpacked)(const fq_unpacked_rows *, const float *factors, float *sums);
+  /* y[i * stride + c] = row lanes[i] */
+  void (*decode_unpacked)(const fq_unpacked_rows *, float *y, int64_t stride);
 
   /* For the benchmarks: does only int8 multiply-adds in registers, and returns how many. */
   int64_t (*int8_peak)(int64_t rounds);
@@ -186,11 +252,19 @@ typedef struct {
   void (*quantize_q8)(const float *x, int8_t *values, float *scales, int64_t groups);
   void (*dequantize_q8)(const int8_t *values, const float *scales, float *y, int64_t groups);
 
+  void (*score_keys)(const fq_attention_span *); /* scores = queries @ keys.T */
+  void (*add_values)(const fq_attention_span *); /* outputs += scores @ values */
   /* Replaces scores [first, end) of a span by exp(score - maximum), and sets the partial's maximum
    * and total. It may overwrite the span's other scores. */
   void (*softmax_row)(float *scores, int64_t first, int64_t end, fq_partial *partial);
   /* Merges partials 0, stride, 2 * stride, ... into the first, and writes the result to `y`. */
   void (*merge_spans)(fq_partial *partials, int64_t count, int64_t stride, int64_t dim, float *y);
+  /* Converts one head of `count` rows to floats, as rows [first, first + count) of the span `to`.
+   */
+  void (*load_span)(fq_type, const uint8_t *rows, int64_t row_bytes, int64_t dim, int64_t first,
+                    int64_t count, float *to);
+  /* y = x.T, where x is (rows, cols), and both are multiples of `lanes`. */
+  void (*transpose)(const float *x, int64_t rows, int64_t cols, float *y);
   void (*attend_strip)(const fq_attention_strip *);
 } fq_kernels;
 

@@ -122,6 +122,21 @@ INLINE void prefetch(uintptr_t address, int64_t bytes) {
     __builtin_prefetch((const void *)(address + (uintptr_t)line));
 }
 
+/* For data that is needed too late to wait in L1. */
+INLINE void prefetch_to_l2(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+
+INLINE void add_four(float *to, four_floats values) {
+  four_floats sums;
+  memcpy(&sums, to, sizeof sums);
+  sums += values;
+  memcpy(to, &sums, sizeof sums);
+}
+
+/* Where a row's 16 bytes are, if each strip is stored as four registers with a row in each segment,
+ * and register i has the strip's rows i, i + 4, ... */
+#define UNPACKED_ROW_OFFSET(row)                                                                   \
+  ((row) / LANES * LANES * 16 + (row) % 4 * LANES * 4 + (row) % LANES / 4 * 16)
+
 /* Makes the compiler load values again after this point. That is cheaper than keeping earlier
  * loads alive, which spills them to the stack. */
 INLINE void compiler_barrier(void) { __asm__ volatile("" ::: "memory"); }

@@ -20,7 +20,12 @@ typedef enum {
   FQ_FORMAT_COUNT
 } fq_format_id;
 
-typedef enum { FQ_F32, FQ_F16, FQ_BF16 } fq_type;
+typedef enum {
+  FQ_F32,
+  FQ_F16,
+  FQ_BF16,
+  FQ_Q8_HEAD, /* KV caches only: a head is its int8 values, then a float32 scale for each 32 */
+} fq_type;
 
 /* Where a format keeps its scales. */
 typedef enum {

@@ -9,6 +9,8 @@ enum {
   UNROLLS_BLOCKS = true,
   DOT_TILE_VECTORS = 5,
   OUTER_TILE_WIDTH = 4,
+  STRIP_REGISTERS = 5,
+  STRIP_TILE_HEIGHT = 4,
   DOT_IS_SIGNED = true,
 };
 
@@ -66,13 +68,20 @@ INLINE vu zip_pairs(vu a, vu b, int half) {
                    : vzip1q_u64((uint64x2_t)a, (uint64x2_t)b));
 }
 
+INLINE void transpose_segments(vu v[4]) {
+  const vu a = v[0], b = v[1], c = v[2], d = v[3];
+  EACH(i, 4) {
+    v[i] = zip_pairs(zip_words(a, b, i / 2), zip_words(c, d, i / 2), i % 2);
+  }
+}
+
 INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
   vu rows[4];
   EACH(i, 4) {
-    rows[i] = load_segments(from + i * stride, 0);
+    rows[i] = load_segments(from + i * stride, 4 * stride);
   }
-  return zip_pairs(zip_words(rows[0], rows[1], word / 2), zip_words(rows[2], rows[3], word / 2),
-                   word % 2);
+  transpose_segments(rows);
+  return rows[word];
 }
 
 /* ---- 16 bytes of one row ---- */
@@ -100,6 +109,10 @@ INLINE vf look_up_floats(const float table[16], vi indices) {
 /* `tbl` returns zero for an index outside the table, which clears the upper bytes of each lane. */
 INLINE vi widen_bytes(vu bytes, int part) {
   return (vi)shuffle_bytes(bytes, lane_numbers() + (0x80808000 + (uint32_t)part * LANES));
+}
+
+INLINE vi load_signed_bytes(const void *from) {
+  return (vi)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(load_u32(from)))));
 }
 
 INLINE void store_group_bytes(void *to, const vi ints[GROUP_REGISTERS]) {

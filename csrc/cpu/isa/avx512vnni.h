@@ -21,8 +21,10 @@ enum {
   ROW_AHEAD_BYTES = 384,
   PREFETCH_LEVEL = 1,
   UNROLLS_BLOCKS = true,
-  DOT_TILE_VECTORS = 5,
-  OUTER_TILE_WIDTH = 2,
+  DOT_TILE_VECTORS = 6,
+  OUTER_TILE_WIDTH = 4,
+  STRIP_REGISTERS = 3,
+  STRIP_TILE_HEIGHT = 8,
   DOT_IS_SIGNED = false,
 };
 
@@ -47,6 +49,12 @@ INLINE vi swap_lanes(vi v, int distance) {
 
 INLINE vf look_up_floats(const float table[16], vi indices) {
   return (vf)_mm512_permutexvar_epi32((__m512i)indices, _mm512_loadu_si512(table));
+}
+
+/* Optional: lane i gets lane indices[i] % 16 of the table. */
+#define HAS_FLOAT_TABLE
+INLINE vf permute_floats(vf table, vi indices) {
+  return (vf)_mm512_permutexvar_epi32((__m512i)indices, (__m512i)table);
 }
 
 INLINE uint32_t movemask(vi mask) { return _mm512_movepi32_mask((__m512i)mask); }
@@ -113,17 +121,25 @@ INLINE vh gather_shorts(const uint8_t *from, int64_t stride) {
   return shorts;
 }
 
-INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
-  __m512i rows[4];
-  EACH(i, 4) {
-    rows[i] = (__m512i)load_segments(from + i * stride, 4 * stride);
+INLINE void transpose_segments(vu v[4]) {
+  __m512i pairs[4];
+  EACH(i, 2) {
+    pairs[i] = _mm512_unpacklo_epi32((__m512i)v[2 * i], (__m512i)v[2 * i + 1]);
+    pairs[i + 2] = _mm512_unpackhi_epi32((__m512i)v[2 * i], (__m512i)v[2 * i + 1]);
   }
-  __m512i first =
-      word < 2 ? _mm512_unpacklo_epi32(rows[0], rows[1]) : _mm512_unpackhi_epi32(rows[0], rows[1]);
-  __m512i second =
-      word < 2 ? _mm512_unpacklo_epi32(rows[2], rows[3]) : _mm512_unpackhi_epi32(rows[2], rows[3]);
-  return (vu)(word % 2 ? _mm512_unpackhi_epi64(first, second)
-                       : _mm512_unpacklo_epi64(first, second));
+  EACH(i, 2) {
+    v[2 * i] = (vu)_mm512_unpacklo_epi64(pairs[2 * i], pairs[2 * i + 1]);
+    v[2 * i + 1] = (vu)_mm512_unpackhi_epi64(pairs[2 * i], pairs[2 * i + 1]);
+  }
+}
+
+INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
+  vu rows[4];
+  EACH(i, 4) {
+    rows[i] = load_segments(from + i * stride, 4 * stride);
+  }
+  transpose_segments(rows);
+  return rows[word];
 }
 
 /* ---- 16 bytes of one row, broadcast to every segment ---- */
@@ -146,6 +162,10 @@ INLINE vu interleave_bytes(vu even, vu odd, int half) {
 
 INLINE vi widen_bytes(vu bytes, int part) {
   return (vi)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)(lane_numbers() + 0x80808000));
+}
+
+INLINE vi load_signed_bytes(const void *from) {
+  return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
 }
 
 INLINE void store_group_bytes(void *to, const vi ints[GROUP_REGISTERS]) {

@@ -21,7 +21,9 @@ enum {
   PREFETCH_LEVEL = 1,       /* the cache that it prefetches into */
   UNROLLS_BLOCKS = false,   /* whether one-vector tiles unroll the loop over a block's groups */
   DOT_TILE_VECTORS = 3,     /* vectors in a tile of `dot_tiles`, which has four rows */
-  OUTER_TILE_WIDTH = 2, /* registers across a tile of `outer_tiles` that has 3 or more vectors */
+  OUTER_TILE_WIDTH = 2,  /* registers across a tile of `outer_tiles` that has 3 or more vectors */
+  STRIP_REGISTERS = 3,   /* registers of queries in a tile of attention for many queries */
+  STRIP_TILE_HEIGHT = 4, /* keys or head elements in that tile; it divides LANES */
 };
 
 typedef uint8_t byte_lanes __attribute__((vector_size(16)));
@@ -100,6 +102,14 @@ INLINE vu load_segments(const uint8_t *from, int64_t stride) {
   return bytes;
 }
 
+/* In each segment, transposes the 4 x 4 matrix of words whose rows are the four registers. */
+INLINE void transpose_segments(vu v[4]) {
+  const vu a = v[0], b = v[1], c = v[2], d = v[3];
+  EACH(i, 4) {
+    v[i] = (vu){a[i], b[i], c[i], d[i]};
+  }
+}
+
 /* Lane i gets word number `word` of the 16 bytes at `from + i * stride`. Callers ask for all
  * four words, so that the compiler shares the loads and shuffles between the calls. */
 INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
@@ -132,6 +142,11 @@ INLINE vi widen_bytes(vu bytes, int part) {
 /* Each lane's entry of the table. The indices are from 0 to 15. */
 INLINE vf look_up_floats(const float table[16], vi indices) {
   return (vf){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
+/* Sign-extends LANES bytes. */
+INLINE vi load_signed_bytes(const void *from) {
+  return (vi)(load_u32(from) * (vu){1 << 24, 1 << 16, 1 << 8, 1}) >> 24;
 }
 
 /* Stores the low byte of each of 32 integers. */

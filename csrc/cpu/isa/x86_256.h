@@ -6,7 +6,13 @@
 #define LANES 8
 #include "cpu/isa/vectors.h"
 
-enum { UNROLLS_BLOCKS = true, DOT_TILE_VECTORS = 3, OUTER_TILE_WIDTH = 2 };
+enum {
+  UNROLLS_BLOCKS = true,
+  DOT_TILE_VECTORS = 3,
+  OUTER_TILE_WIDTH = 2,
+  STRIP_REGISTERS = 3,
+  STRIP_TILE_HEIGHT = 4,
+};
 
 /* ---- Floats ---- */
 
@@ -95,17 +101,25 @@ INLINE vu load_segments(const uint8_t *from, int64_t stride) {
   return (vu)_mm256_inserti128_si256(low, _mm_loadu_si128((const void *)(from + stride)), 1);
 }
 
-INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
-  __m256i rows[4];
-  EACH(i, 4) {
-    rows[i] = (__m256i)load_segments(from + i * stride, 4 * stride);
+INLINE void transpose_segments(vu v[4]) {
+  __m256i pairs[4];
+  EACH(i, 2) {
+    pairs[i] = _mm256_unpacklo_epi32((__m256i)v[2 * i], (__m256i)v[2 * i + 1]);
+    pairs[i + 2] = _mm256_unpackhi_epi32((__m256i)v[2 * i], (__m256i)v[2 * i + 1]);
   }
-  __m256i first =
-      word < 2 ? _mm256_unpacklo_epi32(rows[0], rows[1]) : _mm256_unpackhi_epi32(rows[0], rows[1]);
-  __m256i second =
-      word < 2 ? _mm256_unpacklo_epi32(rows[2], rows[3]) : _mm256_unpackhi_epi32(rows[2], rows[3]);
-  return (vu)(word % 2 ? _mm256_unpackhi_epi64(first, second)
-                       : _mm256_unpacklo_epi64(first, second));
+  EACH(i, 2) {
+    v[2 * i] = (vu)_mm256_unpacklo_epi64(pairs[2 * i], pairs[2 * i + 1]);
+    v[2 * i + 1] = (vu)_mm256_unpackhi_epi64(pairs[2 * i], pairs[2 * i + 1]);
+  }
+}
+
+INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
+  vu rows[4];
+  EACH(i, 4) {
+    rows[i] = load_segments(from + i * stride, 4 * stride);
+  }
+  transpose_segments(rows);
+  return rows[word];
 }
 
 /* ---- 16 bytes of one row, broadcast to every segment ---- */
@@ -122,6 +136,10 @@ INLINE vu interleave_bytes(vu even, vu odd, int half) {
 INLINE vi widen_bytes(vu bytes, int part) {
   vu indices = (vu){0, 1, 2, 3, 4, 5, 6, 7} + (0x80808000 + (uint32_t)part * LANES);
   return (vi)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)indices);
+}
+
+INLINE vi load_signed_bytes(const void *from) {
+  return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
 }
 
 INLINE void store_group_bytes(void *to, const vi ints[GROUP_REGISTERS]) {

@@ -4,7 +4,7 @@
  * cut into spans at the multiples of SPAN_KEYS, counted from the first position of the cache:
  *
  *   for each span that has keys which the query sees, in order
- *     scores = dot(q, keys), summed as `dot_tiles` sums
+ *     scores = dot(q, keys), summed as a dot tile sums
  *     weights = exp(scores - the span's maximum), and their total
  *     output = sum of weights * values, in order of key
  *     merge the maximum, total and output into those of the earlier spans
@@ -22,9 +22,10 @@
 #include "runtime/primitives.h"
 
 enum {
-  SPAN_KEYS = 128, /* changing this changes the last bits of results */
+  SPAN_KEYS = FQ_SPAN_KEYS,
   SPAN_HEADS = 32, /* query heads that go through a span together */
-  TILE_COLUMNS = 96,
+  MAX_TILE_COLUMNS = 192,
+  TILE_FLOATS = 96 * FQ_MAX_HEAD_DIM, /* the most that a tile's queries take */
   PADDING = 16, /* floats after each row: a power-of-two stride causes cache set conflicts */
   PADDED_DIM = FQ_MAX_HEAD_DIM + PADDING,
   PASS_ELEMENTS = 1 << 19, /* keys times `dim` in one pass of a tile: a few milliseconds */
@@ -43,7 +44,7 @@ typedef struct {
   int64_t spans;        /* the most that one query sees */
   fq_partial *partials; /* (queries, spans, heads), so that threads write far apart */
 
-  int64_t pass, pass_keys;
+  int64_t tile_columns, padded_dim, pass, pass_keys;
   softmax_state *states; /* (queries, heads) */
 } job;
 
@@ -62,8 +63,13 @@ static int64_t span_count(const fq_attention *s, int64_t query) {
   return fq_ceil_div(end_key(s, query) - span_start(first_key(s, query)), SPAN_KEYS);
 }
 
-static const char *head_at(const fq_attention *s, const void *cache, int64_t key, int64_t kv_head) {
-  return (const char *)cache + (key * s->kv_heads + kv_head) * s->dim * fq_type_size(s->kv_type);
+static int64_t row_bytes(const fq_attention *s) {
+  return s->kv_heads * fq_head_bytes(s->kv_type, s->dim);
+}
+
+static const uint8_t *head_at(const fq_attention *s, const void *cache, int64_t key,
+                              int64_t kv_head) {
+  return (const uint8_t *)cache + (key * s->kv_heads + kv_head) * fq_head_bytes(s->kv_type, s->dim);
 }
 
 /* ---- Few queries ---- */
@@ -73,77 +79,41 @@ typedef struct {
   float scores[SPAN_HEADS * (SPAN_KEYS + PADDING)];
 } span_scratch;
 
-/* The keys in one kernel call. More keys mean fewer calls, but the next chunk is prefetched during
- * this one, which stops helping when chunks are much larger than L1. */
-static int64_t chunk_keys(const fq_attention *s) {
-  return s->kv_heads * s->dim * fq_type_size(s->kv_type) <= 1024 ? 32 : 16;
-}
-
 /* Computes the partial results of heads [head, head + heads) of a query, for its span number
- * `span`. Every head takes a chunk of keys before any takes the next, so that the cache is read
- * sequentially. */
+ * `span`. They are all the heads of some KV heads, or some of the heads of one. */
 static void attend_span(const job *in, int64_t query, int64_t span, int64_t head, int64_t heads,
                         span_scratch *scratch) {
   const fq_attention *s = &in->s;
   const int64_t start = span_start(first_key(s, query)) + span * SPAN_KEYS;
   const int64_t first = fq_max(first_key(s, query), start);
   const int64_t end = fq_min(end_key(s, query), start + SPAN_KEYS);
-  const int64_t query_stride = fq_round_up(s->dim, 16) + PADDING;
-  const int64_t score_stride = SPAN_KEYS + PADDING;
-  const int64_t chunk = chunk_keys(s);
-  const int64_t chunk_bytes = chunk * s->dim * fq_type_size(s->kv_type);
   fq_partial *partials =
       fq_partial_at(in->partials, (query * in->spans + span) * s->heads + head, s->dim);
-  for (int64_t h = 0; h < heads; h++) {
-    in->kernels->scale(s->q + (query * s->heads + head + h) * s->dim, (float)s->scale,
-                       scratch->queries + h * query_stride, s->dim);
-    memset(scratch->scores + h * score_stride + (first - start), 0,
-           (size_t)fq_round_up(end - first, 4) * sizeof(float));
-    memset(fq_partial_at(partials, h, s->dim), 0, (size_t)fq_partial_bytes(s->dim));
-  }
-
-  /* Each call prefetches its share of the next chunk. The last keys are followed by the first
-   * values, and the last values by the next span's keys. */
-  fq_float_slice slice = {.x_stride = query_stride,
-                          .w_type = s->kv_type,
-                          .cols = s->dim,
-                          .w_stride = s->kv_heads * s->dim,
-                          .sums_stride = score_stride};
-  for (int64_t key = first; key < end; key += chunk) {
-    const char *next =
-        key + chunk < end ? head_at(s, s->k, key + chunk, 0) : head_at(s, s->v, first, 0);
-    for (int64_t h = 0; h < heads; h += slice.vectors) {
-      int64_t kv_head = (head + h) / in->group;
-      slice.vectors = fq_min((kv_head + 1) * in->group - head, heads) - h;
-      slice.x = scratch->queries + h * query_stride;
-      slice.w = head_at(s, s->k, key, kv_head);
-      slice.rows = fq_min(chunk, end - key);
-      slice.sums = scratch->scores + h * score_stride + (key - start);
-      slice.ahead = (uintptr_t)next + (uintptr_t)(kv_head * chunk_bytes);
-      in->kernels->dot_tiles(&slice);
-    }
-  }
-
+  const fq_attention_span part = {
+      .type = s->kv_type,
+      .keys = head_at(s, s->k, first, head / in->group),
+      .values = head_at(s, s->v, first, head / in->group),
+      .count = end - first,
+      .row_bytes = row_bytes(s),
+      .kv_heads = fq_ceil_div(heads, in->group),
+      .group = fq_min(heads, in->group),
+      .dim = s->dim,
+      .queries = scratch->queries,
+      .scores = scratch->scores + (first - start),
+      .outputs = partials->output,
+      .query_stride = fq_round_up(s->dim, 16) + PADDING,
+      .score_stride = SPAN_KEYS + PADDING,
+      .output_stride = fq_partial_bytes(s->dim) / (int64_t)sizeof(float),
+  };
   for (int64_t h = 0; h < heads; h++)
-    in->kernels->softmax_row(scratch->scores + h * score_stride, first - start, end - start,
+    in->kernels->scale(s->q + (query * s->heads + head + h) * s->dim, (float)s->scale,
+                       scratch->queries + h * part.query_stride, s->dim);
+  memset(partials, 0, (size_t)(heads * fq_partial_bytes(s->dim)));
+  in->kernels->score_keys(&part);
+  for (int64_t h = 0; h < heads; h++)
+    in->kernels->softmax_row(scratch->scores + h * part.score_stride, first - start, end - start,
                              fq_partial_at(partials, h, s->dim));
-
-  slice.x_stride = score_stride;
-  slice.x_step = 1;
-  slice.sums_stride = fq_partial_bytes(s->dim) / (int64_t)sizeof(float);
-  for (int64_t key = first; key < end; key += chunk)
-    for (int64_t h = 0; h < heads; h += slice.vectors) {
-      int64_t kv_head = (head + h) / in->group;
-      slice.vectors = fq_min((kv_head + 1) * in->group - head, heads) - h;
-      slice.x = scratch->scores + h * score_stride + (key - start);
-      slice.w = head_at(s, s->v, key, kv_head);
-      slice.rows = fq_min(chunk, end - key);
-      slice.sums = fq_partial_at(partials, h, s->dim)->output;
-      slice.ahead = key + chunk < end ? (uintptr_t)slice.w + (uintptr_t)(s->kv_heads * chunk_bytes)
-                                      : (uintptr_t)head_at(s, s->k, end, 0) +
-                                            (uintptr_t)(kv_head * chunk_bytes / chunk);
-      in->kernels->outer_tiles(&slice);
-    }
+  in->kernels->add_values(&part);
 }
 
 /* An item is (span, query, KV head). Consecutive KV heads are processed together. */
@@ -153,7 +123,7 @@ static void attend_spans(const void *argument, int64_t begin, int64_t end, void 
   for (int64_t item = begin, count; item < end; item += count) {
     int64_t kv_head = item % s->kv_heads, query = item / s->kv_heads % s->queries;
     int64_t span = item / s->kv_heads / s->queries;
-    count = fq_min(s->kv_heads - kv_head, end - item);
+    count = fq_min(fq_min(s->kv_heads - kv_head, end - item), fq_max(SPAN_HEADS / in->group, 1));
     if (span >= span_count(s, query))
       continue;
     int64_t end_head = (kv_head + count) * in->group;
@@ -194,40 +164,43 @@ static fq_status attend_few(job *in, fq_context *context) {
 
 /* ---- Many queries ---- */
 
-/* A column is one query head: a (query, head) pair. A tile is up to TILE_COLUMNS columns of one KV
- * head, and is cut into strips of `tile_cols` columns, which is what the kernel takes. */
+/* A column is one query head: a (query, head) pair. A tile is up to `tile_columns` columns of one
+ * KV head, and is cut into strips of `strip_queries` columns, which is what the kernel takes. */
 typedef struct {
-  _Alignas(64) float queries[TILE_COLUMNS * FQ_MAX_HEAD_DIM]; /* (strips, dim, tile_cols) */
-  float outputs[TILE_COLUMNS * FQ_MAX_HEAD_DIM];              /* the same */
-  float keys[SPAN_KEYS * PADDED_DIM], values[SPAN_KEYS * PADDED_DIM];
-  float scores[SPAN_KEYS * FQ_MAX_TILE_COLS];
-  float maxima[TILE_COLUMNS], totals[TILE_COLUMNS];
-  int64_t query[TILE_COLUMNS], row[TILE_COLUMNS]; /* `row` is the column's row of q and y */
+  _Alignas(64) float queries[TILE_FLOATS]; /* (strips, padded_dim, strip_queries) */
+  float outputs[TILE_FLOATS];              /* the same */
+  float keys[FQ_SPAN_FLOATS(FQ_MAX_HEAD_DIM)], values[FQ_SPAN_FLOATS(FQ_MAX_HEAD_DIM)];
+  float scores[SPAN_KEYS * FQ_MAX_STRIP_QUERIES];
+  float maxima[MAX_TILE_COLUMNS], totals[MAX_TILE_COLUMNS];
+  int64_t query[MAX_TILE_COLUMNS], row[MAX_TILE_COLUMNS]; /* `row` is the column's row of q and y */
 } tile_scratch;
 _Static_assert(sizeof(tile_scratch) <= FQ_SCRATCH_BYTES, "");
 
-/* The offset of a column's first element in `queries` or `outputs`. */
-static int64_t column_offset(const job *in, int64_t column) {
-  const int64_t lane = column & (in->kernels->tile_cols - 1);
-  return (column - lane) * in->s.dim + lane;
+/* Multiplies the tile's rows of `x` by `factor`, and transposes each strip of them into `to`. */
+static void load_strips(const job *in, const float *x, float factor, int64_t columns, float *to,
+                        tile_scratch *scratch) {
+  const int64_t dim = in->s.dim, padded = in->padded_dim, width = in->kernels->strip_queries;
+  float *rows = scratch->keys; /* not in use yet */
+  if (padded > dim)
+    memset(rows, 0, (size_t)(width * padded) * sizeof(float));
+  for (int64_t first = 0; first < columns; first += width) {
+    for (int64_t c = 0; c < width; c++)
+      in->kernels->scale(x + scratch->row[first + c] * dim, factor, rows + c * padded, dim);
+    in->kernels->transpose(rows, width, padded, to + first * padded);
+  }
 }
 
-/* Transposes the queries into the scratch buffer, with what an earlier pass left for them. */
+/* Puts the queries in the scratch buffer, with what an earlier pass left for them. */
 static void load_columns(const job *in, int64_t columns, tile_scratch *scratch) {
-  const fq_attention *s = &in->s;
-  const int64_t dim = s->dim, width = in->kernels->tile_cols;
-  const float scale = (float)s->scale;
-  memset(scratch->outputs, 0, (size_t)(columns * dim) * sizeof(float));
+  load_strips(in, in->s.q, (float)in->s.scale, columns, scratch->queries, scratch);
+  if (in->pass > 0)
+    load_strips(in, in->s.y, 1, columns, scratch->outputs, scratch);
+  else
+    memset(scratch->outputs, 0, (size_t)(columns * in->padded_dim) * sizeof(float));
   for (int64_t c = 0; c < columns; c++) {
-    const int64_t row = scratch->row[c], offset = column_offset(in, c);
-    for (int64_t d = 0; d < dim; d++)
-      scratch->queries[offset + d * width] = s->q[row * dim + d] * scale;
     softmax_state state = {FQ_NO_MAXIMUM, 0};
-    if (in->pass > 0) {
-      state = in->states[row];
-      for (int64_t d = 0; d < dim; d++)
-        scratch->outputs[offset + d * width] = s->y[row * dim + d];
-    }
+    if (in->pass > 0)
+      state = in->states[scratch->row[c]];
     scratch->maxima[c] = state.maximum;
     scratch->totals[c] = state.total;
   }
@@ -235,12 +208,14 @@ static void load_columns(const job *in, int64_t columns, tile_scratch *scratch) 
 
 /* Writes the results. Before the tile's last pass, y holds the outputs without normalizing. */
 static void store_columns(const job *in, int64_t columns, bool is_last, tile_scratch *scratch) {
-  const int64_t dim = in->s.dim, width = in->kernels->tile_cols;
-  for (int64_t c = 0; c < columns; c++) {
-    const float *output = scratch->outputs + column_offset(in, c);
+  const int64_t dim = in->s.dim, padded = in->padded_dim, width = in->kernels->strip_queries;
+  for (int64_t c = 0, lane = 0; c < columns; c++, lane = lane + 1 < width ? lane + 1 : 0) {
+    if (lane == 0)
+      in->kernels->transpose(scratch->outputs + c * padded, padded, width, scratch->keys);
+    const float *output = scratch->keys + lane * padded;
     float *y = in->s.y + scratch->row[c] * dim, inverse = is_last ? 1 / scratch->totals[c] : 1;
     for (int64_t d = 0; d < dim; d++)
-      y[d] = FQ_NORMALIZE(output[d * width], inverse);
+      y[d] = FQ_NORMALIZE(output[d], inverse);
     if (!is_last)
       in->states[scratch->row[c]] = (softmax_state){scratch->maxima[c], scratch->totals[c]};
   }
@@ -250,17 +225,10 @@ static void store_columns(const job *in, int64_t columns, bool is_last, tile_scr
 static void load_span(const job *in, int64_t kv_head, int64_t first, int64_t end,
                       tile_scratch *scratch) {
   const fq_attention *s = &in->s;
-  for (int64_t key = first; key < end; key++) {
-    const int64_t ahead = fq_min(key + 4, s->keys - 1), to = key % SPAN_KEYS * (s->dim + PADDING);
-    for (int64_t byte = 0; byte < s->dim * fq_type_size(s->kv_type); byte += 64) {
-      __builtin_prefetch(head_at(s, s->k, ahead, kv_head) + byte);
-      __builtin_prefetch(head_at(s, s->v, ahead, kv_head) + byte);
-    }
-    in->kernels->convert(head_at(s, s->k, key, kv_head), s->kv_type, scratch->keys + to, FQ_F32,
-                         s->dim);
-    in->kernels->convert(head_at(s, s->v, key, kv_head), s->kv_type, scratch->values + to, FQ_F32,
-                         s->dim);
-  }
+  for (int i = 0; i < 2; i++)
+    in->kernels->load_span(s->kv_type, head_at(s, i ? s->v : s->k, first, kv_head), row_bytes(s),
+                           s->dim, first % SPAN_KEYS, end - first,
+                           i ? scratch->values : scratch->keys);
 }
 
 static int32_t clamp_to_span(int64_t key, int64_t start) {
@@ -270,25 +238,24 @@ static int32_t clamp_to_span(int64_t key, int64_t start) {
 /* Adds the span that begins at key `start` to the strip that begins at `column`. */
 static void add_span(const job *in, int64_t column, int64_t start, tile_scratch *scratch) {
   const fq_attention *s = &in->s;
-  const int64_t width = in->kernels->tile_cols;
-  int32_t first[FQ_MAX_TILE_COLS], end[FQ_MAX_TILE_COLS];
+  const int64_t width = in->kernels->strip_queries;
+  int32_t first[FQ_MAX_STRIP_QUERIES], end[FQ_MAX_STRIP_QUERIES];
   for (int64_t c = 0; c < width; c++) {
     first[c] = clamp_to_span(first_key(s, scratch->query[column + c]), start);
     end[c] = clamp_to_span(end_key(s, scratch->query[column + c]), start);
   }
   if (first[0] < end[width - 1])
     in->kernels->attend_strip(&(fq_attention_strip){
-        .queries = scratch->queries + column * s->dim,
+        .queries = scratch->queries + column * in->padded_dim,
         .keys = scratch->keys,
         .values = scratch->values,
-        .dim = s->dim,
-        .stride = s->dim + PADDING,
+        .dim = in->padded_dim,
         .first = first,
         .end = end,
         .scores = scratch->scores,
         .maxima = scratch->maxima + column,
         .totals = scratch->totals + column,
-        .outputs = scratch->outputs + column * s->dim,
+        .outputs = scratch->outputs + column * in->padded_dim,
     });
 }
 
@@ -296,7 +263,7 @@ static void add_span(const job *in, int64_t column, int64_t start, tile_scratch 
 static void attend_tile(const job *in, int64_t kv_head, int64_t first_column,
                         tile_scratch *scratch) {
   const fq_attention *s = &in->s;
-  const int64_t columns = fq_min(TILE_COLUMNS, s->queries * in->group - first_column);
+  const int64_t columns = fq_min(in->tile_columns, s->queries * in->group - first_column);
   const int64_t first = first_key(s, first_column / in->group);
   const int64_t end = end_key(s, (first_column + columns - 1) / in->group);
   const int64_t pass_start = span_start(first) + in->pass * in->pass_keys;
@@ -304,7 +271,7 @@ static void attend_tile(const job *in, int64_t kv_head, int64_t first_column,
   if (pass_start >= end)
     return;
 
-  const int64_t padded = fq_round_up(columns, in->kernels->tile_cols);
+  const int64_t padded = fq_round_up(columns, in->kernels->strip_queries);
   for (int64_t c = 0; c < padded; c++) { /* the padding repeats the last column */
     int64_t column = first_column + fq_min(c, columns - 1);
     scratch->query[c] = column / in->group;
@@ -313,7 +280,7 @@ static void attend_tile(const job *in, int64_t kv_head, int64_t first_column,
   load_columns(in, padded, scratch);
   for (int64_t start = pass_start; start < pass_end; start += SPAN_KEYS) {
     load_span(in, kv_head, fq_max(start, first), fq_min(start + SPAN_KEYS, end), scratch);
-    for (int64_t column = 0; column < columns; column += in->kernels->tile_cols)
+    for (int64_t column = 0; column < columns; column += in->kernels->strip_queries)
       add_span(in, column, start, scratch);
   }
   store_columns(in, columns, pass_end == end, scratch);
@@ -323,16 +290,23 @@ static void attend_tile(const job *in, int64_t kv_head, int64_t first_column,
  */
 static void attend_tiles(const void *argument, int64_t begin, int64_t end, void *scratch) {
   const job *in = argument;
-  int64_t tiles = fq_ceil_div(in->s.queries * in->group, TILE_COLUMNS);
+  int64_t tiles = fq_ceil_div(in->s.queries * in->group, in->tile_columns);
   for (int64_t item = begin; item < end; item++)
-    attend_tile(in, item / tiles, (tiles - 1 - item % tiles) * TILE_COLUMNS, scratch);
+    attend_tile(in, item / tiles, (tiles - 1 - item % tiles) * in->tile_columns, scratch);
 }
 
 /* A call can be interrupted only between items, so a long context is taken in several passes. */
 static fq_status attend_many(job *in, fq_context *context) {
   const fq_attention *s = &in->s;
   const int64_t columns = s->queries * in->group, seen = fq_min(s->keys, s->window);
-  const int64_t most_keys = fq_min(s->keys, seen + TILE_COLUMNS + SPAN_KEYS); /* of one tile */
+  const int64_t width = in->kernels->strip_queries;
+  in->padded_dim = fq_round_up(s->dim, in->kernels->lanes);
+  /* A wide tile converts the keys less often, but leaves fewer items for the threads. */
+  const bool is_wide =
+      s->kv_heads * columns >= 8 * MAX_TILE_COLUMNS * fq_pool_concurrency(context->threads);
+  in->tile_columns =
+      fq_min(MAX_TILE_COLUMNS / (is_wide ? 1 : 2), TILE_FLOATS / in->padded_dim) / width * width;
+  const int64_t most_keys = fq_min(s->keys, seen + in->tile_columns + SPAN_KEYS); /* of one tile */
   in->pass_keys = fq_round_up(PASS_ELEMENTS / fq_max(s->dim, 64), SPAN_KEYS);
   if (most_keys > in->pass_keys) {
     in->states =
@@ -340,10 +314,10 @@ static fq_status attend_many(job *in, fq_context *context) {
     if (!in->states)
       return FQ_NO_MEMORY;
   }
-  const int64_t products = fq_min(columns, TILE_COLUMNS) * fq_min(seen, in->pass_keys) * s->dim;
+  const int64_t products = fq_min(columns, in->tile_columns) * fq_min(seen, in->pass_keys) * s->dim;
   for (in->pass = 0; in->pass * in->pass_keys < most_keys; in->pass++)
     fq_parallel(context,
-                (fq_work){attend_tiles, in, s->kv_heads * fq_ceil_div(columns, TILE_COLUMNS),
+                (fq_work){attend_tiles, in, s->kv_heads * fq_ceil_div(columns, in->tile_columns),
                           .item_ns = 500 + 0.05 * (double)products});
   return FQ_OK;
 }
@@ -352,11 +326,11 @@ fq_status fq_run_attention(const fq_attention *step, fq_context *context) {
   job in = {context->isa->kernels, *step, .group = step->heads / step->kv_heads};
   fq_attention *s = &in.s;
   s->keys += s->position ? *s->position : 0;
-  const bool few = s->queries == 1 || s->queries * in.group < in.kernels->tile_cols;
+  const bool few = s->queries == 1 || s->queries * in.group < in.kernels->strip_queries * 2 / 3;
   if (context->timing) {
-    int64_t cached = (s->keys - first_key(s, 0)) * s->kv_heads * fq_type_size(s->kv_type);
+    int64_t cached = (s->keys - first_key(s, 0)) * row_bytes(s);
     fq_profile_step(context, "attention", NULL, 0, few ? "few-queries" : "many-queries",
-                    2 * s->dim * (4 * s->queries * s->heads + cached));
+                    2 * (4 * s->queries * s->heads * s->dim + cached));
   }
   if (s->queries == 0)
     return FQ_OK;

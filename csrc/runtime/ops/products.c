@@ -8,6 +8,8 @@
 
 #include <string.h>
 
+#include "runtime/ops/float_rows.h"
+
 enum {
   /* Kernels write whole panels and tiles, which may overhang a range at both ends. */
   MARGIN = FQ_PANEL_ROWS,
@@ -15,14 +17,11 @@ enum {
   SUM_FLOATS = 20 << 10,
   STREAM_ROWS = 1024, /* the rows in a range, for a small batch */
   BATCH_ROWS = 64,    /* the same for a large batch, which is read once for each range */
-  DECODED_ROWS = 4,
-  DECODED_STRIDE = FQ_DOT_COLS + 16, /* padded: a power-of-two stride causes cache set conflicts */
-  CACHED_ACTIVATION_BYTES = 256 << 10,
 };
 
 typedef struct {
   _Alignas(64) char unpacked[FQ_UNPACKED_BYTES];
-  float decoded[DECODED_ROWS * DECODED_STRIDE];
+  fq_float_scratch floats;
   float sums[2][SUM_FLOATS];
 } scratch_space;
 _Static_assert(sizeof(scratch_space) <= FQ_SCRATCH_BYTES, "");
@@ -122,60 +121,9 @@ static void multiply_int8(const fq_context *context, row_range p, scratch_space 
     apply_row_factors(p);
 }
 
-/* Accumulates the product of up to DECODED_ROWS x FQ_DOT_COLS weights. They are decoded to float32
- * first, unless they already are aligned float32. `ahead` is an address to prefetch. */
-static void add_float_submatrix(const fq_kernels *kernels, row_range p, int64_t row, int64_t col,
-                                uintptr_t ahead, float *decoded) {
-  const fq_matrix *w = &p.operands->w;
-  fq_float_slice slice = {
-      .x = (const float *)p.operands->x + col,
-      .vectors = p.vectors,
-      .x_stride = w->cols,
-      .rows = fq_min(DECODED_ROWS, p.rows - row),
-      .cols = fq_min(FQ_DOT_COLS, w->cols - col),
-      .sums = p.sums + row,
-      .sums_stride = p.stride,
-  };
-  int64_t slice_row_bytes = slice.cols * w->row_bytes / w->cols;
-  if (w->format == FQ_FORMAT_f32 && w->row_bytes % 4 == 0) {
-    slice.w = w->data + (w->first_row + p.row + row) * w->row_bytes + 4 * col;
-    slice.w_stride = w->row_bytes / 4;
-    slice.ahead = ahead;
-  } else {
-    slice.w = decoded;
-    slice.w_stride = DECODED_STRIDE;
-    for (int64_t r = 0; r < slice.rows; r++)
-      fq_kernels_for(kernels, w)
-          ->decode_row(w, p.row + row + r, col, slice.cols, 1, decoded + r * DECODED_STRIDE,
-                       ahead + (uintptr_t)(r * slice_row_bytes));
-  }
-  kernels->dot_tiles(&slice);
-}
-
 static void multiply_floats(const fq_context *context, row_range p, scratch_space *scratch) {
-  const fq_kernels *kernels = context->isa->kernels;
-  const fq_matrix *w = &p.operands->w;
-  for (int64_t v = 0; v < p.vectors; v++)
-    memset(p.sums + v * p.stride, 0, (size_t)fq_round_up(p.rows, 4) * sizeof(float));
-  if (p.vectors == 1) {
-    fq_kernels_for(kernels, w)->dot_rows(w, p.row, p.rows, p.operands->x, p.sums);
-    return;
-  }
-  /* If the activations fit the cache, read the weights sequentially. Otherwise take a band of
-   * BATCH_ROWS rows, FQ_DOT_COLS columns at a time, so each piece of the activations is reused. */
-  int64_t band_rows =
-      p.vectors * w->cols * 4 <= CACHED_ACTIVATION_BYTES ? DECODED_ROWS : BATCH_ROWS;
-  for (int64_t first = 0; first < p.rows; first += band_rows) {
-    uintptr_t ahead =
-        fq_row_address(w, p.row + first + fq_max(band_rows, w->packed * FQ_PANEL_ROWS));
-    for (int64_t col = 0; col < w->cols; col += FQ_DOT_COLS) {
-      int64_t step = DECODED_ROWS * fq_min(FQ_DOT_COLS, w->cols - col) * w->row_bytes / w->cols;
-      for (int64_t row = first; row < fq_min(first + band_rows, p.rows); row += DECODED_ROWS) {
-        add_float_submatrix(kernels, p, row, col, ahead, scratch->decoded);
-        ahead += (uintptr_t)step;
-      }
-    }
-  }
+  fq_dot_rows(context->isa->kernels, &p.operands->w, p.row, p.rows, p.operands->x, p.vectors,
+              p.sums, p.stride, &scratch->floats);
 }
 
 static void multiply(const fq_context *context, row_range p, scratch_space *scratch) {

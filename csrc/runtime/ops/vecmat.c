@@ -11,6 +11,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "runtime/ops/float_rows.h"
 #include "runtime/primitives.h"
 
 enum {
@@ -26,11 +27,12 @@ enum {
 };
 
 typedef struct {
+  fq_float_scratch floats;
   _Alignas(64) float decoded[LARGE_BATCH_ROWS * (BAND_COLS + 16)];
   float factors[LARGE_BATCH_ROWS * PASS_VECTORS];
   int64_t rows[LISTED_ROWS];
 } scratch_space;
-_Static_assert(FQ_GROUP % FQ_MAX_TILE_COLS == 0, "the partial sums are padded to whole tiles");
+_Static_assert(BAND_COLS % FQ_MAX_TILE_COLS == 0, "the partial sums are padded to whole tiles");
 _Static_assert(sizeof(scratch_space) <= FQ_SCRATCH_BYTES, "");
 
 /* One pass: vectors [vector, vector + vectors) and columns [col, col + cols) of y. */
@@ -82,45 +84,32 @@ static void gather_factors(const pass *in, const int64_t *rows, int64_t count, f
 static void add_float32_rows(const pass *in, fq_float_slice slice, int64_t row, int64_t col) {
   const fq_matrix *w = &in->step->w;
   slice.w = w->data + (w->first_row + row) * w->row_bytes + 4 * col;
-  slice.w_stride = w->row_bytes / 4;
-  slice.ahead = (uintptr_t)slice.w + 256;
+  slice.w_row_bytes = w->row_bytes;
+  slice.ahead = fq_region_of(w, row + slice.rows, slice.rows, col, slice.cols);
   in->kernels->outer_tiles(&slice);
 }
 
-/* Multiplies a large batch by the decoded weights one tile's width at a time, so that those stay in
- * L1 while every vector uses them. The last tile is padded with zeros, since a partial one is slow.
- */
-static void add_tile_columns(const fq_kernels *kernels, fq_float_slice slice, float *decoded) {
-  const int64_t cols = slice.cols, padding = fq_round_up(cols, kernels->tile_cols) - cols;
-  for (int64_t r = 0; r < slice.rows && padding > 0; r++)
-    memset(decoded + r * slice.w_stride + cols, 0, (size_t)padding * sizeof(float));
-  slice.cols = kernels->tile_cols;
-  for (int64_t col = 0; col < cols; col += slice.cols, slice.sums += slice.cols) {
-    slice.w = decoded + col;
-    kernels->outer_tiles(&slice);
-  }
-}
-
-/* Decodes `rows` one band at a time. It prefetches the next band, or after the last one, the first
- * band of `next_rows`. */
-static void add_decoded_rows(const pass *in, fq_float_slice slice, const int64_t *rows,
-                             const int64_t *next_rows, int64_t col, float *decoded) {
+/* Decodes `rows` one band at a time. The tiles prefetch the next band, or after the last one, the
+ * first band of the following rows. The last tile is padded with zeros, since a partial one is
+ * slow. */
+static void add_decoded_rows(const pass *in, fq_float_slice slice, const int64_t *rows, int64_t col,
+                             scratch_space *scratch) {
   const fq_matrix *w = &in->step->w;
-  const int64_t cols = slice.cols, band_bytes = BAND_COLS * w->row_bytes / w->cols;
-  slice.w = decoded;
-  slice.w_stride = BAND_COLS + 16;
-  for (int64_t c = 0; c < cols; c += BAND_COLS, slice.sums += BAND_COLS) {
-    bool is_last = c + BAND_COLS >= cols;
-    uintptr_t offset = (uintptr_t)((col + (is_last ? 0 : c + BAND_COLS)) / BAND_COLS * band_bytes);
-    slice.cols = fq_min(BAND_COLS, cols - c);
-    for (int64_t r = 0; r < slice.rows; r++)
-      fq_kernels_for(in->kernels, w)
-          ->decode_row(w, rows[r], col + c, slice.cols, 1, decoded + r * slice.w_stride,
-                       fq_row_address(w, is_last ? next_rows[r] : rows[r]) + offset);
-    if (slice.vectors <= SMALL_BATCH)
-      in->kernels->outer_tiles(&slice);
-    else
-      add_tile_columns(in->kernels, slice, decoded);
+  const int64_t end = col + slice.cols, stride = BAND_COLS + 16;
+  slice.w = scratch->decoded, slice.w_row_bytes = 4 * stride;
+  for (int64_t c = col; c < end; c += BAND_COLS, slice.sums += BAND_COLS) {
+    const int64_t cols = fq_min(BAND_COLS, end - c);
+    fq_decode_rows(in->kernels, (fq_listed_rows){w, rows, slice.rows, c, cols}, scratch->decoded,
+                   stride, &scratch->floats);
+    slice.cols = fq_round_up(cols, in->kernels->tile_cols);
+    for (int64_t r = 0; r < slice.rows && cols < slice.cols; r++)
+      memset(scratch->decoded + r * stride + cols, 0, (size_t)(slice.cols - cols) * sizeof(float));
+    if (slice.vectors > SMALL_BATCH) {
+      const bool is_last = c + cols == end;
+      slice.ahead = fq_region_of(w, is_last ? rows[slice.rows - 1] + 1 : rows[0], slice.rows,
+                                 is_last ? col : c + cols, BAND_COLS);
+    }
+    in->kernels->outer_tiles(&slice);
   }
 }
 
@@ -132,7 +121,8 @@ static void add_listed_rows(const pass *in, int64_t count, int64_t col, int64_t 
   const int64_t *rows = scratch->rows;
   if (in->vectors == 1) {
     gather_factors(in, rows, count, scratch->factors);
-    fq_kernels_for(in->kernels, w)->add_rows(w, rows, scratch->factors, count, col, cols, sums);
+    fq_add_rows(in->kernels, (fq_listed_rows){w, rows, count, col, cols}, scratch->factors, sums,
+                &scratch->floats);
     return;
   }
   const bool is_small_batch = in->vectors <= SMALL_BATCH;
@@ -143,18 +133,16 @@ static void add_listed_rows(const pass *in, int64_t count, int64_t col, int64_t 
         .x = scratch->factors,
         .vectors = in->vectors,
         .x_stride = depth,
-        .x_step = 1,
         .rows = depth,
         .cols = cols,
         .sums = sums,
         .sums_stride = in->stride,
     };
     bool are_consecutive = rows[first + depth - 1] - rows[first] == depth - 1;
-    if (is_small_batch && are_consecutive && w->format == FQ_FORMAT_f32 && w->row_bytes % 4 == 0)
+    if (is_small_batch && are_consecutive && fq_is_plain_float32(w))
       add_float32_rows(in, slice, rows[first], col);
     else
-      add_decoded_rows(in, slice, rows + first, rows + fq_min(first + depth, count - depth), col,
-                       scratch->decoded);
+      add_decoded_rows(in, slice, rows + first, col, scratch);
   }
 }
 
@@ -165,7 +153,7 @@ static void accumulate_splits(const void *argument, int64_t begin, int64_t end, 
     int64_t cols = fq_min((end - split * in->bands) * BAND_COLS, in->cols) - col;
     float *sums = in->partials + split * in->vectors * in->stride + col;
     for (int64_t v = 0; v < in->vectors; v++)
-      memset(sums + v * in->stride, 0, (size_t)fq_round_up(cols, FQ_GROUP) * sizeof(float));
+      memset(sums + v * in->stride, 0, (size_t)fq_round_up(cols, FQ_MAX_TILE_COLS) * sizeof(float));
     int64_t row = split * in->split_rows, end_row = fq_min(row + in->split_rows, in->step->w.rows);
     while (row < end_row) {
       int64_t count = list_rows(in, &row, end_row, ((scratch_space *)scratch)->rows);

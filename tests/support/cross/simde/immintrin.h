@@ -33,6 +33,9 @@ typedef int32_t sixteen_ints __attribute__((vector_size(64)));
 typedef int16_t sixteen_shorts __attribute__((vector_size(32)));
 typedef int8_t sixteen_bytes __attribute__((vector_size(16)));
 
+#undef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32(v)                                                                    \
+  ((simde__m512i) __builtin_convertvector((sixteen_bytes)(v), sixteen_ints))
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtps_epi32
