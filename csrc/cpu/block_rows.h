@@ -11,6 +11,7 @@ enum {
   IS_HALVED = (TRAITS & HALVED) != 0,
   HAS_SHORT_SCALES = (TRAITS & SHORT_SCALES) != 0,
   IS_RARE = (TRAITS & RARE) != 0,
+  IS_UNCOMMON = (TRAITS & (UNCOMMON | RARE)) != 0,
   HAS_FACTORS = (TRAITS & FACTORED) != 0,
 };
 
@@ -30,7 +31,6 @@ INLINE bool is_packed(const fq_matrix *w) { return w->packed; }
 /* Returns a cursor at the first block of `row`. ACROSS_ROWS, it covers LANES rows from there. */
 INLINE cursor open_rows(const fq_matrix *w, int64_t row, layout layout, direction direction) {
   cursor at = {.layout = layout, .direction = direction, .block_bytes = BLOCK_BYTES};
-  at.format = w->format;
   if (HAS_FACTORS && direction == ALONG_ROW)
     at.factor = fq_row_factor_of(w, row);
   row += w->first_row;

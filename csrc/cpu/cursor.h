@@ -34,7 +34,6 @@ typedef struct {
   int blocks_per_scale_log2;
   float tensor_scale;
   fq_row_factor factor; /* ALONG_ROW only */
-  fq_format_id format;
 } cursor;
 
 /* Flags for a format's TRAITS. */
@@ -50,6 +49,7 @@ enum {
   /* A matrix may have row factors. `decode_floats` applies them. The int8 kernels leave them out,
    * and the runtime multiplies their results. */
   FACTORED = 64,
+  UNCOMMON = 128, /* like RARE, but one vector at a time keeps its streaming kernels */
 };
 
 /* A group's 32 unsigned codes, one in each byte, as two halves of 16. If the format defines

@@ -56,7 +56,7 @@ const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
     .arrange_activations = arrange_activations,
     .unpack = unpack,
     .int8_kind = KIND,
-    .multiply[FQ_ACTIVATION_PARALLEL] = IS_RARE ? NULL : multiply_activation_parallel,
+    .multiply[FQ_ACTIVATION_PARALLEL] = IS_UNCOMMON ? NULL : multiply_activation_parallel,
     .multiply[FQ_WEIGHT_PARALLEL] = IS_RARE ? NULL : multiply_weight_parallel,
     .multiply[FQ_NO_PARALLEL] = multiply_no_parallel,
 #endif

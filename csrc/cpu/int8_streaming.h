@@ -243,11 +243,11 @@ typedef void streaming_tile(const fq_int8_slice *, int64_t row, int64_t spacing,
 
 #define DEFINE_TILES(n)                                                                            \
   static void packed_##n(const fq_int8_slice *slice, int64_t row, int64_t distance, int64_t vector) {   \
-    if (n <= PACKED_VECTORS)                                                                       \
+    if (n <= (IS_UNCOMMON ? 1 : PACKED_VECTORS))                                                     \
       packed_tile(slice, row, distance, n <= TWO_STREAM_VECTORS ? MAX_STRIPS : STREAM_STRIPS, vector, n);                                    \
   }                                                                                                \
   static void in_place_##n(const fq_int8_slice *slice, int64_t row, int64_t spacing, int64_t vector) { \
-    if (n <= IN_PLACE_VECTORS)                                                                     \
+    if (n <= (IS_UNCOMMON ? 1 : IN_PLACE_VECTORS))                                                   \
       in_place_tile(slice, row, spacing, vector, n);                                               \
   }
 #define PACKED_TILE(n) packed_##n,

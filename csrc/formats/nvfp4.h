@@ -16,19 +16,15 @@ _Static_assert(sizeof(block) == 36, "NVFP4 has 4.5 bits for each weight");
 #define FIELDS {{9, 4}}
 #define LEVELS {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}
 #define OWN_FLOATS
-enum { BLOCK_GROUPS = 2, CODE_BITS = 5, TRAITS = HALVED | SHORT_SCALES | FACTORED };
+enum { BLOCK_GROUPS = 2, CODE_BITS = 5, TRAITS = HALVED | SHORT_SCALES | FACTORED | UNCOMMON };
 
 INLINE int zero_point(int group) { return 12; }
 
-INLINE vf level_scale(vu scales, int index) {
-  vu byte = scales >> 8 * index & 255;
-  return (vf)((vi)(from_e4m3(byte & 127) * 0.5f) & (byte != E4M3_NAN));
-}
-
 INLINE scaling decode_scaling(cursor at, int group) {
   vu scales = read_integer(at, AT(scales), 4);
-  return (scaling){.scale = level_scale(scales, 2 * group),
-                   .second_scale = level_scale(scales, 2 * group + 1)};
+  scales &= ~(vu)((vb)scales == E4M3_NAN);
+  return (scaling){.scale = from_e4m3(scales >> 16 * group, -1),
+                   .second_scale = from_e4m3(scales >> (16 * group + 8), -1)};
 }
 
 /* Words 0 and 1 of a half are the low nibbles of its 8 bytes, and words 2 and 3 the high ones. */
@@ -71,7 +67,7 @@ INLINE bool encode(const float *x, const fq_matrix *w, encoder_output to) {
     if (!(amax <= 6 * E4M3_LARGEST))
       return false;
     vi stored = to_e4m3(splat(amax / 6));
-    float scale = from_e4m3((vu)stored)[0];
+    float scale = from_e4m3((vu)stored, 0)[0];
     if (!isfinite(6 * scale * factor))
       return false;
     int32_t code[16] = {0};

@@ -143,7 +143,7 @@ _NF4_LEVELS = [
 ]  # fmt: skip
 _BNB_FP4_LEVELS = [sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
 # Each format's levels, and the number that the int8 kernels multiply them by before rounding.
-_LEVEL_TABLES = {"nf4": (_NF4_LEVELS, 112.03), "fp4": (_BNB_FP4_LEVELS, 120)}
+_LEVEL_TABLES = {"nf4": (_NF4_LEVELS, 112.03), "fp4": (_BNB_FP4_LEVELS, 12)}
 
 
 def _bitsandbytes(w: QTensor, rounded: bool = False) -> Array:
