@@ -12,17 +12,13 @@ from harness.request import Request, Suite
 from harness.timing import Workload, time_interleaved
 
 VOCABULARY, PROMPT_TOKENS = 150_000, 4096
+_ALL_BUT_TOP_K = {"temperature": 0.8, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.1}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "greedy": {},
     "temperature": {"temperature": 0.8},
     "temperature, top_p": {"temperature": 0.8, "top_p": 0.95},
-    "every option": {
-        "temperature": 0.8,
-        "top_k": 40,
-        "top_p": 0.95,
-        "min_p": 0.05,
-        "repetition_penalty": 1.1,
-    },
+    "all but top_k": _ALL_BUT_TOP_K,
+    "every option": _ALL_BUT_TOP_K | {"top_k": 40},
 }
 
 

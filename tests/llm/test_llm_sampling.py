@@ -64,6 +64,7 @@ def test_the_probabilities_are_transformers(vocab):
         ({"top_p": 1e-9}, [0, 1, 0, 0]),
         ({"top_k": 3, "min_p": 0.4}, [0, 2 / 3, 0, 1 / 3]),
         ({"temperature": 1e-320}, [0, 1, 0, 0]),
+        ({"temperature": 3e38}, [0.25] * 4),
     ],
 )
 def test_the_distribution_of_samples(options, expected):

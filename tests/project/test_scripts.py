@@ -41,7 +41,7 @@ def run(command, cwd, status=0):
         ("fusion", "affine", 1),
         ("strategies", "i2_s auto", 1),
         ("threads", "geglu", 1),
-        ("sampling", "zipf", 4),
+        ("sampling", "zipf", 5),
         ("peers", "9/3 prompt", None),
     ],
 )

@@ -11,15 +11,15 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from .. import softmax
 from .._core.arrays import Floats
 from .._core.checks import FLOAT32_MAX, integer, number
 from ._decoder import Ids
 
 _COLUMNS = 2048  # enough for NumPy to take their maxima at full speed
 _BLOCK = 256  # weights that are summed together before a draw
-_LEAST_EXPONENT = -80.0  # below it, exp is slow, and the weight too small ever to be drawn
 _BELOW_ONE = math.nextafter(1, 0)
 _LEAST_DIVISOR = 1e-37  # a smaller one is zero or subnormal in float32
 
@@ -50,24 +50,25 @@ class Sampler:
         repetition_penalty: float = 1.0,
         seed: int | None = None,
     ) -> None:
-        self._temperature = number("generate", "temperature", temperature, least=0)
-        self._top_k = integer("generate", "top_k", top_k, 0)
-        self._top_p = number("generate", "top_p", top_p)
-        self._min_p = number("generate", "min_p", min_p)
-        penalty = number("generate", "repetition_penalty", repetition_penalty)
+        self._temperature = number("sampling", "temperature", temperature, least=0)
+        self._top_k = integer("sampling", "top_k", top_k, 0)
+        self._top_p = number("sampling", "top_p", top_p)
+        self._min_p = number("sampling", "min_p", min_p)
+        penalty = number("sampling", "repetition_penalty", repetition_penalty)
         for is_valid, name, value, wanted in (
             (0 < self._top_p <= 1, "top_p", top_p, "above 0 and at most 1"),
             (0 <= self._min_p <= 1, "min_p", min_p, "from 0 to 1"),
             (penalty > 0, "repetition_penalty", repetition_penalty, "above 0"),
         ):
             if not is_valid:
-                raise ValueError(f"generate: {name} must be {wanted}, not {value}")
+                raise ValueError(f"sampling: {name} must be {wanted}, not {value}")
         if seed is not None:
-            seed = integer("generate", "seed", seed, 0, 2**128)
+            seed = integer("sampling", "seed", seed, 0, 2**128)
         self._random = np.random.default_rng(seed)
         self._penalty = np.float32(max(penalty, _LEAST_DIVISOR))
         seen = set(prompt) if self._penalty != 1 else ()
-        self._prompt = [integer("generate", "each token id", token, 0) for token in seen]
+        ids = [integer("sampling", "each token id", token, 0, 2**31) for token in seen]
+        self._seen: Ids = np.array(sorted(ids), np.int64)
         self._is_seen = np.zeros(0, bool)  # for each id, once the first logits give their number
 
     def choose(self, logits: ArrayLike) -> int:
@@ -76,17 +77,18 @@ class Sampler:
             ids, weights = self._candidates(self._read_logits(logits))
         index = _draw(weights, self._random.random())
         token = index if ids is None else int(ids[index])
-        self._is_seen[token] = True
+        if self._penalty != 1 and not self._is_seen[token]:
+            self._is_seen[token], self._seen = True, np.append(self._seen, token)
         return token
 
     def _read_logits(self, given: ArrayLike) -> Floats:
         logits = np.asarray(given, np.float32)
-        if not len(self._is_seen) and logits.ndim == 1 and len(logits) > max([0, *self._prompt]):
+        if not len(self._is_seen) and logits.ndim == 1 and len(logits) > self._seen.max(initial=0):
             self._is_seen = np.zeros(len(logits), bool)
-            self._is_seen[self._prompt] = True
+            self._is_seen[self._seen] = True
         if logits.shape != self._is_seen.shape or not logits.size:
             raise ValueError(
-                f"generate: logits has shape {logits.shape}, but must have one value for each id"
+                f"sampling: logits has shape {logits.shape}, but must have one value for each id"
             )
         return logits
 
@@ -94,7 +96,7 @@ class Sampler:
         """The ids that may be drawn, or None for all, and their unnormalized probabilities."""
         best = logits.argmax()  # argmax returns a NaN's index if there is one
         if not math.isfinite(logits[best]):
-            raise ValueError("generate: the logits are not finite; the weights may be damaged")
+            raise ValueError("sampling: the logits are not finite; the weights may be damaged")
         if self._temperature == 0:
             first = np.array([best]) if self._penalty == 1 else self._top(logits, 1)[0][:1]
             return first, np.ones(1, np.float32)
@@ -103,10 +105,9 @@ class Sampler:
         if 0 < self._top_k < len(logits):
             ids, logits = self._top(logits, self._top_k)
         else:
-            ids, logits = None, self._penalize(logits, self._is_seen)
-        weights = logits - logits.max()
-        weights /= np.float32(max(self._temperature, _LEAST_DIVISOR))
-        np.exp(weights.clip(_LEAST_EXPONENT, 0, out=weights), out=weights)
+            ids, logits = None, self._penalize(logits, self._seen)
+        temperature = min(max(self._temperature, _LEAST_DIVISOR), 1 / _LEAST_DIVISOR)
+        weights = softmax(logits, scale=1 / temperature, backend="cpu")
         if self._top_p == 1 and self._min_p == 0:
             return ids, weights
         kept = _top_p_and_min_p(weights, self._top_p, self._min_p)
@@ -126,30 +127,29 @@ class Sampler:
         rows, which = np.divmod(np.flatnonzero(table.take(columns, 1) >= bound), len(columns))
         rest = np.flatnonzero(logits[table.size :] >= bound)
         ids = np.concatenate([rows * width + columns[which], table.size + rest])
-        values = self._penalize(logits[ids], self._is_seen[ids])
+        values = self._penalize(logits[ids], np.flatnonzero(self._is_seen[ids]))
         is_kept = values >= np.partition(values, -k)[-k]
         return ids[is_kept], values[is_kept]
 
-    def _penalize(self, logits: Floats, is_seen: NDArray[np.bool_]) -> Floats:
+    def _penalize(self, logits: Floats, seen: Ids) -> Floats:
         if self._penalty == 1:
             return logits
-        seen, logits = np.flatnonzero(is_seen), logits.copy()
-        old = logits[seen]
+        old, logits = logits[seen], logits.copy()
         new = np.where(old < 0, old * self._penalty, old / self._penalty)
         logits[seen] = np.where(np.isinf(old), old, new.clip(-FLOAT32_MAX, FLOAT32_MAX))
         return logits
 
 
 def _top_p_and_min_p(weights: Floats, top_p: float, min_p: float) -> Ids:
-    """The indices of the weights that pass both filters. The largest weight must be 1."""
+    """The indices of the weights that pass both filters. The weights must add up to 1."""
+    least = min_p * float(weights.max()) if min_p else 0.0
     if top_p == 1:
-        return np.flatnonzero(weights >= min_p)
-    total = float(weights.sum())
+        return np.flatnonzero(weights >= least)
     # All the weights below this bound together make less than the share that top_p drops.
-    kept = np.flatnonzero(weights >= max(min_p, (1 - top_p) * total / len(weights) * 0.99))
+    kept = np.flatnonzero(weights >= max(least, (1 - top_p) / len(weights) * 0.99))
     values = weights[kept]
     descending = np.sort(values)[::-1]
-    last = descending.cumsum(dtype=np.float64).searchsorted(top_p * total)
+    last = descending.cumsum(dtype=np.float64).searchsorted(top_p)
     return kept[values >= descending[min(last, len(values) - 1)]]
 
 
