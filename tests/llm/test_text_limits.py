@@ -123,5 +123,15 @@ def test_threads_and_a_fork_each_get_their_own_answers(tmp_path):
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 2
     assert tokenizer.encode("<s>") == [1] and tokenizer._sandbox._child is child
+
+
+def test_freeing_a_tokenizer_ends_its_child_and_cannot_swallow_ctrl_c(tmp_path):
+    tokenizer, events = load_tokenizer(write_folder(tmp_path)), []
+    child = tokenizer._sandbox._child
+    sys.setprofile(lambda frame, event, _: events.append(event))
     del tokenizer
-    assert child.returncode is not None
+    sys.setprofile(None)
+    assert "call" not in events  # an exception in Python code that ran here would be discarded
+    assert child.wait(60) == 0
+    load_tokenizer(tmp_path)
+    assert child.stdout.closed

@@ -8,8 +8,11 @@ The other files of this folder run in the child. They import nothing from fastq4
 starts without NumPy or the kernels.
 """
 
+import atexit
 import contextlib
+import functools
 import json
+import operator
 import os
 import signal
 import subprocess
@@ -20,6 +23,9 @@ from pathlib import Path
 from typing import Any
 
 _FOLDER = Path(__file__).parent
+
+# Each child that has not been waited for, and its owner.
+_CHILDREN: "dict[subprocess.Popen[bytes], weakref.ref[Sandbox]]" = {}
 
 
 class SandboxError(Exception):
@@ -64,7 +70,6 @@ class Sandbox:
     def close(self) -> None:
         child, self._child = self._child, None
         if child is not None:
-            self._finalizer.detach()
             _stop(child)
 
     def _reset(self) -> None:
@@ -74,6 +79,9 @@ class Sandbox:
     def _start(self) -> None:
         if getattr(sys, "frozen", False):  # sys.executable would be the application itself
             raise RuntimeError("tokenizers and chat templates need a Python interpreter to run in")
+        for orphan, owner in _CHILDREN.copy().items():
+            if owner() is None:
+                _stop(orphan)
         child = subprocess.Popen(
             [sys.executable, _FOLDER / "serve.py"],
             stdin=subprocess.PIPE,
@@ -82,7 +90,10 @@ class Sandbox:
             start_new_session=True,  # the terminal's Ctrl-C is for the parent
             env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},
         )
-        self._finalizer = weakref.finalize(self, _stop, child)
+        # Freeing this object closes the child's input, which ends it. The callback runs no Python
+        # code, because an exception there is discarded, and that would swallow a Ctrl-C.
+        closing = map(operator.methodcaller("close"), [child.stdin])
+        _CHILDREN[child] = weakref.ref(self, functools.partial(next, closing))
         self._child = child
         self._ask(self._setup | {"path": [str(folder) for folder in sys.path]})
 
@@ -109,3 +120,10 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
     # A forked process is not the child's parent, and there `kill` sends no signal.
     with contextlib.suppress(BrokenPipeError), child:
         child.kill()
+    _CHILDREN.pop(child, None)
+
+
+@atexit.register
+def _stop_all() -> None:
+    for child in _CHILDREN.copy():
+        _stop(child)
