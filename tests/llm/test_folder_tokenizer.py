@@ -6,11 +6,20 @@ import sys
 import pytest
 import tokenizers
 import transformers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from fastq4 import llm
 from fastq4.llm import load_tokenizer
 from support.tiny_models import tiny
-from support.vocabularies import TEXT, VOCAB, chat, sentencepiece, trained, write_folder
+from support.vocabularies import (
+    TEXT,
+    USER_DEFINED,
+    VOCAB,
+    chat,
+    sentencepiece,
+    trained,
+    write_folder,
+)
 
 EVERY_TOKEN = (
     "{{ bos_token }}|{{ eos_token }}|{{ unk_token }}|{{ pad_token }}|{{ boi_token }}|"
@@ -64,12 +73,63 @@ def test_the_tokens_are_transformers(model_type, make, config, tmp_path):
     (tmp_path / "special_tokens_map.json").write_text(
         json.dumps({"pad_token": {"content": "</s>"}})
     )
-    tokenizer, peer = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    compare_with_transformers(tmp_path)
+
+
+def compare_with_transformers(folder):
+    tokenizer, peer = load_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
     text = f" a {TEXT} e\u0301    1"
     assert tokenizer.encode(f"{text}</s>a") == peer.encode(f"{text}</s>a")
     expected = peer.apply_chat_template(chat(text), add_generation_prompt=True, return_dict=False)
     assert tokenizer.encode_chat(chat(text)) == expected
     assert tokenizer.decode(expected) == peer.decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("llama", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}),
+        ("gemma3_text", {"add_eos_token": True}),
+        ("mistral", {"added_tokens_decoder": {3: {"content": "<new>", "normalized": True}}}),
+        ("mistral", {"legacy": False}),
+    ],
+)
+def test_a_folder_with_only_a_sentencepiece_model(model_type, config, tmp_path):
+    # The scores and the ids put the merges in different orders.
+    vocabulary = sentencepiece({"▁a": -3, "th": -2, "he": -1, "▁▁": -4}, {"TT": USER_DEFINED})
+    model = ModelProto(
+        trainer_spec={"model_type": "BPE", "byte_fallback": True},
+        normalizer_spec={"remove_extra_whitespaces": "legacy" in config},
+    )
+    pieces = zip(*(vocabulary[key] for key in ("tokens", "scores", "token_type")), strict=True)
+    for text, score, kind in pieces:
+        model.pieces.add(piece=text, score=score, type=kind)
+    (write_folder(tmp_path, EVERY_TOKEN, **config) / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer.model").write_bytes(model.SerializeToString())
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    compare_with_transformers(tmp_path)
+
+
+def test_a_folder_with_only_a_vocabulary_and_merges(tmp_path):
+    (write_folder(tmp_path, EVERY_TOKEN, eos_token="Ċ") / "tokenizer.json").unlink()
+    trained().model.save(str(tmp_path))
+    with pytest.raises(ValueError, match="tokenizer_class must be Qwen2Tokenizer or"):
+        load_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2"}))
+    compare_with_transformers(tmp_path)
+    assert load_tokenizer(tmp_path).end_tokens == {trained().token_to_id("Ċ")}
+    (tmp_path / "merges.txt").unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no merges\.txt"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_reply_of_gpt_oss_shows_its_parts_and_only_the_last_goes_back(tmp_path):
+    template = "{{ messages[1].content }}<|channel|>"
+    markers = ["<|channel|>", "<|message|>"]
+    tokenizer = load_tokenizer(write_folder(tmp_path, template, additional_special_tokens=markers))
+    reply = "<|channel|>analysis<|message|>Hm<|channel|>final<|message|>Yes"
+    assert tokenizer.decode(tokenizer.encode(f"{reply}</s>")) == reply
+    assert tokenizer.decode(tokenizer.encode_chat(chat("a", reply, "b"))) == "Yes<|channel|>"
 
 
 @pytest.mark.parametrize("normalized", [False, True])

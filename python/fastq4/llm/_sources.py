@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ._config import transformers
 from ._extras import require
+from ._text.tokenizer_files import VOCABULARY_FILES
 
 Source = str | os.PathLike[str]
 
@@ -14,7 +15,8 @@ _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.gguf))?")
 # The code is never run. The loader only needs to know whether there is any.
 _SETTINGS = ["config.json", "generation_config.json", "adapter_config.json", "modeling*.py"]
 _TOKENIZER = [
-    "tokenizer.json",
+    *VOCABULARY_FILES,
+    "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -46,13 +48,13 @@ def locate(source: Source, *, weights: bool = True) -> Path:
         shards = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-*\1", glob.escape(file))
         return _download(repo, [shards], file) / file
     if not weights:
-        return _download(repo, [*_TOKENIZER, "config.json"], "tokenizer.json")
+        return _download(repo, [*_TOKENIZER, "config.json"], *VOCABULARY_FILES)
     folder = _download(repo, _SETTINGS + _TOKENIZER, "config.json")
     transformers.read_config(folder)  # refuses an unsupported model before the large download
     return _download(repo, _WEIGHTS, "config.json")
 
 
-def _download(repo: str, patterns: list[str], needed: str) -> Path:
+def _download(repo: str, patterns: list[str], needed: str, *alternatives: str) -> Path:
     hub = require("huggingface_hub", f"{repo!r} is no file or folder, and downloading it")
     try:
         folder = Path(hub.snapshot_download(repo, allow_patterns=patterns))
@@ -60,7 +62,7 @@ def _download(repo: str, patterns: list[str], needed: str) -> Path:
         raise OSError(
             f"{repo!r} is no file or folder, and downloading it failed: {error}"
         ) from error
-    if not (folder / needed).exists():
+    if not any((folder / name).exists() for name in (needed, *alternatives)):
         hint = f"; name a GGUF file in it as {repo}/FILE.gguf" if needed.endswith(".json") else ""
         raise FileNotFoundError(f"{repo} has no {needed}{hint}")
     return folder

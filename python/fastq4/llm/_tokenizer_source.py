@@ -8,6 +8,7 @@ from pathlib import Path
 from ._extras import require
 from ._sources import Source, locate
 from ._text.tokenizer import Tokenizer
+from ._text.tokenizer_files import find_vocabulary
 
 
 def load_tokenizer(source: Source) -> Tokenizer:
@@ -23,7 +24,7 @@ class LazyTokenizer:
     """The tokenizer in a model's own files. A model that runs only on ids never needs it."""
 
     def __init__(self, path: Path, mmap: bool) -> None:
-        self._path = (path / "tokenizer.json" if path.is_dir() else path).absolute()
+        self._path = find_vocabulary(path).absolute()
         self._version = self._file_version()
         self._tokenizer: Tokenizer | None = None
         if not mmap:  # the files may be gone later; if reading them fails, `get` reports why

@@ -96,7 +96,7 @@ def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool 
         rope_style="interleaved" if is_interleaved else "half",
         may_tie=may_tie or (is_multimodal and outer.flag("tie_word_embeddings", True)),
         end_tokens={token for each in with_ends for token in each.token_ids("eos_token_id")}
-        | read_end_tokens(folder / "tokenizer.json"),
+        | read_end_tokens(folder),
         norm_offset=architecture.norm_offset,
         ternary=_read_quantization(outer, settings),
     )

@@ -38,8 +38,8 @@ class Tokenizer:
 
     def __init__(self, path: Path) -> None:
         """Reads a GGUF file, a tokenizer.json or a folder. No process starts before it is used."""
-        self._path = path / "tokenizer.json" if path.is_dir() else path
-        reader = tokenizer_files if self._path.suffix == ".json" else gguf_tokenizer
+        self._path = tokenizer_files.find_vocabulary(Path(path))
+        reader = tokenizer_files if self._path.suffix in (".json", ".model") else gguf_tokenizer
         self._sandbox, self._template, self.end_tokens = reader.read_tokenizer(self._path)
 
     @property

@@ -12,6 +12,10 @@ from . import limits
 from .chat import ChatTemplate
 from .pre_tokenizers import PRE_TOKENIZERS
 from .sandbox import Sandbox
+from .vocabulary import HARMONY_TEXTS
+
+# The files that can hold the vocabulary, by preference. vocab.json goes with merges.txt.
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 _END_OF_TEXT = "<|endoftext|>"
 # The special tokens of transformers' tokenizer classes, where the folder names none.
@@ -31,9 +35,10 @@ _ADDED_TOKENS_BYTES = 16 << 20  # of that one list in tokenizer.json
 
 
 class _Folder:
-    """The settings in the files beside tokenizer.json."""
+    """The settings in the files beside the one that holds the vocabulary."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, vocabulary: Path) -> None:
+        path = vocabulary.parent
         self.config = config = read_json(path / "tokenizer_config.json", optional=True)
         self.tokenizer_class = _choose_class(config, read_json(path / "config.json", optional=True))
         added = config.get("added_tokens_decoder")
@@ -47,7 +52,8 @@ class _Folder:
             if key.isdecimal() and isinstance(token, dict) and _text(token)
         }
 
-        defaults = _DEFAULT_TOKENS.get(self.tokenizer_class, {})
+        usual = _DEFAULT_TOKENS["LlamaTokenizer"] if vocabulary.suffix == ".model" else {}
+        defaults = _DEFAULT_TOKENS.get(self.tokenizer_class, usual)
         named = {f"{name}_token": text for name, text in defaults.items()}
         named |= {key: value for key, value in config.items() if key.endswith("_token")}
         extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
@@ -58,23 +64,45 @@ class _Folder:
         self.special = [*self.variables.values(), *filter(None, unnamed)]
 
 
+def find_vocabulary(path: Path) -> Path:
+    """The file of a folder that holds its vocabulary, or `path` itself if it is a file."""
+    if not path.is_dir():
+        return path
+    files = [path / name for name in VOCABULARY_FILES]
+    return next(filter(Path.is_file, files), files[0])
+
+
 def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
-    """The tokenizer in the JSON file `path`, its chat template if any, and its end token."""
-    if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} has no {path.name}")
-    _check_size(path, limits.TOKENIZER_BYTES)
-    folder = _Folder(path.parent)
+    """The tokenizer whose vocabulary is in `path`, its chat template if any, and its end token."""
+    layout, files = "tokenizer.json", [path]
+    if path.suffix == ".model":
+        layout = "tokenizer.model"
+    elif path.name == "vocab.json":
+        layout, files = "vocab.json", [path, path.with_name("merges.txt")]
+    for file in files:
+        if not file.is_file():
+            raise FileNotFoundError(f"{file.parent} has no {file.name}")
+        _check_size(file, limits.TOKENIZER_BYTES)
+    folder = _Folder(path)
+    around: list[list[str]] = [[], []]  # a tokenizer.json has these itself
+    for texts, kind in zip(around, ("bos_token", "eos_token"), strict=True):
+        if layout != "tokenizer.json" and folder.config.get(f"add_{kind}"):
+            texts += filter(None, [folder.variables.get(kind)])
     arguments = {
-        "data": path.read_bytes().decode("latin-1"),  # the file may be gone when a child restarts
+        "layout": layout,
+        # The files may be gone when a child restarts.
+        "files": [file.read_bytes().decode("latin-1") for file in files],
         "tokenizer_class": folder.tokenizer_class,
         "options": {key: folder.config.get(key) for key in ("add_prefix_space", "legacy")},
-        "added": [token for _, token in sorted(folder.added.items())],
+        "added": dict(sorted(folder.added.items())),
         "special": folder.special,
+        "shown": HARMONY_TEXTS,
+        "around": around,
         "qwen2_pattern": PRE_TOKENIZERS["qwen2"].patterns[0],
     }
     sandbox = Sandbox(
-        "json_tokenizer",
-        "JsonTokenizer",
+        "folder_tokenizer",
+        "FolderTokenizer",
         arguments,
         seconds=limits.TOKENIZER_LOAD_SECONDS,
         memory=limits.TOKENIZER_MEMORY,
@@ -85,12 +113,13 @@ def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
 
 
 def read_end_tokens(path: Path) -> set[int]:
-    """The id of `eos_token` in the tokenizer at `path`, found without the tokenizers library.
+    """The id of `eos_token` in a folder or vocabulary file, found without the tokenizers library.
 
     The set is empty if the files are missing or damaged, since a model runs on ids without them.
     """
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-        folder = _Folder(path.parent)
+        path = find_vocabulary(path)
+        folder = _Folder(path)
         text = folder.variables["eos_token"]
         ids = {token for token, added in folder.added.items() if added["content"] == text}
         return ids or _search_tokenizer(path, text)

@@ -36,7 +36,7 @@ _FIM_TEXTS = {
 _OLDER_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
 _END_KINDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # The "harmony" format's tokens, which llama.cpp shows in a reply.
-_HARMONY_TEXTS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
+HARMONY_TEXTS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
 
 
 class Vocabulary:
@@ -95,7 +95,7 @@ class Vocabulary:
     def _apply_exceptions(self) -> None:
         """In a few vocabularies, one of the usual end texts has another meaning."""
         ids = self.ids
-        for text in _HARMONY_TEXTS:
+        for text in HARMONY_TEXTS:
             self.set_type(text, USER_DEFINED)
         has_call = "<|call|>" in ids or "<|calls|>" in ids
         if "<|end|>" in ids and has_call and ("<|return|>" in ids or "<|flush|>" in ids):

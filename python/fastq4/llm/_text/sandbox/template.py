@@ -24,6 +24,7 @@ Messages = list[dict[str, Any]]
 
 # transformers adds a `generation` block to Jinja. It only marks the replies for training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_FINAL_PART = "<|channel|>final<|message|>"
 _FIRST_STAND_IN = 0x2800  # Braille patterns are printable, and are neither letters nor spaces
 _SEARCH_METHODS = re.compile(
     r"r?(split|partition|find|index)|(starts|ends)with|remove(pre|suf)fix|count|replace"
@@ -250,6 +251,10 @@ class Template:
     def _adapt(self, messages: Messages) -> Messages:
         """Changes the messages as the engine does before it renders them."""
         messages = [{k: v for k, v in message.items() if v is not None} for message in messages]
+        if "<|channel|>" in self._source:
+            for message in messages:  # gpt-oss's template takes back only a reply's final part
+                if message["role"] == "assistant" and message["content"].startswith("<|channel|>"):
+                    message["content"] = message["content"].partition(_FINAL_PART)[2]
         if not self._llama_cpp:
             return messages
         for message in messages:
