@@ -68,6 +68,13 @@ def test_ctrl_c_ends_the_reply_but_not_the_conversation(talk, asked):
     assert asked[-1] == chat("ab^Ccd", "AB", "gh")  # a message that got no reply is forgotten
 
 
+def test_ctrl_c_quits_if_the_messages_come_from_a_file(talk, asked, folder, tmp_path, monkeypatch):
+    (tmp_path / "messages").write_text("a^C\nb\n")
+    with (tmp_path / "messages").open() as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        assert main(["chat", str(folder)]) == 130 and len(asked) == 1
+
+
 def test_commands_and_messages_of_several_lines(talk, asked):
     talk(b'\xef\xbb\xbfa\r\n\n"""\n  b\n\n/exit\n"""\n/clear\n"""c"""\n/exit\nd\n', "--system=Be")
     assert asked[1:] == [chat("a", "A", "  b\n\n/exit", system="Be"), chat("c", system="Be")]

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has stopped, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        note(str(error))
+        note(str(error) or type(error).__name__)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import bisect
 import contextlib
 import functools
 import importlib
+import os
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -74,9 +77,7 @@ class _Conversation:
         _models.note_full_context(self.model)
 
     def _remember(self, messages: Messages, pieces: list[str]) -> None:
-        # gpt-oss writes several parts, and its template takes back only the text of the last.
-        reply = "".join(pieces).rpartition("<|message|>")[2]
-        self.history = [*messages, {"role": "assistant", "content": reply}]
+        self.history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
 
     def _recent(self, messages: Messages) -> Messages:
         """Drops the oldest turns if the messages leave too little room for a reply."""
@@ -85,9 +86,9 @@ class _Conversation:
             return messages
         self.model.tokenizer.encode_chat(self._system + messages[-1:], context=context)
         # What is kept must be computed again, so this frees enough room for several turns.
-        first = 2
-        while first < len(messages) - 1 and not self._fits(messages[first:], context // 2):
-            first += 2
+        turns = range(2, len(messages) - 1, 2)
+        turn = bisect.bisect_left(turns, True, key=lambda i: self._fits(messages[i:], context // 2))
+        first = 2 + 2 * turn
         note(f"The context is nearly full, so the model forgets the {first} oldest messages.")
         return messages[first:]
 
@@ -128,7 +129,8 @@ def _converse(conversation: _Conversation) -> int:
             elif text.strip():
                 conversation.answer(text)
         except KeyboardInterrupt:
-            pass
+            if _reads_a_file():  # then there is no prompt at which to quit
+                raise
         except ValueError as error:
             has_failed = True
             hint = "; raise it with --context" if isinstance(error, llm.ContextError) else ""
@@ -164,6 +166,12 @@ def _read_line(prompt: str, tokenizer: llm.Tokenizer) -> str | None:
 
 def _is_terminal() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def _reads_a_file() -> bool:
+    with contextlib.suppress(OSError):
+        return stat.S_ISREG(os.fstat(sys.stdin.fileno()).st_mode)
+    return False
 
 
 def _recorded(pieces: Iterable[str], record: list[str]) -> Iterator[str]:
