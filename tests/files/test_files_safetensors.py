@@ -180,6 +180,31 @@ def test_mlx_layers_honour_their_overrides(dtype, path, normal):
             np.testing.assert_allclose(fastq4.dequantize(w), expected, atol=1e-6)
 
 
+def test_mlx_layers_in_every_other_mode(path, normal):
+    layers = {f"affine{bits}": {"bits": bits, "group_size": 32} for bits in (2, 3, 5, 6)}
+    layers |= {mode: {"mode": mode} for mode in ("mxfp4", "nvfp4", "mxfp8")}
+    w = normal(2, 3, 96)  # its rows end in half a block of nvfp4
+    parts = {name: mlx_layer(name, w, mx.float32, **given) for name, given in layers.items()}
+    arrays = {name: array for layer in parts.values() for name, array in layer.items()}
+    write_mlx(path, arrays, {"bits": 4, "group_size": 64} | layers)
+    model = fastq4.load(path.parent)
+    for name, settings in layers.items():
+        expected = mx.dequantize(*parts[name].values(), dtype=mx.float32, **settings)
+        assert model[f"{name}.weight"].format == name
+        np.testing.assert_allclose(fastq4.dequantize(model[f"{name}.weight"]), expected, atol=1e-6)
+    np.testing.assert_array_equal(model["nvfp4.scales"], arrays["nvfp4.scales"])
+
+
+def test_an_mlx_layer_with_a_global_scale(path, normal):
+    w = mx.array(normal(3, 64))
+    settings = {"mode": "nvfp4", "global_scale": mx.abs(w).max()}
+    arrays = mlx_layer("a", w, mx.float32, **settings)
+    expected = mx.dequantize(*arrays.values(), dtype=mx.float32, **settings)
+    write_mlx(path, arrays | {"a.global_scale": settings["global_scale"]}, {"mode": "nvfp4"})
+    values = fastq4.dequantize(fastq4.load(path.parent)["a.weight"])
+    np.testing.assert_allclose(values, expected, rtol=3e-7)
+
+
 def test_an_mlx_layer_may_span_shards(folder, normal):
     arrays = mlx_layer("a", normal(2, 64))
     mx.save_safetensors(str(folder / FIRST), {"a.scales": arrays.pop("a.scales")})
@@ -190,8 +215,9 @@ def test_an_mlx_layer_may_span_shards(folder, normal):
 @pytest.mark.parametrize(
     ("made_with", "override", "message"),
     [
-        ({"bits": 3}, {"bits": 3, "group_size": 64}, "3 bits in groups of 64"),
-        ({"mode": "mxfp4"}, {"mode": "mxfp4", "bits": 4, "group_size": 32}, "mode 'mxfp4'"),
+        ({"bits": 3}, {"bits": 7, "group_size": 64}, "7 bits in groups of 64"),
+        ({"mode": "mxfp4"}, {"mode": "mxfp6", "bits": 4, "group_size": 32}, "mode 'mxfp6'"),
+        ({"mode": "mxfp4"}, {"mode": "nvfp4"}, "one for each 16 columns"),
         ({"mode": "mxfp4"}, {"bits": 4, "group_size": 32}, "no biases"),
         ({}, {"bits": 4, "group_size": 16}, "4 bits in groups of 16"),
         ({"bits": 8}, True, r"scales has shape \(2, 2\), but 256 columns of 4 bits"),

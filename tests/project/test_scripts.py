@@ -42,6 +42,7 @@ def run(command, cwd, status=0):
         ("strategies", "i2_s auto", 1),
         ("threads", "geglu", 1),
         ("sampling", "zipf", 5),
+        ("loading", "desc_act", 1),
         ("peers", "9/3 prompt", None),
     ],
 )

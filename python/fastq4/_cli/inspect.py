@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._files import FileFormatError, load
-from .._files.checkpoint import Checkpoint
+from .._files import load
 from .._files.errors import printable
+from .._files.quantized.weights import Weights
 
 HELP = "list the tensors and metadata of a GGUF file, a safetensors file or a model folder"
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    report = _build_report(load(arguments.file))
+    report = _build_report(Weights(load(arguments.file)))
     if arguments.json:
         print(json.dumps(report, indent=2))
         return
@@ -36,14 +36,14 @@ def run(arguments: argparse.Namespace) -> None:
         print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _build_report(model: Checkpoint) -> Report:
+def _build_report(model: Weights) -> Report:
     tensors = [
         {
             "name": name,
             "format": entry.format,
             "shape": entry.shape,
             **_sizes(math.prod(entry.shape), entry.nbytes),
-            "error": _access_error(model, name),
+            "error": model.problem(name),
         }
         for name, entry in model._entries.items()
     ]
@@ -67,14 +67,6 @@ def _total(tensors: list[Report]) -> Report:
     sizes = [tensor["bytes"] for tensor in tensors]
     weights = sum(tensor["weights"] for tensor in tensors)
     return {"tensors": len(tensors), **_sizes(weights, None if None in sizes else sum(sizes))}
-
-
-def _access_error(model: Checkpoint, name: str) -> str | None:
-    try:
-        model[name]
-    except FileFormatError as error:
-        return str(error)
-    return None
 
 
 def _to_json(value: Any) -> Any:

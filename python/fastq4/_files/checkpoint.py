@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from .errors import FileFormatError, file_error, quoted
 from .file import File
 
 Tensor = QTensor | Array
+T = TypeVar("T")
 
 # Element types that load as plain NumPy arrays, by their lower-case GGUF or safetensors name.
 ARRAY_TYPES: dict[str, np.dtype[Any]] = {
@@ -176,9 +177,16 @@ class Checkpoint(Mapping[str, Tensor]):
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # Mapping.__eq__ would read every tensor
 
-    def __init__(self, path: Path, entries: Mapping[str, Entry], metadata: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        entries: Mapping[str, Entry],
+        metadata: dict[str, Any],
+        parts: Collection[str] = (),
+    ) -> None:
         self._path, self._entries, self._metadata = path, entries, Metadata(metadata)
         self._names = dict.fromkeys(entries)
+        self._parts = parts  # the names of the tensors that a quantized layer is made from
         # The tensors built so far, or the error message for an unsupported one. A GPU back end
         # caches uploads by object, so each name must always give the same object.
         self._built: dict[str, Tensor | str] = {}
@@ -190,13 +198,15 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _build(self, name: str) -> Tensor | str:
         if name not in self._built:
-            entry = self._entries[name]
-            try:
-                self._built.setdefault(name, entry.view())
-            except (TypeError, ValueError) as cause:
-                message = f"tensor {quoted(name)} cannot be used: {cause}"
-                self._built[name] = str(file_error(entry.path, message))
+            self._built.setdefault(name, self._try(name, self._entries[name].view))
         return self._built[name]
+
+    def _try(self, name: str, build: Callable[[], T]) -> T | str:
+        try:
+            return build()
+        except (TypeError, ValueError) as cause:
+            message = f"tensor {quoted(name)} cannot be used: {cause}"
+            return str(file_error(self._entries[name].path, message))
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self._build(name)
@@ -221,6 +231,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._path, self._entries, self._metadata = Path(state["path"]), {}, state["metadata"]
         self._names, self._built = dict.fromkeys(state["tensors"]), state["tensors"]
+        self._parts = ()
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors from {str(self._path)!r}>"

@@ -18,7 +18,7 @@ from .checkpoint import Checkpoint, StoredTensor, join_shards
 from .errors import FileFormatError, file_error, quoted
 from .file import OpenFile
 from .json_files import read_json_file
-from .mlx import read_entries
+from .quantized import join_layers
 from .safetensors import Header, is_string_dict, read_header
 from .signatures import missing_shard_error, open_shard
 
@@ -42,7 +42,7 @@ def open_folder(open_file: OpenFile, path: Path) -> Checkpoint:
         # mlx-lm also loads the other model files. One that repeats a tensor is a second copy.
         others = (folder.header(name).tensors for name in sorted(folder.model_files - set(shards)))
         tensors |= join_shards(other for other in others if tensors.keys().isdisjoint(other))
-    return Checkpoint(path, read_entries(tensors, path), metadata)
+    return join_layers(path, path, tensors, metadata)
 
 
 class _Folder:

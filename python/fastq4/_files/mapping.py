@@ -30,6 +30,11 @@ def map_stream(path: Path, stream: BinaryIO) -> Array:
     return np.frombuffer(pages, np.uint8)
 
 
+def is_mapped(array: Array) -> bool:
+    """Whether it is a view of a file that `load` mapped."""
+    return isinstance(owner_of(array), _FileMap)
+
+
 def release_pages(tensor: object) -> None:
     """Drops a memory-mapped tensor's pages from memory. They are read again on the next use.
 

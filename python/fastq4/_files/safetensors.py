@@ -11,7 +11,7 @@ from .checkpoint import ARRAY_TYPES, Checkpoint, StoredTensor, check_byte_ranges
 from .errors import quoted
 from .file import File
 from .json_files import is_count, read_json
-from .mlx import read_entries
+from .quantized import join_layers
 
 _BITS = {
     **{name.upper(): 8 * dtype.itemsize for name, dtype in ARRAY_TYPES.items()},
@@ -27,7 +27,7 @@ class Header(NamedTuple):
 
 def open_safetensors(file: File) -> Checkpoint:
     tensors, metadata = read_header(file)
-    return Checkpoint(file.path, read_entries(tensors, file.path.parent), metadata)
+    return join_layers(file.path, file.path.parent, tensors, metadata)
 
 
 def is_string_dict(value: object) -> TypeGuard[dict[str, str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 
 from .. import load as load_tensors
@@ -10,6 +11,7 @@ from .._core.checks import choice, integer
 from .._core.formats import find_writable_format
 from .._core.settings import for_call
 from .._files.checkpoint import Checkpoint
+from .._files.quantized.weights import Weights
 from .._ops.products import ROUNDS
 from ._config import gguf, transformers
 from ._config.config import MAX_CONTEXT, Config
@@ -86,14 +88,22 @@ def _count_layer_weights(config: Config) -> int:
 
 def open_checkpoint(path: Path, mmap: bool = True) -> tuple[Checkpoint, Config]:
     """A model's tensors and configuration, before any weights are prepared."""
+    tensors: Checkpoint
     if path.is_dir():
         # An unsupported model is reported first, since that explains any error in its tensors.
         transformers.read_config(path)
-        tensors = load_tensors(path, mmap=mmap)
+        tensors = Weights(load_tensors(path, mmap=mmap))
         config = transformers.read_config(path, tensors, tensors.metadata.get("format") == "mlx")
+        config = _ignoring(config, tensors.leftovers())
     elif path.suffix in (".safetensors", ".json"):
         raise ValueError(f"{path} is only part of a model; give its folder, {path.parent}")
     else:
         tensors = load_tensors(path, mmap=mmap)
         config = gguf.read_config(path, tensors, tensors.metadata)
     return tensors, config
+
+
+def _ignoring(config: Config, tensors: frozenset[str]) -> Config:
+    is_ignored = config.names.is_ignored
+    names = config.names._replace(is_ignored=lambda name: name in tensors or is_ignored(name))
+    return dataclasses.replace(config, names=names)

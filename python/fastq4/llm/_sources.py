@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from .._files.quantized.settings import SETTINGS_FILES
 from ._config import transformers
 from ._extras import require
 from ._text.tokenizer_files import VOCABULARY_FILES
@@ -14,6 +15,7 @@ Source = str | os.PathLike[str]
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.gguf))?")
 # The code is never run. The loader only needs to know whether there is any.
 _SETTINGS = ["config.json", "generation_config.json", "adapter_config.json", "modeling*.py"]
+_SETTINGS += SETTINGS_FILES
 _TOKENIZER = [
     *VOCABULARY_FILES,
     "merges.txt",

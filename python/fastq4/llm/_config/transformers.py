@@ -7,6 +7,7 @@ keys are ignored.
 from collections.abc import Collection
 from pathlib import Path
 
+from ..._files.quantized.settings import check_settings
 from .._metadata import MetadataReader, read_json
 from .._text.tokenizer_files import read_end_tokens
 from . import folder_checks
@@ -226,16 +227,14 @@ def _read_rope(
 
 
 def _read_quantization(outer: MetadataReader, settings: MetadataReader) -> str | None:
-    """Returns `Config.ternary`, and refuses every other quantization method."""
+    """Returns `Config.ternary`, and refuses the quantization settings that fastq4 lacks."""
     if outer.get("quantization"):  # `fastq4.load` applies MLX's, and mlx-lm then ignores any other
         return None
     where = outer if outer.get("quantization_config") else settings
     quantization = where.section("quantization_config")
-    for key in ("load_in_4bit", "load_in_8bit"):  # early bitsandbytes folders name no method
-        quantization.only(key, False)
-    if quantization.get("quant_method") is None:
+    if quantization.get("quant_method") != "bitnet":
+        check_settings(outer.source.parent)  # `fastq4.load` applies them
         return None
-    quantization.only("quant_method", "bitnet")
     quantization.only("use_rms_norm", False)
     unconverted = quantization.get("modules_to_not_convert", [])
     if not isinstance(unconverted, list) or not all(
