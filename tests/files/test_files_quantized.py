@@ -222,6 +222,8 @@ def test_the_parts_stay_readable(make, settings, mmap, write, rng):
 def test_inspect_lists_each_layer_once_and_converts_none(write, rng, capsys):
     parts = build.gptq(rng, (1024, 2048), sym=True)[0]
     folder = write(parts, gptq())
+    main(["inspect", str(folder)])  # imports are not to be counted
+    assert "up.qweight" not in capsys.readouterr().out
     tracemalloc.start()
     main(["inspect", "--json", str(folder)])
     peak = tracemalloc.get_traced_memory()[1]
@@ -313,7 +315,7 @@ def test_a_part_that_is_missing_or_misshapen_is_an_error(make, settings, write, 
             is_recognized = not isinstance(model._entries.get("up.weight", ()), tuple)
             assert is_recognized or other is None
             if is_recognized:
-                with pytest.raises(FileFormatError, match="cannot be used: it"):
+                with pytest.raises(FileFormatError, match=r"cannot be used: (.*: )?it"):
                     model["up.weight"]
 
 

@@ -249,3 +249,36 @@ def test_no_tensor_is_copied_whole(path, monkeypatch):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < min(tensor.nbytes for tensor in tensors.values()) / 4
+
+
+@pytest.mark.parametrize(
+    ("bits", "symmetric", "written"),
+    [
+        *((bits, True, "q4_0") for bits in (2, 3, 4)),
+        (5, True, "q5_0"),
+        (6, True, "q8_0"),
+        (8, True, "q8_0"),
+        (3, False, "q4_1"),
+        (4, False, "q4_1"),
+        (5, False, "q5_1"),
+        (8, False, None),
+    ],
+)
+def test_affine_weights_are_written_if_a_format_holds_them_exactly(
+    bits, symmetric, written, layout, path, rng, small_chunks
+):
+    codes = rng.integers(1 << 32, size=(2, 21, 4 * bits), dtype=np.uint32)
+    scales = rng.uniform(-1, 1, (2, 21, 2)).astype(np.float16).astype(np.float32)
+    biases = scales * -(1 << bits - 1)
+    if not symmetric:
+        biases[-1, -1, -1] = 0.5
+    w = layout(fastq4.QTensor.from_affine(codes, scales, biases, bits=bits))
+    if written:
+        fastq4.save(path, {"w": w})
+        [tensor] = gguf.GGUFReader(path).tensors
+        assert tensor.tensor_type.name.lower() == written
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        np.testing.assert_array_equal(values, fastq4.dequantize(w))
+        biases[-1, -1, -1] = 1 / 3
+    with pytest.raises(ValueError, match=f"affine{bits}, which GGUF cannot store"):
+        fastq4.save(path, {"w": fastq4.QTensor.from_affine(codes, scales, biases, bits=bits)})

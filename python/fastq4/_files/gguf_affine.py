@@ -12,7 +12,7 @@ from .quantized.integers import unpack
 
 _BLOCK = 32
 # The bits of each format's codes, and whether it has a bias. The smallest format is first.
-_FORMATS = {
+FORMATS = {
     "q4_0": (4, False),
     "q4_1": (4, True),
     "q5_0": (5, False),
@@ -27,12 +27,12 @@ def exact_formats(w: QTensor) -> list[str]:
     if not _fits_float16(scales):
         return []
     fits = {False: np.array_equal(biases, scales * -(1 << bits - 1)), True: _fits_float16(biases)}
-    return [name for name, (width, biased) in _FORMATS.items() if width >= bits and fits[biased]]
+    return [name for name, (width, biased) in FORMATS.items() if width >= bits and fits[biased]]
 
 
 def to_blocks(w: QTensor, format: str) -> Array:
     """The bytes of an affine matrix in one of its `exact_formats`."""
-    bits, (width, biased) = _bits(w), _FORMATS[format]
+    bits, (width, biased) = _bits(w), FORMATS[format]
     codes = unpack(w.data, bits, w.shape[1]).reshape(-1, _BLOCK)
     if not biased:  # moves the zero point to the middle, or to 0 for Q8_0's signed codes
         codes += np.uint8(((0 if width == 8 else 1 << width - 1) - (1 << bits - 1)) % 256)

@@ -35,6 +35,14 @@ def is_mapped(array: Array) -> bool:
     return isinstance(owner_of(array), _FileMap)
 
 
+def mapped_arrays(tensor: QTensor | Array) -> list[Array]:
+    """Those of its arrays that are mapped. A converted layer has few or none."""
+    if not isinstance(tensor, QTensor):
+        return [tensor] if is_mapped(tensor) else []
+    planes = (tensor._matrix.data, tensor._matrix.scales, tensor._matrix.biases)
+    return [plane for plane in planes if plane is not None and is_mapped(plane)]
+
+
 def release_pages(tensor: object) -> None:
     """Drops a memory-mapped tensor's pages from memory. They are read again on the next use.
 
@@ -42,7 +50,7 @@ def release_pages(tensor: object) -> None:
     tensors loaded with `mmap=False`, whose memory is the only copy.
     """
     if isinstance(tensor, QTensor):
-        for plane in (tensor._matrix.data, tensor._matrix.scales, tensor._matrix.biases):
+        for plane in mapped_arrays(tensor):
             release_pages(plane)
         return
     if not (isinstance(tensor, np.ndarray) and tensor.size and hasattr(mmap, "MADV_DONTNEED")):

@@ -16,6 +16,7 @@ from .._core.checks import integer
 from .._core.formats import TRAILER_BYTES, type_letter
 from .._tensor.matrix import row_chunks, take_rows
 from .._tensor.qtensor import QTensor, wrap
+from . import gguf_affine
 from .atomic import atomic_write
 from .checkpoint import ARRAY_TYPES
 from .errors import FileFormatError, quoted
@@ -82,7 +83,7 @@ def save(
     with atomic_write(path) as stream:
         stream.write(header + bytes(-len(header) % alignment))
         for entry in entries:
-            for chunk in _chunks(entry.tensor):
+            for chunk in _chunks(entry):
                 stream.write(chunk.data)
                 del chunk  # free it before the next one is allocated
             stream.write(bytes(-stream.tell() % alignment))
@@ -129,6 +130,8 @@ def _check_tensor(name: str, tensor: QTensor | ArrayLike) -> _TensorToWrite:
         format = tensor.format
         if tensor._columns:
             format += " with a column order or input scales"
+        elif tensor._format.has_biases:
+            format = _format_for_affine(tensor)
         if format not in GGML_IDS:
             raise ValueError(
                 f"save: {subject} is {format}, which GGUF cannot store; "
@@ -143,6 +146,14 @@ def _check_tensor(name: str, tensor: QTensor | ArrayLike) -> _TensorToWrite:
             f"but GGUF holds at most {_MAX_DIMENSIONS}"
         )
     return _TensorToWrite(name, GGML_IDS[format], tensor.shape, tensor)
+
+
+def _format_for_affine(w: QTensor) -> str:
+    """The smallest of GGUF's formats that holds its values exactly, or else its own."""
+    fitting = list(gguf_affine.FORMATS)
+    for rows in _rows_in_chunks(w):
+        fitting = [name for name in gguf_affine.exact_formats(rows) if name in fitting]
+    return fitting[0] if fitting else w.format
 
 
 def _array_format(subject: str, dtype: np.dtype[Any]) -> str:
@@ -168,14 +179,22 @@ def _encode_header(keys: list[bytes], entries: list[_TensorToWrite], alignment: 
     return b"".join(parts)
 
 
-def _chunks(tensor: QTensor | Array) -> Iterator[Array]:
+def _rows_in_chunks(w: QTensor) -> Iterator[QTensor]:
+    matrix = w._matrix
+    for first, count in row_chunks(matrix.rows, matrix.row_bytes):
+        yield wrap(take_rows(matrix, first, count), (count, matrix.cols))
+
+
+def _chunks(entry: _TensorToWrite) -> Iterator[Array]:
     """Yields the tensor's bytes in GGUF's layout, in chunks, so it is never copied whole."""
+    tensor, format = entry.tensor, GGML_TYPES[entry.type_id].name
     if isinstance(tensor, QTensor):
-        matrix = tensor._matrix
-        for first, count in row_chunks(matrix.rows, matrix.row_bytes):
-            yield wrap(take_rows(matrix, first, count), (count, matrix.cols)).data.reshape(-1)
+        for rows in _rows_in_chunks(tensor):
+            is_affine = rows._format.has_biases
+            yield gguf_affine.to_blocks(rows, format) if is_affine else rows.data.reshape(-1)
         if tensor.format == "i2_s":  # its one scale is stored in a trailer
-            yield np.frombuffer(matrix.scales.tobytes().ljust(TRAILER_BYTES, b"\0"), np.uint8)
+            scale = tensor._matrix.scales.tobytes()
+            yield np.frombuffer(scale.ljust(TRAILER_BYTES, b"\0"), np.uint8)
         return
     flat = tensor.reshape(-1) if tensor.flags.c_contiguous else tensor.flat
     for first in range(0, tensor.size, _CHUNK_ELEMENTS):
