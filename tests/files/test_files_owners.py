@@ -157,9 +157,14 @@ def values_by_auto_round(layer_class, tensors, name, bits, group_size):
     """Multiplies the identity by auto-round's own PyTorch layer, in float32."""
     parts = {k.rpartition(".")[2]: v for k, v in tensors.items() if k.startswith(f"{name}.")}
     rows, cols = parts["scales"].shape[1], len(parts["qweight"]) * 32 // bits
-    layer = layer_class(bits, group_size, cols, rows, False, g_idx="g_idx" in parts)
-    layer.load_state_dict(parts)
-    return layer.float()(torch.eye(cols)).T
+    # It needs a g_idx for a short last group, and with one it can have at most `cols` outputs.
+    count = rows // 192
+    layer, values = layer_class(bits, group_size, cols, rows // count, False, g_idx=True), []
+    for index in range(count):
+        own = {k: v if k == "g_idx" else v.chunk(count, 1)[index] for k, v in parts.items()}
+        layer.load_state_dict(layer.state_dict() | own)
+        values.append(layer.float()(torch.eye(cols)).T)
+    return torch.cat(values)
 
 
 def round_with_auto_round(source, folder, format, **scheme):

@@ -178,8 +178,8 @@ def test_the_alignment_is_always_uint32(path):
 
 
 def test_ctrl_c_leaves_the_old_file(path, monkeypatch):
-    def interrupted(tensor):
-        yield tensor
+    def interrupted(entry):
+        yield entry.tensor
         raise KeyboardInterrupt
 
     path.write_bytes(b"old")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._files import load
+from .._files.checkpoint import Checkpoint
 from .._files.errors import printable
 from .._files.quantized.weights import Weights
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    report = _build_report(Weights(load(arguments.file)))
+    report = _build_report(load(arguments.file))
     if arguments.json:
         print(json.dumps(report, indent=2))
         return
@@ -36,7 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _build_report(model: Weights) -> Report:
+def _build_report(checkpoint: Checkpoint) -> Report:
+    model = Weights(checkpoint)
     tensors = [
         {
             "name": name,

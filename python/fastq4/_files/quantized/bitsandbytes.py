@@ -40,8 +40,8 @@ def find_layers(tensors: Names) -> Iterator[Found]:
 def _plan(format: str, parts: Parts) -> Plan:
     if format not in _FORMATS:
         raise ValueError(f"its type is {quoted(format)}, but fastq4 reads nf4 and fp4")
-    text = parts[_STATE + format]
-    state = read_json(ArrayFile(text.path, text.data), "its quant_state")
+    text = parts.array(_STATE + format, ["u8"]).reshape(-1)
+    state = read_json(ArrayFile(parts[_STATE + format].path, text), "its quant_state")
     shape, block = state.get("shape"), _size(state, "blocksize")
     is_shape = isinstance(shape, list) and 2 <= len(shape) <= limits.DIMENSIONS
     if not (is_shape and all(is_count(length) and length for length in shape)):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import Layer, QTensor
 from ..._core.arrays import Floats, Shape
-from ..._files.mapping import release_pages
+from ..._files.mapping import mapped_arrays, release_pages
 from .._caches import new_cache
 from .._config.architectures import MATRICES
 from .._config.config import MAX_VOCAB, Config
@@ -239,7 +239,7 @@ class DecoderBuilder:
         if tensor.shape != shape:
             raise self._error(name, f"has shape {tensor.shape}, but the settings imply {shape}")
         if self._is_mapped:
-            self._taken.append(tensor)
+            self._taken += mapped_arrays(tensor)
         elif isinstance(self._tensors, dict):
             self._tensors.pop(name, None)
         return tensor
