@@ -1,10 +1,14 @@
 """`Model.generate_batch`."""
 
+import copy
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from fastq4 import llm
 from fastq4.llm import _batch
+from fastq4.llm._sequence import CachedSequence
 from support.tiny_models import TOKENS, tiny
 
 PROMPTS = [TOKENS[:70], TOKENS[9:10], TOKENS[:5], TOKENS[:70], TOKENS[20:50], TOKENS[:3]]
@@ -47,8 +51,29 @@ def test_a_step_runs_all_sequences_and_few_hold_a_cache(model, monkeypatch):
         _batch, "forward_batch", lambda each, ids: batches.append(each) or forward_batch(each, ids)
     )
     model.end_tokens.clear()
-    model.generate_batch(PROMPTS, 3)
+    model.generate_batch([[token] for token in range(6)], 3)
     assert list(map(len, batches)) == [3] * 4 and len(set().union(*batches)) == 3
+
+
+def test_a_common_start_is_computed_once(model, monkeypatch):
+    model.end_tokens.clear()
+    prompts = [TOKENS[:50], TOKENS[:40] + TOKENS[:3], TOKENS[:50], TOKENS[:2] + TOKENS[:7]]
+    expected = [alone(model, prompt, 4) for prompt in prompts]
+    lengths, forward = [], CachedSequence.forward
+    monkeypatch.setattr(
+        CachedSequence, "forward", lambda s, ids: lengths.append(len(ids)) or forward(s, ids)
+    )
+    assert model.generate_batch(prompts, 4) == expected and lengths == [50, 3, 1, 9]
+
+
+def test_a_copy_takes_memory_only_for_the_tokens_in_use(folder):
+    model = llm.load(folder, context=10**5)
+    model.forward(TOKENS[:5])
+    tracemalloc.start()  # it sees NumPy's arrays, but not the untouched pages of a new cache
+    twin, (_, peak) = copy.copy(model), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 10**6
+    assert np.array_equal(twin.forward([1]), model.forward([1]))
 
 
 def test_a_seed_for_each_prompt(model):

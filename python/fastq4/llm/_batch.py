@@ -14,6 +14,8 @@ from ._sampling import Sampler
 from ._sequence import CachedSequence, forward_batch
 
 MAX_RUNNING = 32  # sequences that hold a cache at one time; a larger batch is hardly faster
+_LEAST_SHARED = 16  # fewer tokens are computed faster than a sequence is copied
+_COPIED_PER_COMPUTED = 32  # copying this many tokens' rows costs less than computing one token
 
 
 @dataclass
@@ -53,7 +55,9 @@ def run_batch(
 
     while waiting or running:
         if waiting and len(running) < MAX_RUNNING:
-            request, sequence = waiting.popleft(), free.pop() if free else model.empty(capacity)
+            request, unused = waiting.popleft(), free.pop() if free else None
+            source = _worth_copying([each for _, each in running], unused, request.prompt)
+            sequence = source.copy() if source else unused or model.empty(capacity)
             advance(request, sequence, start_over(sequence, request.prompt))
         else:
             batch, running = running, []
@@ -65,8 +69,23 @@ def run_batch(
 
 def start_over(sequence: CachedSequence, prompt: Ids) -> Floats:
     """Makes `sequence` hold `prompt`, and returns its logits. A common start is not recomputed."""
-    length = min(len(sequence.tokens), len(prompt) - 1)  # the last token must run, for its logits
-    differences = np.flatnonzero(prompt[:length] != sequence.tokens[:length])
-    shared = int(differences.min(initial=length))
+    shared = _shared_length(sequence, prompt)
     sequence.truncate(shared)
     return sequence.forward(prompt[shared:])
+
+
+def _worth_copying(
+    running: list[CachedSequence], unused: CachedSequence | None, prompt: Ids
+) -> CachedSequence | None:
+    """A running sequence that already holds much more of `prompt` than `unused` does."""
+    if not running:
+        return None
+    best = max(running, key=lambda each: _shared_length(each, prompt))
+    saved = _shared_length(best, prompt) - (_shared_length(unused, prompt) if unused else 0)
+    return best if saved >= max(_LEAST_SHARED, len(best.tokens) / _COPIED_PER_COMPUTED) else None
+
+
+def _shared_length(sequence: CachedSequence, prompt: Ids) -> int:
+    length = min(len(sequence.tokens), len(prompt) - 1)  # the last token must run, for its logits
+    differences = np.flatnonzero(prompt[:length] != sequence.tokens[:length])
+    return int(differences.min(initial=length))

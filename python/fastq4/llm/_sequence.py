@@ -72,7 +72,8 @@ class CachedSequence:
 
     def copy(self) -> CachedSequence:
         """The same sequence with caches of its own. The weights are shared."""
-        twin = CachedSequence(replace(self.decoder, caches=copy.deepcopy(self.decoder.caches)))
+        caches = [copy.copy(cache) for cache in self.decoder.caches]  # only the rows in use
+        twin = CachedSequence(replace(self.decoder, caches=caches))
         twin.tokens, twin._is_stale = self.tokens.copy(), self._is_stale
         twin._cache_dtype, twin._overflow_end = self._cache_dtype, self._overflow_end
         return twin
