@@ -77,6 +77,7 @@ def test_ctrl_c_quits_if_the_messages_come_from_a_file(talk, asked, folder, tmp_
 
 def test_commands_and_messages_of_several_lines(talk, asked):
     talk(b'\xef\xbb\xbfa\r\n\n"""\n  b\n\n/exit\n"""\n/clear\n"""c"""\n/exit\nd\n', "--system=Be")
+    assert "/clear starts" in talk(b"/help").err
     assert asked[1:] == [chat("a", "A", "  b\n\n/exit", system="Be"), chat("c", system="Be")]
 
 

@@ -112,6 +112,17 @@ def test_a_fault_of_the_model_is_not_blamed_on_its_tokenizer(folder, generate):
     assert "give its folder" in generate(folder / "model.safetensors", "Hi", status=1).err
     error = generate(folder / "missing.gguf", "Hi", status=1).err
     assert "no file or folder" in error and "--tokenizer" not in error
+    (folder / "files").mkdir()
+    (folder / "files" / "a.gguf").touch()
+    assert generate(folder / "files", "Hi", status=1).err.endswith("a.gguf\n")
+
+
+def test_closed_output(folder, generate, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", None)
+        assert generate(folder, "Hi", status=1).err == "standard output is closed\n"
+    monkeypatch.setattr(sys, "stderr", None)
+    assert "tokens" not in generate(folder, "Hi", "--raw", "-n", 1).out
 
 
 def test_a_prompt_longer_than_the_trained_context(folder, generate):

@@ -6,6 +6,7 @@ Each module in this folder whose name has no leading underscore is one command. 
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -31,7 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     arguments = parser.parse_args(argv)
     status = 0
+    sys.stderr = sys.stderr or io.StringIO()  # it is None if the caller closed it
     try:
+        if sys.stdout is None:
+            raise ValueError("standard output is closed")
         status = arguments.run(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has stopped, as `head` does

@@ -126,6 +126,8 @@ def _converse(conversation: _Conversation) -> int:
         try:
             if text.strip() == "/clear":
                 conversation.history = []
+            elif text.strip() == "/help":
+                note(_INSTRUCTIONS)
             elif text.strip():
                 conversation.answer(text)
         except KeyboardInterrupt:

@@ -90,6 +90,8 @@ def open_checkpoint(path: Path, mmap: bool = True) -> tuple[Checkpoint, Config]:
     """A model's tensors and configuration, before any weights are prepared."""
     tensors: Checkpoint
     if path.is_dir():
+        if not (path / "config.json").exists() and (file := min(path.glob("*.gguf"), default=None)):
+            raise FileNotFoundError(f"{path} has no config.json; name a GGUF file, such as {file}")
         # An unsupported model is reported first, since that explains any error in its tensors.
         transformers.read_config(path)
         tensors = Weights(load_tensors(path, mmap=mmap))
