@@ -43,7 +43,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--model", dest="named_model", metavar="MODEL", help="another way to give MODEL")
     add("--threads", type=parse_counts, metavar="N[,N...]", help="run at each thread count")
-    add("--vectors", type=parse_counts, metavar="N[,N...]", help="batch sizes for formats (1,128)")
+    add(
+        "--vectors", type=parse_counts, metavar="N[,N...]", help="for formats and downloads (1,128)"
+    )
     add("--backend", choices=[*fastq4.info()["backends"], "auto"], help="use only this back end")
     add("--filter", default="", metavar="TEXT", help="run only the rows that have all these words")
     for flag, suffix in _OUTPUT_SUFFIXES.items():
@@ -59,8 +61,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments.model = arguments.model or arguments.named_model
     if arguments.model and not SUITES[arguments.suite].takes_model:
         parser.error(f"the {arguments.suite} suite takes no model")
-    if arguments.vectors and arguments.suite != "formats":
-        parser.error("only the formats suite takes --vectors")
+    if arguments.vectors and arguments.suite not in ("formats", "downloads"):
+        parser.error("only the formats and downloads suites take --vectors")
 
     for flag, suffix in _OUTPUT_SUFFIXES.items():
         name = getattr(arguments, flag)

@@ -123,6 +123,8 @@ class Product:
     ) -> None:
         ggml = self._ggml = _library()
         data, ggml_type = w.data, TYPES[w.format]
+        if w.scales is not None:  # nvfp4's factor, which llama.cpp applies outside the product
+            x = x * w.scales[0, 0]
         self._shape = len(x), len(data)
         self._backend = self._owned(ggml.ggml_backend_cpu_init(), ggml.ggml_backend_free)
         ggml.ggml_backend_cpu_set_n_threads(self._backend, threads)

@@ -1,4 +1,4 @@
-"""The CPU products of the libraries that define the formats which ggml lacks.
+"""The CPU products of bitsandbytes and MLX, each in its own formats.
 
 Each function takes weights, activations and a thread count, and returns a call to time, which gives
 a NumPy array. If its library is missing, it raises ImportError.
@@ -43,16 +43,19 @@ def mlx(w: fastq4.QTensor, x: Any, threads: int) -> Product:
         blocks = w.data.reshape(rows, -1, 33)
         arrays = [blocks[..., 1:].reshape(rows, -1).view(np.uint32), blocks[..., 0].copy()]
     else:
-        blocks = w.data.reshape(rows, -1, 36)
-        nibbles = blocks[..., 4:].reshape(rows, -1, 8)
+        scale_bytes, size = (4, 36) if w.format == "nvfp4" else (1, 17)
+        blocks = w.data.reshape(rows, -1, size)
+        nibbles = blocks[..., scale_bytes:].reshape(rows, -1, (size - scale_bytes) // scale_bytes)
         codes = np.concatenate([nibbles & 15, nibbles >> 4], axis=-1).reshape(rows, -1)
         words = (codes[:, 0::2] | codes[:, 1::2] << 4).view(np.uint32)
-        arrays = [words, blocks[..., :4].reshape(rows, -1)]
+        arrays = [words, blocks[..., :scale_bytes].reshape(rows, -1)]
         factor = 1.0 if w.scales is None else w.scales[0, 0]  # MLX's format has no factor
     operands = [mx.array(array) for array in (x * factor, *arrays)]
     return lambda: np.array(mx.quantized_matmul(*operands, **settings))
 
 
-OWNERS = {"nf4": bitsandbytes, "fp4": bitsandbytes, "nvfp4": mlx, "mxfp8": mlx} | {
-    name: mlx for name in fastq4.formats() if name.startswith("affine")
+OWNERS = {
+    **dict.fromkeys(["nf4", "fp4"], bitsandbytes),
+    **dict.fromkeys(["nvfp4", "mxfp4", "mxfp8"], mlx),
+    **{name: mlx for name in fastq4.formats() if name.startswith("affine")},
 }

@@ -17,6 +17,7 @@ from peers.owners import OWNERS
 
 _DEFAULT_VECTORS = [1, 128]
 _MEMORY_BOUND_VECTORS = 16
+_OWNER_ROWS = 512
 _TOLERANCE = 0.1  # Results are about 1, and x is rounded to int8 or bfloat16.
 
 
@@ -27,10 +28,11 @@ def _workload(w: fastq4.QTensor, x: Any, threads: int) -> Workload:
 
 
 def _owner_seconds(w: fastq4.QTensor, x: Any, threads: int, expected: Any) -> float:
-    """An owner takes up to seconds for a call, so it gets fewer rounds and one copy of `w`."""
-    product = OWNERS[w.format](w, x, threads)
-    np.testing.assert_allclose(product(), expected, atol=_TOLERANCE)
-    return time_interleaved({"owner": Workload(product, 1, PEER_PAUSE)}, 2)["owner"].seconds
+    """An owner would take seconds for a call, so it multiplies only the first rows."""
+    product = OWNERS[w.format](w[:_OWNER_ROWS], x, threads)
+    np.testing.assert_allclose(product(), expected[:, :_OWNER_ROWS], atol=_TOLERANCE)
+    times = time_interleaved({"owner": Workload(product, 1, PEER_PAUSE)}, 3)
+    return times["owner"].seconds * len(w) / _OWNER_ROWS
 
 
 def _measure(w: fastq4.QTensor, q4_0: fastq4.QTensor, x: Any, threads: int) -> Row:
@@ -40,7 +42,7 @@ def _measure(w: fastq4.QTensor, q4_0: fastq4.QTensor, x: Any, threads: int) -> R
         result = fastq4.q4_matvec(weights, x, backend="cpu")
         np.testing.assert_allclose(result, expected, atol=_TOLERANCE)
     timed = layouts | {"q4_0": q4_0}
-    times = time_interleaved({name: _workload(t, x, threads) for name, t in timed.items()}, 15)
+    times = time_interleaved({name: _workload(t, x, threads) for name, t in timed.items()}, 9)
     packed = times["packed"].seconds
     size = w.nbytes / q4_0.nbytes if len(x) <= _MEMORY_BOUND_VECTORS else 1
     try:
@@ -89,8 +91,9 @@ def summarize(rows: list[Row]) -> Summary:
             "compares bytes a second. For more vectors it compares products a second."
         ),
         "Against": (
-            "Packed Q4_0, and the CPU product of the library that writes the format. An owner "
-            "without a time is not installed: pip install bitsandbytes 'mlx[cpu]'."
+            "Packed Q4_0, and the CPU product of the library that writes the format. It is timed "
+            f"on {_OWNER_ROWS} rows, which stay in a cache, and scaled to the whole matrix. An "
+            "owner without a time is not installed: pip install bitsandbytes 'mlx[cpu]'."
         ),
     }
     for vectors in dict.fromkeys(row["vectors"] for row in rows):
@@ -101,7 +104,7 @@ def summarize(rows: list[Row]) -> Summary:
 
 
 SUITE = Suite(
-    "NF4, FP4, NVFP4, MXFP8 and the affine formats, beside Q4_0, bitsandbytes and MLX",
+    "the formats of other libraries' downloads, beside Q4_0, bitsandbytes and MLX",
     run,
     summarize,
     Chart("packed, of Q4_0", "share of Q4_0's rate", ("weights", "vectors")),

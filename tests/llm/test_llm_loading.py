@@ -60,7 +60,7 @@ def test_quantizing_while_loading(format, tmp_path, monkeypatch):
         name: fastq4.dequantize(fastq4.quantize(w, format if "proj" in name else head))
         for name, w in source.weights.items()
         if w.ndim == 2
-        for head in [format if format in ("affine8", "f32", "f16", "bf16") else "q8_0"]
+        for head in [format if format in ("affine8", "mxfp8", "f32", "f16", "bf16") else "q8_0"]
     }
     peer = llm.load(
         source.write_folder(tmp_path / "peer", source.weights | rounded), precision="float32"

@@ -38,6 +38,7 @@ def run(command, cwd, status=0):
     [
         ("main", "q4_matvec 6 vectors in-place", 1),
         ("ops", "dequantize affine4", 2),
+        ("downloads", "nvfp4 128", 1),
         ("fusion", "affine", 1),
         ("strategies", "i2_s auto", 1),
         ("threads", "geglu", 1),
@@ -131,7 +132,7 @@ def test_bad_benchmark_flags(tmp_path):
     assert "needs a hardware GPU" in run([*BENCH, "gpu", "--backend", "cpu"], tmp_path, 1)
     assert "No row matches" in run([*BENCH, "--filter", "nothing"], tmp_path, 1)
     assert "such as 1,2,4" in run([*BENCH, "--threads", "0"], tmp_path, 2)
-    assert "only the formats suite" in run([*BENCH, "--vectors", "4"], tmp_path, 2)
+    assert "only the formats and downloads suites" in run([*BENCH, "--vectors", "4"], tmp_path, 2)
     assert "cannot write" in run([*BENCH, "--csv", "no/folder.csv"], tmp_path, 2)
 
 

@@ -51,6 +51,15 @@ def test_a_state_dict_holds_the_standard_bytes_and_loads_into_any_layout(format,
         assert torch.equal(target(X), source(X)) and target[0].qtensor.is_packed == was_packed
 
 
+def test_nvfp4_weights_with_and_without_a_factor_load_into_each_other(layout, normal):
+    scaled, plain = (fastq4.quantize(normal(21, 256) * size, "nvfp4") for size in (0.01, 1))
+    assert scaled.scales is not None and plain.scales is None
+    layer = Linear(layout(plain))
+    for w in (scaled, plain):
+        layer.load_state_dict(through_torch_save(Linear(w).state_dict()))
+        np.testing.assert_array_equal(layer(X), fastq4.q4_matvec(w, X))
+
+
 @pytest.mark.parametrize("format", ["q4_0", "affine4", "i2_s"])
 def test_copies_and_pickles(format, layout, make):
     model = make(format, layout)
