@@ -84,9 +84,9 @@ def test_random_bytes_decode_as_on_the_cpu(name, rng, normal, gpu):
         "fp4": {"scale": normal(200, 2), "group_size": 128},
     }
     w = QTensor.from_buffer(data, name, (200, 256), **scales.get(name, {}))
-    # A GPU may flush subnormal values to zero.
+    # A GPU may flush a subnormal scale to zero, and the largest level of mxfp8 is 448.
     np.testing.assert_allclose(
-        fastq4.dequantize(w), fastq4.dequantize(w, backend="cpu"), rtol=0, atol=1e-36
+        fastq4.dequantize(w), fastq4.dequantize(w, backend="cpu"), rtol=0, atol=3e-36
     )
 
 
