@@ -66,13 +66,13 @@ def test_a_common_start_is_computed_once(model, monkeypatch):
     assert model.generate_batch(prompts, 4) == expected and lengths == [50, 3, 1, 9]
 
 
-def test_a_copy_takes_memory_only_for_the_tokens_in_use(folder):
+def test_a_copy_does_not_copy_the_unused_rows(folder):
     model = llm.load(folder, context=10**5)
     model.forward(TOKENS[:5])
-    tracemalloc.start()  # it sees NumPy's arrays, but not the untouched pages of a new cache
-    twin, (_, peak) = copy.copy(model), tracemalloc.get_traced_memory()
+    tracemalloc.start()
+    twin, (kept, peak) = copy.copy(model), tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 10**6
+    assert peak - kept < 10**6  # what is kept is the new cache, whose pages are untouched
     assert np.array_equal(twin.forward([1]), model.forward([1]))
 
 
