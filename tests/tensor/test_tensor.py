@@ -83,8 +83,10 @@ def test_at_is_the_fast_product(normal):
     w, x = fastq4.quantize(normal(7, 64)), normal(3, 64)
     np.testing.assert_array_equal(x @ w.T, fastq4.q4_matvec(w, x))
     np.testing.assert_array_equal(w @ fastq4.quantize_q8(x[0]), w @ x[0])
-    with pytest.raises(ValueError, match="3 elements, but w has 64 columns"):
-        w @ x
+    np.testing.assert_array_equal(x[0] @ w.T, w @ x[0])
+    for wrong in (x, x[0, :3]):
+        with pytest.raises(ValueError, match=r"matmul \(@\).* 3 elements, but w has 64 columns"):
+            w @ wrong
 
 
 def test_from_buffer_views_read_only_unaligned_memory_and_keeps_it(normal, tmp_path, isa):

@@ -18,6 +18,11 @@ from .weights import read_weights
 
 def at_operator(left: Any, right: Any) -> Floats:
     """`left @ right` by NumPy's rules, where one side is weights or a traced value."""
+    if type(left) is QTensor and _is_plain_vector(right, left):
+        return q4_matvec(left, right)  # which has a fast path for this
+    if type(right) is Transposed and _is_plain_vector(left, right.T):
+        return q4_matvec(right.T, left)
+
     call = begin("matmul (@)", None)
     weights_on_left = isinstance(left, QTensor | Transposed) or (
         not isinstance(right, QTensor | Transposed) and len(np.shape(right)) == 1
@@ -50,6 +55,11 @@ def at_operator(left: Any, right: Any) -> Floats:
         call, weights, Activations(floats), floats.shape, rounds=True, sparse=is_tensor
     )
     return y.swapaxes(-1, -2) if swaps else y
+
+
+def _is_plain_vector(x: Any, w: QTensor) -> bool:
+    """Whether `w @ x` is the product of a matrix and one float32 vector of the right length."""
+    return type(x) is np.ndarray and x.dtype is FLOAT32 and x.ndim == 1 and x.shape == w._shape[1:]
 
 
 def _stacked_at(call: Call, stack: QTensor, x: Operand, stack_on_left: bool) -> Floats:
