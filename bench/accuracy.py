@@ -73,10 +73,15 @@ def llama_cpp_runner(path: str, length: int) -> Runner:
     return run
 
 
-def runners(folder: str, model: str, length: int) -> Iterator[tuple[str, Runner]]:
+def runners(folder: str, model: str, length: int, q8_cache: bool) -> Iterator[tuple[str, Runner]]:
     """Yields each engine that can run `model`, with its name."""
     source, format = (folder, model) if model in fastq4.formats() else (model, None)
     yield "fastq4", fastq4_runner(source, format=format, context=length)
+    if q8_cache:
+        yield (
+            "fastq4, q8_0 KV",
+            fastq4_runner(source, format=format, context=length, cache_dtype="q8_0"),
+        )
     if model.endswith(".gguf"):
         yield "fastq4, float32", fastq4_runner(source, context=length, precision="float32")
         if importlib.util.find_spec("llama_cpp"):
@@ -90,6 +95,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="the text to predict (default: Python's help)")
     parser.add_argument("--passages", type=int, default=8, help="how many to take from the text")
     parser.add_argument("--length", type=int, default=512, help="the tokens in each passage")
+    parser.add_argument("--q8-cache", action="store_true", help="also run with a q8_0 KV cache")
     arguments = parser.parse_args()
 
     length, count = arguments.length, arguments.passages
@@ -106,7 +112,7 @@ def main() -> None:
 
     print(f"{'model':16} {'run by':16} {'mean KL':>8} {'99% KL':>8} {'same top token':>15}")
     for model in arguments.models:
-        for name, run in runners(arguments.folder, model, length):
+        for name, run in runners(arguments.folder, model, length, arguments.q8_cache):
             distances, agreements = [], []
             for reference, logits in zip(references, map(run, passages), strict=True):
                 distances.append(divergences(reference, logits))

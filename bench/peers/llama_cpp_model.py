@@ -38,6 +38,48 @@ class LlamaCpp:
         return np.ctypeslib.as_array(logits, (self._model.n_vocab(),))
 
 
+class LlamaCppSequences(LlamaCpp):
+    """Several sequences that each take one token in a step, as in llama.cpp's batched benchmark.
+
+    `prompts` is `(sequences, length)`, and each sequence has room for `spare` more tokens.
+    """
+
+    _CHUNK = 512  # prompt tokens in one call
+
+    def __init__(
+        self, make_file: Callable[[], Path], threads: int, prompts: Any, spare: int
+    ) -> None:
+        super().__init__(make_file, threads)
+        internals = importlib.import_module("llama_cpp._internals")
+        settings, (count, self._length) = self._model.context_params, prompts.shape
+        settings.n_seq_max, settings.n_ctx = count, count * (self._length + spare + 256)
+        self._context = internals.LlamaContext(model=self._model._model, params=settings)
+        self._batch = internals.LlamaBatch(n_tokens=self._CHUNK, embd=0, n_seq_max=1)
+        for sequence, prompt in enumerate(prompts.tolist()):
+            entries = [(token, position, sequence) for position, token in enumerate(prompt)]
+            for first in range(0, len(entries), self._CHUNK):
+                self._decode(entries[first : first + self._CHUNK], wants_logits=False)
+
+    def _decode(self, entries: list[tuple[int, int, int]], wants_logits: bool) -> None:
+        batch = self._batch.batch
+        batch.n_tokens = len(entries)
+        for i, (token, position, sequence) in enumerate(entries):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, position, wants_logits
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
+        self._context.decode(self._batch)
+
+    def step(self, tokens: Any) -> Any:
+        """Appends a token to each sequence. The logits are valid until the next step."""
+        self._decode([(token, self._length, i) for i, token in enumerate(tokens.tolist())], True)
+        self._length += 1
+        shape = len(tokens), self._model.n_vocab()
+        return np.ctypeslib.as_array(self._library.llama_get_logits(self._context.ctx), shape)
+
+    def truncate(self, length: int) -> None:
+        self._library.llama_memory_seq_rm(self._context.memory, -1, length, -1)
+        self._length = length
+
+
 def _interleave_halves(w: Any, heads: int) -> fastq4.QTensor:
     """Reorders the rows of Q or K for llama.cpp.
 

@@ -1,8 +1,10 @@
 """The benchmark suites, by their names on the command line."""
 
 from suites import (
+    caches,
     downloads,
     encoders,
+    floats,
     formats,
     fusion,
     gpu,
@@ -19,8 +21,10 @@ from suites import (
 SUITES = {
     "main": main.SUITE,
     "formats": formats.SUITE,
+    "floats": floats.SUITE,
     "downloads": downloads.SUITE,
     "model": model.SUITE,
+    "caches": caches.SUITE,
     "sampling": sampling.SUITE,
     "peers": peers.SUITE,
     "ops": ops.SUITE,

@@ -77,9 +77,9 @@ class CheckedModel:
         check_logits(logits, self._after_generating)
 
 
-def check_logits(logits: Any, expected: Any) -> None:
+def check_logits(logits: Any, expected: Any, tolerance: float = _LOGIT_TOLERANCE) -> None:
     error = np.std(logits - expected) / np.std(expected)
-    if not error < _LOGIT_TOLERANCE:
+    if not error < tolerance:
         raise AssertionError(f"the logits are off by {error:.2g} of their standard deviation")
 
 

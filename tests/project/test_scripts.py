@@ -39,6 +39,7 @@ def run(command, cwd, status=0):
         ("main", "q4_matvec 6 vectors in-place", 1),
         ("ops", "dequantize affine4", 2),
         ("downloads", "nvfp4 128", 1),
+        ("floats", "f32 6", 2),
         ("fusion", "affine", 1),
         ("strategies", "i2_s auto", 1),
         ("threads", "geglu", 1),
@@ -93,6 +94,8 @@ def test_the_suites_that_take_a_model(tmp_path):
     rows = json.loads((tmp_path / "model.json").read_text())["rows"]
     assert len(rows) == (2 if "llama.cpp is left out" in printed else 4)
     assert all(row["tokens/s"] > 0 for row in rows)
+    run([*BENCH, "caches", folder, "--filter", "sequences", "--backend", "cpu", "--json"], tmp_path)
+    assert len(json.loads((tmp_path / "caches.json").read_text())["rows"]) == len(rows)
     flags = ["--model", folder, "--threads", "1,2", "--backend", "cpu", "--csv"]
     run([*BENCH, "strategies", *flags], tmp_path)
     assert len((tmp_path / "strategies.csv").read_text().splitlines()) == 1 + 2 * 4
