@@ -97,8 +97,9 @@ def run_other_kernels(normal):
     check("q4_matvec", normal(2, 9, 32), x[0, :2, None], experts=[[1], [1]])
 
     for queries, keys in ((1, 1100), (40, 40)):  # decoding with a long cache, and a prompt
-        k, v = KVCache(keys, 2, 32, "float16").append(*normal(2, keys, 2, 32))
-        check("causal_attention", normal(queries, 4, 32), k, v)
+        for dtype in ("float16", "q8_0"):
+            k, v = KVCache(keys, 2, 32, dtype).append(*normal(2, keys, 2, 32))
+            check("causal_attention", normal(queries, 4, 32), k, v)
 
 
 # ---- CPUs ----

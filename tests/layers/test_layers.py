@@ -61,7 +61,7 @@ def test_decoding_through_a_cache_matches_the_whole_sequence(dtype, layer, norma
 
 
 def test_a_list_of_caches_gives_each_row_the_bits_that_it_gets_alone(layer, normal):
-    caches = [KVCache(200, 2, 32), KVCache(9, 2, 32, "float32"), KVCache(40, 2, 32)]
+    caches = [KVCache(200, 2, 32), KVCache(9, 2, 32, "float32"), KVCache(40, 2, 32, "q8_0")]
     for cache, length in zip(caches, (150, 0, 7), strict=True):
         fastq4.full_layer(layer, normal(length, 96), cache)
     twins = copy.deepcopy(caches)

@@ -69,3 +69,17 @@ def test_only_the_sequence_that_overflows_is_widened(tmp_path):
     assert [s.decoder.caches[0].dtype for s in sequences] == ["float32", "float16"]
     sequences[0].truncate(1)
     np.testing.assert_array_equal(sequences[0].forward(prompts[1, 1:]), logits[1])
+
+
+def test_a_q8_0_cache_slides_and_stays_close_to_float16(tmp_path):
+    folder = tiny("qwen2-window").write_folder(tmp_path)
+    model = llm.load(folder, context=800, cache_dtype="q8_0")
+    caches = model._sequence.empty(800).decoder.caches
+    assert [(cache.dtype, cache.capacity) for cache in caches] == [("q8_0", 800), ("q8_0", 680)]
+    logits = model.forward(IDS[:800], all_logits=True)
+    expected = llm.load(folder, context=800).forward(IDS[:800], all_logits=True)
+    assert 0 < np.std(logits - expected) < 0.03 * np.std(expected)
+    model.truncate(799)
+    np.testing.assert_array_equal(model.forward(IDS[799:800]), logits[-1])
+    with pytest.raises(ValueError, match="cache_dtype must be 'float16', 'float32' or 'q8_0'"):
+        llm.load(folder, cache_dtype="int8")

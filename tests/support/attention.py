@@ -32,6 +32,26 @@ def check_cache_overflow(route, which):
     assert stored.shape[0] == 4 and stored.sum(dtype="f8") == 65504 + stored.size - 1
 
 
+def check_q8_cache(normal, route, dim, chunks):
+    """Appends chunks of these lengths, and attends from each. One key and one value are large."""
+    q, (k, v) = normal(sum(chunks), 6, dim), normal(2, sum(chunks), 2, dim)
+    k[1, 0, -1], v[2, 1, :32], v[3, 0, 0] = 30, 0, 1e5
+    values, scales = reference.quantize_q8(np.stack([k, v]))
+    rounded = values * scales.repeat(32, axis=-1)
+    cache = fastq4.KVCache(len(q) + 1, 2, dim, "q8_0")
+    parts = np.split(np.arange(len(q)), np.cumsum(chunks)[:-1])
+    y = np.concatenate([route(cache, q[part], k[part], v[part]) for part in parts])
+    np.testing.assert_array_equal([np.asarray(a) for a in cache.append(k[:0], v[:0])], rounded)
+    np.testing.assert_allclose(y, reference.causal_attention(q, *rounded), rtol=1e-4, atol=1e-4)
+    return y
+
+
+def _append_and_attend(cache, q, k, v):
+    return fastq4.causal_attention(q, *cache.append(k, v))
+
+
+ATTEND_ROUTES = {"direct": _append_and_attend, "compiled": fastq4.compile(_append_and_attend)}
+
 APPEND_ROUTES = {
     "direct": fastq4.KVCache.append,
     "compiled": fastq4.compile(lambda cache, k, v: cache.append(k * 1, v * 1) and None),

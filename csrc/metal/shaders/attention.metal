@@ -7,7 +7,7 @@
 
 struct AttentionArguments {
   uint items, queries, heads, kv_heads, dim, window;
-  uint keys, has_position, is_half, k_start, v_start, parts;
+  uint keys, has_position, kv_type, k_start, v_start, parts;
   float scale;
 };
 
@@ -45,11 +45,17 @@ inline uint first_key(thread const QueryRows &rows, constant AttentionArguments 
   return end_key(rows, row) - min(end_key(rows, row), a.window);
 }
 
+enum { F16 = 1, Q8_HEAD = 3 }; // fq_type
+
 inline float load_cached(device const uchar *array, constant AttentionArguments &a, uint key,
                          uint kv_head, uint d) {
-  return d < a.dim
-             ? load_float(array, (long(key) * a.kv_heads + kv_head) * a.dim + d, a.is_half != 0)
-             : 0;
+  if (d >= a.dim)
+    return 0;
+  const long head = long(key) * a.kv_heads + kv_head;
+  if (a.kv_type != Q8_HEAD)
+    return load_float(array, head * a.dim + d, a.kv_type == F16);
+  array += head * q8_head_bytes(a.dim);
+  return float(((device const char *)array)[d]) * ((device const float *)(array + a.dim))[d / 32];
 }
 
 // exp(value - max_score), but 0 and not NaN when both are -infinity, as they are before any key.

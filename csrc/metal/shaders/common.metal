@@ -40,6 +40,9 @@ inline float sum4(float4 values) { return (values.x + values.y) + (values.z + va
 // Element `index` of an int64 array. The host has checked that it fits in the low 32 bits.
 inline uint load_index(device const uint *integers, uint index) { return integers[2 * index]; }
 
+// A head in a q8_0 cache is its int8 values, and then a float scale for each 32.
+inline uint q8_head_bytes(uint dim) { return dim + dim / 8; }
+
 // Element `index` of an array of float or half.
 inline float load_float(device const uchar *array, long index, bool is_half) {
   return is_half ? float(((device const half *)array)[index])

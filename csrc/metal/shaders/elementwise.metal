@@ -202,23 +202,42 @@ struct Q8Arguments {
   uint items, values_start;
 };
 
-// One thread quantizes one group of 32. A NaN or an infinity makes the group's scale non-finite.
-kernel void quantize_q8(constant Q8Arguments &a [[buffer(0)]], device const float *x [[buffer(1)]],
-                        device char *values [[buffer(2)]], device float *scales [[buffer(3)]],
-                        uint group [[thread_position_in_grid]]) {
-  if (group >= a.items)
-    return;
-  x += ulong(group) * 32;
-  values += ulong(group) * 32 + a.values_start;
+// Rounds 32 values to int8, and returns their scale. A NaN or an infinity makes that non-finite.
+inline float round_group(device const float *x, device char *values) {
   uint max_abs = 0; // compared as integers, so that a NaN is the maximum
   EACH(i, 32) {
     max_abs = max(max_abs, as_type<uint>(x[i]) & 0x7fffffffu);
   }
   const float step = as_type<float>(max_abs) / 127;
-  scales[group] = step;
   EACH(i, 32) {
     values[i] = isnormal(step) ? char(rint(x[i] / step)) : char(0);
   }
+  return step;
+}
+
+// One thread quantizes one group of 32.
+kernel void quantize_q8(constant Q8Arguments &a [[buffer(0)]], device const float *x [[buffer(1)]],
+                        device char *values [[buffer(2)]], device float *scales [[buffer(3)]],
+                        uint group [[thread_position_in_grid]]) {
+  if (group < a.items)
+    scales[group] = round_group(x + ulong(group) * 32, values + ulong(group) * 32 + a.values_start);
+}
+
+struct AppendArguments {
+  uint items, y_start, has_position, position_stride, dim;
+};
+
+// Quantizes heads into a q8_0 cache. One thread takes one group of 32.
+kernel void append_q8(constant AppendArguments &a [[buffer(0)]],
+                      device const float *x [[buffer(1)]],
+                      device const uint *position [[buffer(2)]], device char *y [[buffer(3)]],
+                      uint i [[thread_position_in_grid]]) {
+  if (i >= a.items)
+    return;
+  const uint head = i / (a.dim / 32), group = i % (a.dim / 32);
+  y += a.y_start + ulong(head) * q8_head_bytes(a.dim) +
+       (a.has_position ? ulong(load_index(position, 0)) * a.position_stride : 0);
+  ((device float *)(y + a.dim))[group] = round_group(x + ulong(i) * 32, y + group * 32);
 }
 
 kernel void dequantize_q8(constant Q8Arguments &a [[buffer(0)]],

@@ -157,7 +157,22 @@ static void copy_elements(const void *argument, int64_t begin, int64_t end, void
   }
 }
 
+static void quantize_heads(const void *argument, int64_t begin, int64_t end, void *scratch) {
+  const job *in = argument;
+  const fq_copy *s = in->step;
+  const int64_t dim = s->shape[1], head_bytes = fq_head_bytes(FQ_Q8_HEAD, dim);
+  int8_t *y = (int8_t *)s->y + *s->position * s->position_stride + begin * head_bytes;
+  for (int64_t head = begin; head < end; head++, y += head_bytes)
+    in->kernels->quantize_q8((const float *)s->x + head * dim, y, (void *)(y + dim),
+                             dim / FQ_GROUP);
+}
+
 fq_status fq_run_copy(const fq_copy *s, fq_context *context) {
+  if (s->to_type == FQ_Q8_HEAD) {
+    const int64_t heads = s->shape[0], dim = s->shape[1];
+    return run_parallel(context, "append_q8", heads * (4 * dim + fq_head_bytes(FQ_Q8_HEAD, dim)),
+                        quantize_heads, s, false, rows_of(heads, dim, 0.2));
+  }
   int64_t count = 1;
   for (int64_t axis = 0; axis < s->axes; axis++)
     count *= s->shape[axis];

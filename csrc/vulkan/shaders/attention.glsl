@@ -6,7 +6,7 @@
 
 ARGUMENTS {
   BASES_AND_ITEMS;
-  uint queries, heads, kv_heads, dim, window, keys, has_position, is_half, k_start, v_start, parts;
+  uint queries, heads, kv_heads, dim, window, keys, has_position, kv_type, k_start, v_start, parts;
   float scale;
 } a;
 
@@ -20,6 +20,7 @@ INPUT(2, uvec4, v_uvec4);
 INPUT(3, uint, position);
 OUTPUT(4, float, y);
 
+const bool IS_HALF = KV_TYPE == 1, IS_Q8 = KV_TYPE == 3;
 const float LOWEST = -3.4028234e38; // the maximum score before the first key
 
 uint kv_head, heads_per_kv, row_count, past; // `past` keys come before the first query
@@ -57,7 +58,12 @@ float load_query(uint row, uint d) {
     const uint size = IS_HALF ? 2 : 4,                                                             \
                first = start + (key * a.kv_heads + kv_head) * a.dim * size;                        \
     vec4 values;                                                                                   \
-    if (LOADS_VEC4 && IS_HALF) {                                                                   \
+    if (IS_Q8) { /* `dim` is then DIM */                                                           \
+      const uint head = (start + (key * a.kv_heads + kv_head) * q8_head_bytes(DIM)) / 4;           \
+      const uint word = min(d, DIM - 4) / 4;                                                       \
+      values = vec4(ivec4(uvec4(array[head + word]) << uvec4(24, 16, 8, 0)) >> 24) *               \
+               uintBitsToFloat(array[head + DIM / 4 + word / 8]);                                  \
+    } else if (LOADS_VEC4 && IS_HALF) {                                                            \
       const uvec2 words = array##_uvec2[first / 8 + min(d, a.dim - 4) / 4];                        \
       values = vec4(unpack_f16x2(words.x), unpack_f16x2(words.y));                                 \
     } else if (LOADS_VEC4) {                                                                       \

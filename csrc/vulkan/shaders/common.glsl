@@ -18,7 +18,7 @@ layout(constant_id = 3) const uint BLOCK_BYTES = 1;    // of formats that the CP
 layout(constant_id = 4) const uint ALIGNMENT = 1;      // divides the address of every block
 layout(constant_id = 5) const bool LOADS_VEC4 = false; // whether x, k and v are aligned for that
 layout(constant_id = 6) const uint DIM = 32;           // the head size, rounded up to 32
-layout(constant_id = 7) const bool IS_HALF = false;    // whether the keys and values are float16
+layout(constant_id = 7) const uint KV_TYPE = 0;        // the fq_type of the keys and values
 layout(constant_id = 8) const uint VARIANT = 0;        // selects the kernel in a file that has two
 layout(constant_id = 9) const bool IS_SPLIT = false;   // the layout of gpu/split_rows.py
 layout(constant_id = 10) const uint ROWS = 4;          // of a matvec, for each workgroup
@@ -77,6 +77,9 @@ vec2 unpack_f16x2(uint word) {
   const vec2 subnormals = uintBitsToFloat(magnitudes | (halves & 0x8000) << 16);
   return mix(unpackHalf2x16(word), subnormals, equal(halves & 0x7c00, uvec2(0)));
 }
+
+// A head in a q8_0 cache is its int8 values, and then a float scale for each 32.
+uint q8_head_bytes(uint dim) { return dim + dim / 8; }
 
 // The float16 at byte offset `at` of a buffer, given the aligned word that contains it.
 float extract_half(uint word, uint at) { return unpack_f16x2(word >> 8 * (at & 2)).x; }

@@ -47,6 +47,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     context_help = f"default: the trained length, up to {DEFAULT_CONTEXT}"
     add("--context", type=_count, metavar="N", help=context_help)
+    add(
+        "--cache-dtype",
+        type=str.lower,
+        choices=["float16", "float32", "q8_0"],
+        help="the type of the KV cache (default: float16); q8_0 nearly halves its memory",
+    )
     add("--tokenizer", metavar="SOURCE", help="a tokenizer.json, its folder or a Hugging Face name")
     group = parser.add_argument_group("sampling")
     for name, (kind, metavar, help) in _SAMPLING.items():
@@ -83,6 +89,7 @@ def load_model(arguments: argparse.Namespace, tokenizer: llm.Tokenizer) -> llm.M
         arguments.model,
         format=arguments.format,
         context=arguments.context,
+        cache_dtype=arguments.cache_dtype,
         tokenizer=tokenizer,
         progress=_show_progress,
     )

@@ -11,7 +11,7 @@ from . import _fastq4
 Operand = Any  # a NumPy array, a traced value, or None
 
 GROUP = 32  # the number of activations that share one int8 scale
-F32, F16, BF16 = range(3)  # fq_type
+F32, F16, BF16, Q8_HEAD = range(4)  # fq_type
 ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "relu2": 3, "clamped_swiglu": 4}  # fq_activation
 
 

@@ -9,10 +9,11 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from .._core import _fastq4
-from .._core.arrays import Floats
+from .._core.arrays import INT8, Floats
 from .._core.checks import INT64_MAX, integer, number
 from .._core.primitives import Attention
 from .._tensor.kv_state import KVState
+from .._tensor.q8_heads import Q8Heads, head_dim_of
 from .call import Call, begin
 from .elementwise import split_heads
 from .kv_cache import ELEMENT_TYPES, KVCache, TracedRows, read_keys_and_values
@@ -69,7 +70,7 @@ def _plan(
     kv = _read_state(call, k, v)
     _check_enough_keys(call, seq, kv)
 
-    _, kv_heads, key_dim = split_heads(call, "k", kv.keys.shape)
+    kv_heads, key_dim = split_heads(call, "k", kv.keys.shape)[1], head_dim_of(kv.keys)
     if key_dim != dim:
         raise call.error(f"q has heads of size {dim}, but k has {key_dim}")
     if not 1 <= dim <= _fastq4.MAX_HEAD_DIM:
@@ -87,7 +88,11 @@ def _read_state(call: Call, k: Any, v: Any) -> KVState:
     """Plain arrays are treated as a full cache."""
     if isinstance(k, TracedRows) and isinstance(v, TracedRows) and k.state is v.state:
         return k.state._replace(keys=call.array("k", k.array), values=call.array("v", v.array))
-    keys, values = read_keys_and_values(call, k, v)
+    if isinstance(k, Q8Heads) and isinstance(v, Q8Heads) and k.shape == v.shape:
+        keys = call.convert(call.array("k", k.stored), INT8)
+        values = call.convert(call.array("v", v.stored), INT8)
+    else:
+        keys, values = read_keys_and_values(call, k, v)
     return KVState(keys, values, split_heads(call, "k", keys.shape)[0])
 
 

@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .._core import _fastq4
-from .._core.arrays import FLOAT16, FLOAT32, INT64, Array
+from .._core.arrays import FLOAT16, FLOAT32, INT8, INT64, Array
 from .._core.checks import FLOAT32_MAX, integer
-from .._core.primitives import F16, F32, Copy, Operand
+from .._core.primitives import F16, F32, GROUP, Q8_HEAD, Copy, Operand
 from .._core.tracing import refuse_while_tracing, tracing
 from .._tensor.kv_state import KVState
+from .._tensor.q8_heads import Q8Heads, head_bytes, head_dim_of
 from .call import Call, Fail, begin
 from .elementwise import split_heads
 
-ELEMENT_TYPES = {FLOAT16: F16, FLOAT32: F32}
+ELEMENT_TYPES = {FLOAT16: F16, FLOAT32: F32, INT8: Q8_HEAD}
 
 
 class CacheOverflow(ValueError):
@@ -27,8 +28,10 @@ class CacheOverflow(ValueError):
 class KVCache:
     """Keys and values for up to `capacity` positions, each `(kv_heads, head_dim)`.
 
-    `dtype` is "float16" or "float32". A cache holds one sequence, so only one thread at a time
-    may append to it.
+    `dtype` is "float16", "float32" or "q8_0". The last stores int8 values with a scale for each
+    32, as `quantize_q8` rounds them, and needs a `head_dim` that is a multiple of 32.
+
+    A cache holds one sequence, so only one thread at a time may append to it.
     """
 
     _state: KVState
@@ -41,10 +44,12 @@ class KVCache:
             integer("KVCache", "kv_heads", kv_heads, 1),
             integer("KVCache", "head_dim", head_dim, 1, _fastq4.MAX_HEAD_DIM),
         )
-        if dtype not in ("float16", "float32", np.float16, np.float32):
-            raise ValueError(f"KVCache: dtype must be 'float16' or 'float32', not {dtype!r}")
+        name = read_cache_dtype("KVCache", "dtype", dtype)
+        check_head_dim("KVCache", name, shape[2])
+        if name == "q8_0":
+            shape = (*shape[:2], head_bytes(shape[2]))
         refuse_while_tracing("creating a KVCache", "create it outside and pass it in")
-        self._state = KVState.empty(shape, np.dtype(dtype))
+        self._state = KVState.empty(shape, INT8 if name == "q8_0" else np.dtype(name))
 
     @property
     def capacity(self) -> int:
@@ -59,12 +64,13 @@ class KVCache:
     @property
     def head_dim(self) -> int:
         """The size of each head."""
-        return int(self._state.keys.shape[2])
+        return head_dim_of(self._state.keys)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        """The type in which keys and values are stored."""
-        return FLOAT16 if self._state.keys.dtype == FLOAT16 else FLOAT32
+    def dtype(self) -> np.dtype[Any] | str:
+        """The type in which keys and values are stored: a NumPy dtype, or the string "q8_0"."""
+        stored = self._state.keys.dtype
+        return "q8_0" if stored == INT8 else FLOAT16 if stored == FLOAT16 else FLOAT32
 
     @property
     def position(self) -> int:
@@ -77,6 +83,7 @@ class KVCache:
         """Stores keys and values of shape `(seq, kv_heads, head_dim)`.
 
         Returns read-only views of all keys and values so far: `(position, kv_heads, head_dim)`.
+        Those of a "q8_0" cache are not arrays: pass them to `causal_attention` or `np.asarray`.
         A finite value too large for the cache's type raises ValueError, and nothing is appended.
         """
         call = begin("KVCache.append", None)
@@ -88,7 +95,7 @@ class KVCache:
                 call.check(_check_fits_float32, given)
         keys, values = read_keys_and_values(call, k_rows, v_rows)
         rows, kv_heads, head_dim = split_heads(call, "k", keys.shape)
-        if (kv_heads, head_dim) != state.keys.shape[1:]:
+        if (kv_heads, head_dim) != (cache.kv_heads, cache.head_dim):
             raise call.error(
                 f"k has shape {keys.shape}, but the cache holds "
                 f"(seq, {self.kv_heads}, {self.head_dim})"
@@ -136,6 +143,25 @@ class KVCache:
         state.keys[:length], state.values[:length] = keys[:length], values[:length]
         state = state._replace(position=length + stored.pop("_dropped", 0))
         vars(self).update(stored, _state=state)
+
+
+def read_cache_dtype(function: str, name: str, dtype: Any) -> str:
+    """Checks a cache's type, and returns its name."""
+    if isinstance(dtype, str) and dtype == "q8_0":
+        return dtype
+    if dtype not in ("float16", "float32", np.float16, np.float32):
+        raise ValueError(
+            f"{function}: {name} must be 'float16', 'float32' or 'q8_0', not {dtype!r}"
+        )
+    return str(np.dtype(dtype))
+
+
+def check_head_dim(function: str, dtype: str, head_dim: int) -> None:
+    if dtype == "q8_0" and head_dim % GROUP:
+        raise ValueError(
+            f"{function}: a q8_0 cache needs a head size that is a multiple of {GROUP}, "
+            f"not {head_dim}; use a float16 cache"
+        )
 
 
 class TracedRows:
@@ -186,7 +212,10 @@ def read_keys_and_values(call: Call, k: Any, v: Any) -> tuple[Operand, Operand]:
 def _write_rows(call: Call, rows: Operand, stored: Operand, position: Operand, fail: Fail) -> None:
     source = rows, ELEMENT_TYPES[rows.dtype], (rows.size,), (1,)
     target = stored, ELEMENT_TYPES[stored.dtype], position, stored.shape[1] * stored.shape[2]
-    if (rows.dtype, stored.dtype) == (FLOAT32, FLOAT16):
+    if stored.dtype == INT8:
+        dim = head_dim_of(stored)
+        call.run(Copy(call.convert(rows, FLOAT32), F32, (rows.size // dim, dim), (dim, 1), *target))
+    elif (rows.dtype, stored.dtype) == (FLOAT32, FLOAT16):
         call.run_flagged(functools.partial(Copy, *source, *target), fail)
     else:
         call.run(Copy(*source, *target))
@@ -225,4 +254,4 @@ def _rows_in_use(state: KVState, array: Operand) -> Any:
         return TracedRows(state, array)
     view = array[: state.length]
     view.flags.writeable = False  # a GPU's copy of the cache would miss a write
-    return view
+    return Q8Heads(view) if view.dtype == INT8 else view

@@ -25,7 +25,7 @@ class KVState(NamedTuple):
     unless a sliding window has dropped the oldest.
     """
 
-    keys: Operand  # (capacity, kv_heads, head_dim)
+    keys: Operand  # (capacity, kv_heads, head_dim) floats, or int8 as in q8_heads.py
     values: Operand
     length: int
     start: Operand = None

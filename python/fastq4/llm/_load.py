@@ -12,6 +12,7 @@ from .._core.formats import find_writable_format
 from .._core.settings import for_call
 from .._files.checkpoint import Checkpoint
 from .._files.quantized.weights import Weights
+from .._ops.kv_cache import check_head_dim, read_cache_dtype
 from .._ops.products import ROUNDS
 from ._config import gguf, transformers
 from ._config.config import MAX_CONTEXT, Config
@@ -31,6 +32,7 @@ def load(
     pack: bool = True,
     context: int | None = None,
     precision: str = "fast",
+    cache_dtype: str | None = None,
     backend: str | None = None,
     mmap: bool = True,
     tokenizer: Tokenizer | Source | None = None,
@@ -43,6 +45,7 @@ def load(
     `context` is the KV cache's capacity in tokens: by default the trained length, up to 4096.
     `precision="float32"` keeps the activations and the cache in float32. By default activations
     are rounded to int8 and the cache is float16.
+    `cache_dtype` overrides the cache's type. "q8_0" takes 56% of float16's memory.
     `backend` chooses the device, as it does for any operation.
     `mmap=False` reads the files into memory, so that changing them later cannot affect the model.
     `tokenizer` replaces the model's own. It is a `Tokenizer`, or a source for `load_tokenizer`.
@@ -53,6 +56,9 @@ def load(
     if context is not None:
         context = integer("load", "context", context, 1, MAX_CONTEXT)
     choice("load", "precision", precision, ROUNDS)
+    if cache_dtype is None:
+        cache_dtype = "float32" if precision == "float32" else "float16"
+    cache_dtype = read_cache_dtype("load", "cache_dtype", cache_dtype)
     runs_on = for_call("load", backend).backend
     device_for("load", runs_on, 0)  # fails before any download if the back end is unavailable
 
@@ -60,6 +66,7 @@ def load(
         tokenizer = load_tokenizer(tokenizer)
     path = locate(source)
     tensors, config = open_checkpoint(path, mmap)
+    check_head_dim("load", cache_dtype, config.head_dim)
 
     if runs_on == "auto" and not device_for("load", runs_on, _count_layer_weights(config)):
         # Prompts stay on the CPU too: a GPU would need a second, unpacked copy of the weights.
@@ -73,7 +80,7 @@ def load(
         )
     builder = DecoderBuilder(path, tensors, config, format, pack, mmap)
     del tensors  # so that the builder can free each tensor that was read into memory
-    decoder = builder.build(context, precision, backend, progress or (lambda *_: None))
+    decoder = builder.build(context, precision, cache_dtype, backend, progress or (lambda *_: None))
     name, end_tokens = config.architecture.name, config.end_tokens
     if tokenizer is None:
         return Model(decoder, name, end_tokens, LazyTokenizer(path, mmap))

@@ -13,6 +13,7 @@ from .._core.arrays import Array
 from .._layers import Experts, Layer
 from .._ops.kv_cache import KVCache
 from .._tensor.q8 import Q8
+from .._tensor.q8_heads import Q8Heads
 from .._tensor.qtensor import QTensor
 from ._decoders import decode, with_rounded_levels
 
@@ -249,6 +250,13 @@ class Reference:
         y: Array = (weights[..., None] * project(experts.down, h, experts.down_bias)).sum(axis=-2)
         return y
 
+    def _cached(self, stored: Array, rows: Array) -> Array:
+        """A cache's stored keys or values, followed by `rows` rounded as it would store them."""
+        if stored.dtype != np.int8:
+            return np.concatenate([stored, rows.astype(stored.dtype)])
+        values, scales = self.quantize_q8(rows)
+        return np.concatenate([np.asarray(Q8Heads(stored)), values * scales.repeat(32, axis=-1)])
+
     def full_layer(
         self, layer: Layer, x: Any, cache: KVCache | None = None, *, precision: str = "fast"
     ) -> Array:
@@ -283,8 +291,8 @@ class Reference:
         k = rotate(norm(split(project(layer.k, h, layer.k_bias), layer.kv_heads), layer.k_norm))
         v = split(project(layer.v, h, layer.v_bias), layer.kv_heads)
         if cache is not None:
-            k = np.concatenate([cache._state.keys[:position], k.astype(cache.dtype)])
-            v = np.concatenate([cache._state.values[:position], v.astype(cache.dtype)])
+            k = self._cached(cache._state.keys[: cache._state.length], k)
+            v = self._cached(cache._state.values[: cache._state.length], v)
         h = self.causal_attention(q, k, v, scale=layer.attn_scale, window=layer.window)
         h = norm(h.reshape(len(h), h.shape[1] * h.shape[2]), layer.attn_sub_norm)
         y = y + norm(project(layer.o, h, layer.o_bias), layer.post_attn_norm)

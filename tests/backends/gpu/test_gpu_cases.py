@@ -11,7 +11,9 @@ from fastq4 import Q8, KVCache, QTensor, llm
 from fastq4.testing import Case, Reference, cases, weights_like
 from support.attention import (
     APPEND_ROUTES,
+    ATTEND_ROUTES,
     check_cache_overflow,
+    check_q8_cache,
     check_reach_of_nan,
     check_scores_of_a_thousand,
 )
@@ -34,6 +36,11 @@ def run_on_gpu_only(function):
         result = function()
     assert {kernel.backend for kernel in measured.kernels} == {fastq4.info()["backend"]}
     return result
+
+
+@pytest.mark.parametrize("route", ATTEND_ROUTES)
+def test_a_q8_0_cache(route, normal, gpu):
+    run_on_gpu_only(lambda: check_q8_cache(normal, ATTEND_ROUTES[route], 64, [20, 1, 1]))
 
 
 @pytest.mark.parametrize("case", EACH_SIZE, ids=str)

@@ -94,7 +94,7 @@ def test_amds_compiler_keeps_every_kernel_in_registers(family, run_python):
                 shaders.pipeline(kernel, Variant(find_format("", name).code, 2, True))
         for dim in (64, 256):
             for kernel in ("attention", "attention_tiled"):
-                shaders.pipeline(kernel, Variant(loads_vec4=True, dim=dim, is_half=True))
+                shaders.pipeline(kernel, Variant(loads_vec4=True, dim=dim, kv_type=1))
     """
     settings = {"RADV_FORCE_FAMILY": family, "RADV_DEBUG": "shaderstats,nocache"}
     printed = run_python(script, VK_ICD_FILENAMES=str(radv), **settings)

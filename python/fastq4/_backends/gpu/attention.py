@@ -1,11 +1,12 @@
 """Plans attention. The argument layouts and the tile size must match the shaders."""
 
-from ..._core.primitives import F16, Attention
+from ..._core.primitives import F16, F32, Q8_HEAD, Attention
 from .plan import Plan, ceil_div
 from .products import reduction_parts
 from .shaders import Variant
 
 _TILE_ROWS = 32
+_VEC4_BYTES = {F32: 16, F16: 8, Q8_HEAD: 4}  # of four keys or values
 
 
 def attention(plan: Plan, step: Attention) -> None:
@@ -15,12 +16,12 @@ def attention(plan: Plan, step: Attention) -> None:
     k, v = (plan.bind(array, in_place=True) for array in (step.k, step.v))
     inputs, y = (plan.bind(step.q), k, v, plan.bind(step.position)), plan.bind_result(step.y)
     window = min(step.window, step.k.shape[0])  # in a program, k is the whole cache
-    is_half, heads_per_kv = step.kv_type == F16, step.heads // step.kv_heads
+    kv_type, heads_per_kv = step.kv_type, step.heads // step.kv_heads
     sizes = step.queries, step.heads, step.kv_heads, step.dim, window, step.keys
-    fields = *sizes, step.position is not None, is_half, k.start, v.start
-    is_aligned = min(plan.alignment(k), plan.alignment(v)) >= (8 if is_half else 16)
+    fields = *sizes, step.position is not None, kv_type, k.start, v.start
+    is_aligned = min(plan.alignment(k), plan.alignment(v)) >= _VEC4_BYTES[kv_type]
     dim, shaders = ceil_div(step.dim, 32) * 32, plan.shaders
-    variant = Variant(loads_vec4=is_aligned and step.dim % 4 == 0, dim=dim, is_half=is_half)
+    variant = Variant(loads_vec4=is_aligned and step.dim % 4 == 0, dim=dim, kv_type=kv_type)
 
     rows, work = step.queries * heads_per_kv, 2 * step.y.size * window
     may_tile = (

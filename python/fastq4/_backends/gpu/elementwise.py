@@ -8,7 +8,8 @@ import numpy as np
 
 from ..._core import _fastq4
 from ..._core import primitives as steps
-from ..._core.primitives import F16, GROUP, Activations
+from ..._core.primitives import F16, GROUP, Q8_HEAD, Activations
+from ..._tensor.q8_heads import head_bytes
 from .plan import UNUSED, Binding, Plan, split_range
 
 _MAX_COMBINE_AXES = 20  # as many as Vulkan's 128 bytes of push constants have room for
@@ -144,16 +145,21 @@ def copy(plan: Plan, step: steps.Copy) -> None:
     x, is_append = plan.bind(step.x), step.position is not None
     spare, size = _fastq4.MAX_AXES - len(step.shape), math.prod(step.shape)
     axes = *step.shape[::-1], *[1] * spare, *step.strides[::-1], *[0] * spare
-    types, nbytes = (step.from_type == F16, step.to_type == F16), size * step.y.dtype.itemsize
+    types, is_q8 = (step.from_type == F16, step.to_type == F16), step.to_type == Q8_HEAD
+    nbytes = head_bytes(size) if is_q8 else size * step.y.dtype.itemsize
 
     plan.bind(step.overflowed)  # also an input, since the kernel never clears it
     overflowed = plan.bind_result(step.overflowed)
 
     def copy_to(y: Binding, position: Binding) -> None:
         destination = y.start, position is not UNUSED, step.position_stride
+        y = y._replace(moved_bytes=nbytes)
+        if is_q8:
+            fields = "4I", *destination, step.shape[1]
+            launch_kernel(plan, "append_q8", size // GROUP, fields, x, position, y)
+            return
         arguments = "5Iq8I8q", *types, *destination, x.start, *axes
-        operands = x, position, y._replace(moved_bytes=nbytes), overflowed
-        launch_kernel(plan, "copy", size, arguments, *operands)
+        launch_kernel(plan, "copy", size, arguments, x, position, y, overflowed)
 
     copy_to(plan.bind(step.y, writes=True, in_place=is_append), plan.bind(step.position))
     if is_append and plan.placement.reads_back_appends:

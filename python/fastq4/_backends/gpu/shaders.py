@@ -22,7 +22,7 @@ class Variant(NamedTuple):
     alignment: int = 0  # of every block of weights; 0 if the kernel reads none
     loads_vec4: bool = False  # whether four activations, keys or values can be loaded at once
     dim: int = 0  # the head size, rounded up to a multiple of 32
-    is_half: bool = False  # whether the keys and values are float16
+    kv_type: int = 0  # of the keys and values: F32, F16 or Q8_HEAD
     is_split: bool = False  # whether the weights have the layout of split_rows.py
 
 
@@ -171,7 +171,7 @@ class VulkanShaders(Shaders):
             variant.alignment,
             variant.loads_vec4,
             variant.dim or 32,
-            variant.is_half,
+            variant.kv_type,
             file_variant,
             variant.is_split,
             tuning.batch_rows if kernel == "matvec_batch" else tuning.matvec_rows,

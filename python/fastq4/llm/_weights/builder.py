@@ -45,7 +45,12 @@ class DecoderBuilder:
             self._tensors = {name: tensors[name] for name in used if name in tensors}
 
     def build(
-        self, context: int, precision: str, backend: str | None, progress: Progress
+        self,
+        context: int,
+        precision: str,
+        cache_dtype: str,
+        backend: str | None,
+        progress: Progress,
     ) -> Decoder:
         config, names, count = self._config, self._config.names, len(self._config.layers)
         progress(0, count)
@@ -60,9 +65,8 @@ class DecoderBuilder:
         norm = self._norm(names.norm, config.hidden)
         self._release_from(0)
 
-        dtype = "float16" if precision == "fast" else "float32"
         try:
-            caches = [new_cache(layer, context, dtype) for layer in layers]
+            caches = [new_cache(layer, context, cache_dtype) for layer in layers]
         except MemoryError:
             raise ValueError(f"load: a context of {context} does not fit in memory") from None
         return Decoder(
