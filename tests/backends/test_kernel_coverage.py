@@ -86,6 +86,8 @@ def run_other_kernels(normal):
     check("geglu", x, y, "silu")
     check("rms_norm", x, y[0, 0])
     check("rope", x, 7)
+    rotated = fastq4.compile(lambda x: fastq4.rope(fastq4.rms_norm(x), 7))(x)  # a GPU fuses them
+    np.testing.assert_allclose(rotated, Reference().rope(Reference().rms_norm(x), 7), atol=2e-5)
     check("concatenate", [x, y])
     stack = normal(4, 32, 32) / 8  # moe_ffn runs softmax, top_k and weighted_sum
     check("moe_ffn", fastq4.Experts(router=x[0], gate=stack, up=stack, down=stack, top_k=2), y[0])

@@ -63,86 +63,119 @@ inline float softmax_weight(float value, float max_score) {
   return value == -INFINITY ? 0 : exp(value - max_score);
 }
 
-enum { SPAN = 16, LANE_DIMS = DIM / LANES, SIMDGROUP_ROWS = LANES == 1 ? 1 : DIM > 256 ? 2 : 4 };
+enum {
+  SIMDGROUPS = SPAN / 32, // at most, in a threadgroup
+  LANE_DIMS = DIM / LANES,
+  ITEM_ROWS = LANES == 1 ? 1
+  : DIM > 256            ? 2
+                         : 4,
+};
 
-// The next key of the same part.
-inline uint next_key(uint key, uint parts) {
-  return key + 1 + ((key + 1) % SPAN == 0 ? (parts - 1) * SPAN : 0);
+// One row's online softmax over the keys that one simdgroup has taken.
+struct RowState {
+  uint first, end; // the keys that it attends to
+  float query[LANE_DIMS], sums[LANE_DIMS], max_score, denominator;
+};
+
+inline void attend_to_key(thread RowState &row, thread const float *keys,
+                          thread const float *values) {
+  float score = 0;
+  for (uint i = 0; i < LANE_DIMS; i++)
+    score += row.query[i] * keys[i];
+  score = simdgroup_sum(score);
+  const float new_max = fmax(row.max_score, score);
+  const float rescale = softmax_weight(row.max_score, new_max),
+              weight = softmax_weight(score, new_max);
+  row.max_score = new_max;
+  row.denominator = row.denominator * rescale + weight;
+  for (uint i = 0; i < LANE_DIMS; i++)
+    row.sums[i] = row.sums[i] * rescale + weight * values[i];
 }
 
-// Attention for a few queries, with the keys split into parts so that enough threads have work.
+// Merges the simdgroups' states of one row in `states`, and stores the result.
+inline void store_row(constant AttentionArguments &a, thread const RowState &row,
+                      threadgroup float *states, device float *y, uint tid, uint threads) {
+  const uint stride = DIM + 2, simdgroups = threads / LANES, lane = tid % LANES;
+  threadgroup float *own = states + tid / LANES * stride;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (uint i = 0; i < LANE_DIMS; i++)
+    own[i * LANES + lane] = row.sums[i];
+  if (lane == 0) {
+    own[DIM] = row.max_score;
+    own[DIM + 1] = row.denominator;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (uint d = tid; d < a.dim; d += threads) {
+    float max_score = -INFINITY, sum = 0, denominator = 0;
+    for (uint i = 0; i < simdgroups; i++)
+      max_score = fmax(max_score, states[i * stride + DIM]);
+    for (uint i = 0; i < simdgroups; i++) {
+      const float weight = softmax_weight(states[i * stride + DIM], max_score);
+      sum += weight * states[i * stride + d];
+      denominator += weight * states[i * stride + DIM + 1];
+    }
+    y[d] = a.parts == 1 ? sum / denominator : sum;
+    if (a.parts > 1 && d == 0) {
+      y[a.dim] = max_score;
+      y[a.dim + 1] = denominator;
+    }
+  }
+}
+
+// Attention for a few queries. Many keys are split into parts, so that enough threads have work.
 //
-//   for each KV head, each SIMDGROUP_ROWS rows and each part:    one simdgroup
-//     for each key of the part, and each row that attends to it:
-//       score = dot(query, key)                 a lane has every LANES-th dimension
-//       update the row's maximum score, denominator and weighted sum of values
+//   for each KV head, each ITEM_ROWS rows and each part:    one threadgroup
+//     for each key of the part:                             simdgroups take turns
+//       for each row that attends to it:
+//         score = dot(query, key)                           a lane has every LANES-th dimension
+//         update the row's maximum score, denominator and weighted sum of values
+//     merge the simdgroups' results
 //
-// Span s is keys 16s to 16s + 15, and belongs to part s % parts. A row's sums therefore do not
-// depend on the other rows, or on the capacity of the cache.
+// A span is SPAN keys, and span s belongs to part s % parts. A row's sums therefore do not depend
+// on the other rows, or on the capacity of the cache.
 //
 // With one part, y is the result. Otherwise y is (queries, heads, parts, dim + 2): each part's sum,
-// maximum score and denominator, for `merge_attention`. If the denominator is zero, as in a part
-// without keys, the sum is not written.
-kernel void attention(ATTENTION_OPERANDS, uint id [[thread_position_in_grid]]) {
-  const uint simdgroup = id / LANES, lane = id % LANES;
-  if (simdgroup >= a.items)
-    return;
-  const uint part = simdgroup % a.parts,
-             first_row = simdgroup / a.parts / a.kv_heads * SIMDGROUP_ROWS;
+// maximum score and denominator, for `merge_attention`.
+kernel void attention(ATTENTION_OPERANDS, THREAD_IDS) {
+  threadgroup float shared_states[SIMDGROUPS * (DIM + 2)];
+  const uint item = id / threads, lane = tid % LANES;
+  const uint part = item % a.parts, first_row = item / a.parts / a.kv_heads * ITEM_ROWS;
   QueryRows rows;
-  locate_query_rows(rows, a, position, simdgroup / a.parts % a.kv_heads);
-  const uint begin = first_key(rows, a, first_row),
-             end = end_key(rows, first_row + SIMDGROUP_ROWS - 1);
+  locate_query_rows(rows, a, position, item / a.parts % a.kv_heads);
+  const uint begin = first_key(rows, a, first_row), end = end_key(rows, first_row + ITEM_ROWS - 1);
   const uint first_span = begin / SPAN + (part + a.parts - begin / SPAN % a.parts) % a.parts;
 
-  float query[SIMDGROUP_ROWS][LANE_DIMS], sums[SIMDGROUP_ROWS][LANE_DIMS],
-      max_score[SIMDGROUP_ROWS], denominator[SIMDGROUP_ROWS];
-  uint firsts[SIMDGROUP_ROWS], ends[SIMDGROUP_ROWS];
-  EACH(r, SIMDGROUP_ROWS) {
+  RowState states[ITEM_ROWS];
+  EACH(r, ITEM_ROWS) {
+    device const float *query = q + head_index(rows, a, first_row + r) * a.dim;
     for (uint i = 0, d = lane; i < LANE_DIMS; i++, d += LANES) {
-      query[r][i] = d < a.dim ? q[head_index(rows, a, first_row + r) * a.dim + d] * a.scale : 0;
-      sums[r][i] = 0;
+      states[r].query[i] = d < a.dim ? query[d] * a.scale : 0;
+      states[r].sums[i] = 0;
     }
-    max_score[r] = -INFINITY;
-    denominator[r] = 0;
-    firsts[r] = first_key(rows, a, first_row + r);
-    ends[r] = first_row + r < rows.count ? end_key(rows, first_row + r) : 0;
+    states[r].max_score = -INFINITY;
+    states[r].denominator = 0;
+    states[r].first = first_key(rows, a, first_row + r);
+    states[r].end = first_row + r < rows.count ? end_key(rows, first_row + r) : 0;
   }
-  for (uint key = max(first_span * SPAN, begin); key < end; key = next_key(key, a.parts)) {
-    float keys[LANE_DIMS], values[LANE_DIMS];
-    for (uint i = 0; i < LANE_DIMS; i++) {
-      keys[i] = load_cached(k + a.k_start, a, key, rows.kv_head, i * LANES + lane);
-      values[i] = load_cached(v + a.v_start, a, key, rows.kv_head, i * LANES + lane);
-    }
-    EACH(r, SIMDGROUP_ROWS) {
-      if (key < firsts[r] || key >= ends[r])
+  for (uint first = first_span * SPAN; first < end; first += a.parts * SPAN)
+    for (uint key = first + tid / LANES; key < min(first + SPAN, end); key += threads / LANES) {
+      if (key < begin)
         continue;
-      float score = 0;
-      for (uint i = 0; i < LANE_DIMS; i++)
-        score += query[r][i] * keys[i];
-      score = simdgroup_sum(score);
-      const float new_max = fmax(max_score[r], score);
-      const float rescale = softmax_weight(max_score[r], new_max),
-                  weight = softmax_weight(score, new_max);
-      max_score[r] = new_max;
-      denominator[r] = denominator[r] * rescale + weight;
-      for (uint i = 0; i < LANE_DIMS; i++)
-        sums[r][i] = sums[r][i] * rescale + weight * values[i];
+      float keys[LANE_DIMS], values[LANE_DIMS];
+      for (uint i = 0; i < LANE_DIMS; i++) {
+        keys[i] = load_cached(k + a.k_start, a, key, rows.kv_head, i * LANES + lane);
+        values[i] = load_cached(v + a.v_start, a, key, rows.kv_head, i * LANES + lane);
+      }
+      EACH(r, ITEM_ROWS) {
+        if (key >= states[r].first && key < states[r].end)
+          attend_to_key(states[r], keys, values);
+      }
     }
-  }
-  EACH(r, SIMDGROUP_ROWS) {
-    if (first_row + r >= rows.count)
-      continue;
-    const bool is_unsplit = a.parts == 1;
-    device float *to =
-        y + (head_index(rows, a, first_row + r) * a.parts + part) * (a.dim + (is_unsplit ? 0 : 2));
-    for (uint i = 0, d = lane; i < LANE_DIMS; i++, d += LANES)
-      if (d < a.dim && (is_unsplit || denominator[r] != 0))
-        to[d] = is_unsplit ? sums[r][i] / denominator[r] : sums[r][i];
-    if (!is_unsplit && lane == 0) {
-      to[a.dim] = max_score[r];
-      to[a.dim + 1] = denominator[r];
-    }
+  EACH(r, ITEM_ROWS) {
+    const ulong result = head_index(rows, a, first_row + r) * a.parts + part;
+    if (first_row + r < rows.count)
+      store_row(a, states[r], shared_states, y + result * (a.dim + (a.parts == 1 ? 0 : 2)), tid,
+                threads);
   }
 }
 
@@ -171,6 +204,6 @@ kernel void merge_attention(constant MergeArguments &a [[buffer(0)]],
   y[i] = sum / denominator;
 }
 
-#if LANES == 32 && DIM <= 128
+#if LANES == 32 && DIM <= 256
 #include "attention_tiles.metal"
 #endif

@@ -6,25 +6,48 @@
 //       mask them, and update each row's maximum and denominator; four lanes share a row
 //       sums = diag(rescale) @ sums + weights @ values
 //
-// Each simdgroup keeps the queries and sums of 8 rows in 8 x 8 matrices.
+// Each simdgroup keeps the queries and sums of 8 rows in 8 x 8 matrices. A head of more than 128
+// dimensions would fit neither there nor in threadgroup memory, so it is taken in four chunks, and
+// its queries are loaded again for each tile of keys.
 
-enum { TILE = 32, TILE_THREADS = 128, DIM_MATRICES = DIM / 8 };
+enum {
+  TILE = 32,
+  TILE_THREADS = 128,
+  CHUNKS = DIM > 128 ? 4 : 1,
+  CHUNK = DIM / CHUNKS, // dimensions
+  CHUNK_MATRICES = CHUNK / 8,
+};
 
-// Copies 32 keys or values to tile[key][d], between barriers. In a matrix product, a NaN or an
-// infinity would spread even to rows whose weight for it is zero. So it is replaced by zero, and
-// nan_flags[4 * key + tid % 4] is set to NaN for the rows that do attend to it.
+// Loads a chunk of a simdgroup's queries. They pass through `tile`, since rows have no one stride.
+inline void load_queries(thread simdgroup_float8x8 *queries, threadgroup float *tile,
+                         device const float *query, constant AttentionArguments &a, uint chunk,
+                         uint tid) {
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (uint i = tid % 4, d = chunk * CHUNK + i; i < CHUNK; i += 4, d += 4)
+    tile[tid / 4 * CHUNK + i] = d < a.dim ? query[d] * a.scale : 0;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  EACH(i, CHUNK_MATRICES) {
+    simdgroup_load(queries[i], tile + tid / LANES * 8 * CHUNK + 8 * i, CHUNK);
+  }
+}
+
+// Copies a chunk of 32 keys or values to tile[key][d], between barriers. In a matrix product, a NaN
+// or an infinity would spread even to rows whose weight for it is zero. So it is replaced by zero,
+// and nan_flags[4 * key + tid % 4] is set to NaN for the rows that do attend to it.
 inline void load_tile(threadgroup float *tile, threadgroup float *nan_flags,
                       device const uchar *array, constant AttentionArguments &a, uint first,
-                      uint end, uint kv_head, uint tid) {
+                      uint end, uint kv_head, uint chunk, uint tid) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
   const uint key = tid / 4;
   bool is_finite = true;
-  for (uint d = tid % 4; d < DIM; d += 4) {
-    const float value = first + key < end ? load_cached(array, a, first + key, kv_head, d) : 0;
-    tile[key * DIM + d] = isfinite(value) ? value : 0;
+  for (uint d = tid % 4; d < CHUNK; d += 4) {
+    const float value =
+        first + key < end ? load_cached(array, a, first + key, kv_head, chunk * CHUNK + d) : 0;
+    tile[key * CHUNK + d] = isfinite(value) ? value : 0;
     is_finite = is_finite && isfinite(value);
   }
-  nan_flags[tid] = is_finite ? 0 : NAN;
+  if (chunk == 0 || !is_finite)
+    nan_flags[tid] = is_finite ? 0 : NAN;
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
@@ -49,7 +72,7 @@ inline float row_sum(float value) {
 }
 
 kernel void attention_tiled(ATTENTION_OPERANDS, uint id [[thread_position_in_grid]]) {
-  threadgroup float tile[TILE * DIM];
+  threadgroup float tile[TILE * CHUNK];
   threadgroup float scores[TILE * TILE];
   threadgroup float rescales[TILE * 8]; // a diagonal matrix for each simdgroup
   threadgroup float nan_flags[TILE_THREADS];
@@ -63,27 +86,33 @@ kernel void attention_tiled(ATTENTION_OPERANDS, uint id [[thread_position_in_gri
   const uint end = end_key(rows, first_row + TILE - 1);
   const ulong head_start = head_index(rows, a, first_row + row) * a.dim;
 
-  for (uint d = quarter; d < DIM; d += 4)
-    tile[row * DIM + d] = d < a.dim ? q[head_start + d] * a.scale : 0;
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  simdgroup_float8x8 queries[DIM_MATRICES], sums[DIM_MATRICES], left, right;
-  EACH(i, DIM_MATRICES) {
-    simdgroup_load(queries[i], tile + simdgroup_row * DIM + 8 * i, DIM);
+  simdgroup_float8x8 queries[CHUNK_MATRICES], sums[DIM / 8], products[TILE / 8], left, right;
+  if (CHUNKS == 1)
+    load_queries(queries, tile, q + head_start, a, 0, tid);
+  EACH(i, DIM / 8) {
     sums[i] = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
   }
 
   float max_score = -INFINITY, denominator = 0; // this lane's quarter of the denominator
   // Tiles start at multiples of 32, so that a row's result does not depend on the other rows.
   for (uint first = first_key(rows, a, first_row) / TILE * TILE; first < end; first += TILE) {
-    load_tile(tile, nan_flags, k + a.k_start, a, first, end, rows.kv_head, tid);
-    denominator += nan_if_attended(nan_flags, tid, first, row_first, row_end);
-    for (uint key = 0; key < TILE; key += 8) {
-      left = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
-      EACH(i, DIM_MATRICES) {
-        simdgroup_load(right, tile + key * DIM + 8 * i, DIM, ulong2(0, 0), true);
-        simdgroup_multiply_accumulate(left, queries[i], right, left);
+    EACH(j, TILE / 8) {
+      products[j] = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+    }
+    for (uint chunk = 0; chunk < CHUNKS; chunk++) {
+      if (CHUNKS > 1)
+        load_queries(queries, tile, q + head_start, a, chunk, tid);
+      load_tile(tile, nan_flags, k + a.k_start, a, first, end, rows.kv_head, chunk, tid);
+      EACH(j, TILE / 8) {
+        EACH(i, CHUNK_MATRICES) {
+          simdgroup_load(right, tile + 8 * j * CHUNK + 8 * i, CHUNK, ulong2(0, 0), true);
+          simdgroup_multiply_accumulate(products[j], queries[i], right, products[j]);
+        }
       }
-      simdgroup_store(left, scores + simdgroup_row * TILE + key, TILE);
+    }
+    denominator += nan_if_attended(nan_flags, tid, first, row_first, row_end);
+    EACH(j, TILE / 8) {
+      simdgroup_store(products[j], scores + simdgroup_row * TILE + 8 * j, TILE);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -112,27 +141,34 @@ kernel void attention_tiled(ATTENTION_OPERANDS, uint id [[thread_position_in_gri
       lane_scores[i] = isfinite(lane_scores[i]) ? lane_scores[i] : 0;
     }
 
-    load_tile(tile, nan_flags, v + a.v_start, a, first, end, rows.kv_head, tid);
-    denominator += nan_if_attended(nan_flags, tid, first, row_first, row_end);
-    simdgroup_load(left, rescales + simdgroup_row * 8, 8);
-    EACH(i, DIM_MATRICES) {
-      simdgroup_multiply(sums[i], left, sums[i]);
-    }
-    for (uint key = 0; key < TILE; key += 8) {
-      simdgroup_load(left, scores + simdgroup_row * TILE + key, TILE);
-      EACH(i, DIM_MATRICES) {
-        simdgroup_load(right, tile + key * DIM + 8 * i, DIM);
-        simdgroup_multiply_accumulate(sums[i], left, right, sums[i]);
+    EACH(chunk, CHUNKS) {
+      thread simdgroup_float8x8 *chunk_sums = sums + chunk * CHUNK_MATRICES;
+      load_tile(tile, nan_flags, v + a.v_start, a, first, end, rows.kv_head, chunk, tid);
+      simdgroup_load(left, rescales + simdgroup_row * 8, 8);
+      EACH(i, CHUNK_MATRICES) {
+        simdgroup_multiply(chunk_sums[i], left, chunk_sums[i]);
+      }
+      for (uint key = 0; key < TILE; key += 8) {
+        simdgroup_load(left, scores + simdgroup_row * TILE + key, TILE);
+        EACH(i, CHUNK_MATRICES) {
+          simdgroup_load(right, tile + key * CHUNK + 8 * i, CHUNK);
+          simdgroup_multiply_accumulate(chunk_sums[i], left, right, chunk_sums[i]);
+        }
       }
     }
+    denominator += nan_if_attended(nan_flags, tid, first, row_first, row_end);
   }
 
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  EACH(i, DIM_MATRICES) {
-    simdgroup_store(sums[i], tile + simdgroup_row * DIM + 8 * i, DIM);
-  }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
   denominator = row_sum(denominator);
-  for (uint d = quarter; d < a.dim && first_row + row < rows.count; d += 4)
-    y[head_start + d] = tile[row * DIM + d] / denominator;
+  EACH(chunk, CHUNKS) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    EACH(i, CHUNK_MATRICES) {
+      simdgroup_store(sums[chunk * CHUNK_MATRICES + i], tile + simdgroup_row * CHUNK + 8 * i,
+                      CHUNK);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint i = quarter, d = chunk * CHUNK + i; i < CHUNK; i += 4, d += 4)
+      if (d < a.dim && first_row + row < rows.count)
+        y[head_start + d] = tile[row * CHUNK + i] / denominator;
+  }
 }

@@ -1,9 +1,9 @@
 // Macros and small functions that every Metal module includes.
 //
-// Most kernels give each work item to one simdgroup of LANES threads, and use no threadgroup
-// memory. On a device without simdgroup operations LANES is 1, so the same kernel runs with one
-// thread for each work item. Every kernel's first argument, `items`, is the number of work items.
-// The grid is rounded up to whole threadgroups, so threads past the last item must return.
+// A kernel gives each work item to a thread, a simdgroup of LANES threads, or a threadgroup. On a
+// device without simdgroup operations LANES is 1, so the same kernel runs with one thread in place
+// of each simdgroup. Every kernel's first argument, `items`, is the number of work items. The grid
+// is rounded up to whole threadgroups, so threads past the last item must return.
 #include <metal_stdlib>
 using namespace metal;
 
@@ -47,4 +47,16 @@ inline uint q8_head_bytes(uint dim) { return dim + dim / 8; }
 inline float load_float(device const uchar *array, long index, bool is_half) {
   return is_half ? float(((device const half *)array)[index])
                  : ((device const float *)array)[index];
+}
+
+// The reverse. If a finite value rounds to infinity as a half, it sets the flag `overflowed`.
+inline void store_float(device uchar *array, ulong index, float value, bool is_half,
+                        device uint *overflowed) {
+  const uint magnitude = as_type<uint>(value) & 0x7fffffffu;
+  if (is_half && magnitude >= 0x477ff000u && magnitude < 0x7f800000u)
+    *overflowed = 1; // every thread that writes it writes 1
+  if (is_half)
+    ((device half *)array)[index] = half(value);
+  else
+    ((device float *)array)[index] = value;
 }

@@ -3,6 +3,10 @@
 #include "routing.metal"
 
 #include "gated.metal"
+#include "norm.metal"
+#include "rope.metal"
+
+#include "heads.metal"
 
 struct GegluArguments {
   uint items, activation;
@@ -88,7 +92,7 @@ kernel void sum_parts(constant SumArguments &a [[buffer(0)]],
 }
 
 struct SortArguments {
-  uint items, slots, run;
+  uint items, slots, run, is_sparse;
 };
 
 enum { MAX_SORT_THREADS = 256 };
@@ -97,7 +101,8 @@ enum { MAX_SORT_THREADS = 256 };
 // holds slots of one expert and then NO_SLOT. One threadgroup places the slots of one expert.
 //
 // Expert e starts at run e + (the slots of earlier experts) / run. That leaves room for all its
-// slots, and needs no other threadgroup's result.
+// slots, and needs no other threadgroup's result. With `is_sparse`, there are so many experts
+// that it is shorter to reserve a run for each slot.
 kernel void sort_slots(constant SortArguments &a [[buffer(0)]],
                        device const uint *ids [[buffer(1)]], device uint *order [[buffer(2)]],
                        THREAD_IDS) {
@@ -118,84 +123,13 @@ kernel void sort_slots(constant SortArguments &a [[buffer(0)]],
     earlier += earlier_counts[i];
     own += own_counts[i];
   }
-  order += (expert + earlier / a.run) * a.run;
+  order += (a.is_sparse ? earlier : expert + earlier / a.run) * a.run;
   for (uint slot = begin; slot < end; slot++)
     if (load_index(ids, slot) == expert)
       order[place++] = slot;
-  for (uint i = own + tid; i < (1 + (earlier % a.run + own) / a.run) * a.run; i += threads)
+  const uint runs = a.is_sparse ? own : 1 + (earlier % a.run + own) / a.run;
+  for (uint i = own + tid; i < runs * a.run; i += threads)
     order[i] = NO_SLOT;
-}
-
-struct NormArguments {
-  uint items, cols, has_weight;
-  float sqrt_eps;
-};
-
-// One simdgroup normalizes one row. It divides by the largest magnitude first, so that the squares
-// can neither overflow nor all underflow.
-kernel void rms_norm(constant NormArguments &a [[buffer(0)]], device const float *x [[buffer(1)]],
-                     device const float *weight [[buffer(2)]], device float *y [[buffer(3)]],
-                     uint id [[thread_position_in_grid]]) {
-  const uint row = id / LANES, lane = id % LANES;
-  if (row >= a.items)
-    return;
-  x += ulong(row) * a.cols;
-  y += ulong(row) * a.cols;
-  float max_abs = a.sqrt_eps;
-  for (uint i = lane; i < a.cols; i += LANES)
-    max_abs = fmax(max_abs, fabs(x[i]));
-  max_abs = simdgroup_max(max_abs);
-  const float divisor = max_abs > 0 ? max_abs : 1, scaled_eps = a.sqrt_eps / divisor;
-  float squares = 0;
-  for (uint i = lane; i < a.cols; i += LANES)
-    squares += (x[i] / divisor) * (x[i] / divisor);
-  const float mean = simdgroup_sum(squares) / float(a.cols) + scaled_eps * scaled_eps;
-  const float factor = mean == 0 ? 0 : 1 / sqrt(mean);
-  for (uint i = lane; i < a.cols; i += LANES)
-    y[i] = x[i] / divisor * factor * (a.has_weight ? weight[i] : 1);
-}
-
-struct RopeArguments {
-  uint items, heads, pairs, position_per_row, has_factors, interleaved;
-};
-
-// a * b minus the nearest integer. The fused multiply-add keeps the low bits of the product.
-inline float fraction_of_product(float a, float b) {
-  float rest = fma(a, b, -rint(a * b));
-  return rest - rint(rest);
-}
-
-// One thread rotates one pair. Late positions need more precision than a float has, and Metal has
-// no double, so each frequency (in turns per position) arrives as the sum of two floats.
-kernel void rope(constant RopeArguments &a [[buffer(0)]], device const float *x [[buffer(1)]],
-                 device const uint *positions [[buffer(2)]],
-                 device const float *frequencies [[buffer(3)]],
-                 device const float *factors [[buffer(4)]], device float *y [[buffer(5)]],
-                 uint i [[thread_position_in_grid]]) {
-  if (i >= a.items)
-    return;
-  const uint pair = i % a.pairs, head = i / a.pairs, row = head / a.heads;
-  const float factor = a.has_factors ? factors[pair] : 1;
-  const float high = frequencies[2 * pair] / factor;
-  const float rest = fma(-high, factor, frequencies[2 * pair]) + frequencies[2 * pair + 1];
-  const float low = isfinite(factor) ? rest / factor : 0;
-
-  positions += a.position_per_row ? 2 * row : 0;
-  const long position =
-      long(ulong(positions[1]) << 32 | positions[0]) + (a.position_per_row ? 0 : row);
-  const ulong distance = position < 0 ? 0 - ulong(position) : ulong(position);
-  float turn = 0;
-  EACH(digit, 3) { // the position in three 22-bit digits, each exact as a float
-    float part = float(uint(distance >> 22 * digit) & 0x3fffff) * float(1ul << 22 * digit);
-    turn += fraction_of_product(part, high) + fraction_of_product(part, low);
-  }
-  const float angle = (turn - rint(turn)) * (position < 0 ? -6.28318531f : 6.28318531f);
-
-  const ulong first = ulong(head) * 2 * a.pairs + (a.interleaved ? 2 * pair : pair);
-  const ulong second = first + (a.interleaved ? 1 : a.pairs);
-  const float cosine = cos(angle), sine = sin(angle), u = x[first], v = x[second];
-  y[first] = u * cosine - v * sine;
-  y[second] = v * cosine + u * sine;
 }
 
 struct Q8Arguments {
@@ -280,11 +214,5 @@ kernel void copy(constant CopyArguments &a [[buffer(0)]], device const uchar *x 
     from += long(rest % a.shape[axis]) * a.strides[axis];
   const float value = load_float(x + a.x_start, from, a.from_half != 0);
   const ulong to = i + (a.has_position ? ulong(load_index(position, 0)) * a.position_stride : 0);
-  const uint magnitude = as_type<uint>(value) & 0x7fffffffu;
-  if (a.to_half && magnitude >= 0x477ff000u && magnitude < 0x7f800000u)
-    *overflowed = 1; // a finite value rounds to infinity; every thread that writes it writes 1
-  if (a.to_half)
-    ((device half *)(y + a.y_start))[to] = half(value);
-  else
-    ((device float *)(y + a.y_start))[to] = value;
+  store_float(y + a.y_start, to, value, a.to_half != 0, overflowed);
 }

@@ -88,23 +88,21 @@ struct DequantizeArguments {
   float scale, padding;
 };
 
-// y = scale * w, or the rows of that which `ids` lists. One thread decodes one piece.
+// y = scale * w, or the rows of that which `ids` lists. One thread decodes four weights.
 kernel void dequantize(constant DequantizeArguments &a [[buffer(0)]], MATRIX_OPERANDS,
                        device const uint *ids [[buffer(4)]], device float *y [[buffer(5)]],
                        THREAD_IDS) {
   SHARE_LEVELS;
   if (id >= a.items)
     return;
-  const uint pieces = ceil_div(a.w.cols, 16), piece = id % pieces, index = id / pieces;
+  const uint pieces = ceil_div(a.w.cols, 16), piece = id / 4 % pieces, index = id / 4 / pieces;
   const uint local_id = a.has_ids ? load_index(ids, index) - a.w.first_id : index;
   if (local_id >= a.w.id_count)
     return;
   Row row;
   locate_row(row, a.w, data, scales, biases, levels, local_id);
-  EACH(i, 4) {
-    store_padded(y + ulong(index) * a.w.cols, 16 * piece + 4 * i, a.w.cols,
-                 FORMAT::decode(row, piece, i) * a.scale);
-  }
+  store_padded(y + ulong(index) * a.w.cols, 16 * piece + id % 4 * 4, a.w.cols,
+               FORMAT::decode(row, piece, id % 4) * a.scale);
 }
 
 #if LANES == 32

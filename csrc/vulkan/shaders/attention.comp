@@ -1,12 +1,12 @@
 // Attention for a few queries, with the keys split into parts so that enough threads have work.
 //
-//   for each KV head, each 4 query rows and each part:    one workgroup of 64 threads
-//     for each span of 64 keys in the part:
+//   for each KV head, each 4 query rows and each part:    one workgroup
+//     for each span in the part:                          a span has a key for each thread
 //       compute the scores, and update each row's maximum and denominator (online softmax)
 //       add the weighted values to the sums
 //
-// Span s is keys 64s to 64s + 63, and belongs to part s % parts. A row's sums therefore do not
-// depend on the other rows, or on the capacity of the cache.
+// Span s belongs to part s % parts. A row's sums therefore do not depend on the other rows, or on
+// the capacity of the cache.
 //
 // The four rows are the components of each vec4. With one part, y is the result. Otherwise y is
 // (queries, heads, parts, dim + 2): each part's sum, maximum score and denominator, for
@@ -18,7 +18,7 @@
 #include "attention.glsl"
 #include "reductions.glsl"
 
-const uint KEYS = 64, THREADS_PER_KEY = 4;
+const uint KEYS = WORKGROUP_SIZE, THREADS_PER_KEY = 4;
 // A value is COLUMNS vec4s, and each thread accumulates QUADS of them. If there are more threads
 // than columns, the threads form SLICES sets, which take turns at the keys.
 const uint COLUMNS = DIM / 4, QUADS = (COLUMNS + KEYS - 1) / KEYS;
@@ -27,7 +27,7 @@ const uint SLICES = COLUMNS < KEYS ? KEYS / COLUMNS : 1;
 shared vec4 queries[DIM], weights[KEYS];
 shared vec4 partial_sums[KEYS * THREADS_PER_KEY];
 
-// Computes the scores of 64 keys together, and returns those of the key first + TID.
+// Computes the scores of a span together, and returns those of the key first + TID.
 vec4 score(uint first, uint end) {
   [[dont_unroll]] for (uint i = TID; i < min(end - first, KEYS) * THREADS_PER_KEY; i += KEYS) {
     vec4 sum = vec4(0);

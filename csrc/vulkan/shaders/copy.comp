@@ -3,6 +3,7 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
+#include "halves.glsl"
 
 ARGUMENTS {
   BASES_AND_ITEMS;
@@ -22,15 +23,10 @@ float load(uint index) {
   return a.from_half != 0 ? extract_half(x[at / 4], at) : uintBitsToFloat(x[at / 4]);
 }
 
-// Rounds to nearest even. The rounding of packHalf2x16 differs between devices.
 uint to_half(float value) {
-  const uint bits = floatBitsToUint(value), size = bits & 0x7fffffffu;
-  uint rounded = min(size - 0x38000000u + 0xfff + (size >> 13 & 1) >> 13, 0x7c00);
-  if (size >= 0x477ff000u && size < 0x7f800000u) // finite, but rounds to infinity
+  if (overflows_half(value))
     atomicOr(overflowed[BASE(3)], 1);
-  if (size < 0x38800000u)
-    rounded = uint(roundEven(uintBitsToFloat(size) * 16777216.0));
-  return bits >> 16 & 0x8000 | (size > 0x7f800000u ? 0x7e00 : rounded);
+  return round_to_half(value);
 }
 
 void main() {

@@ -1,40 +1,52 @@
-// RMS norm. One workgroup normalizes one row. It first scales the largest magnitude to about 1, so
-// that the squares can neither overflow nor all underflow.
+// RMS norm, alone or fused with the residual add around it.
+//
+//   for each row:                    one workgroup
+//     y = norm(x) + addend           either half may be left out
+//     next_y = next_norm(y)          if there is one
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
 #include "reductions.glsl"
 
+#include "norm.glsl"
+
 ARGUMENTS {
   BASES_AND_ITEMS;
-  uint cols, has_weight;
-  float sqrt_eps;
+  uint cols, norm, next_norm;
+  uint addend_rows; // 0, 1, or one for each row of x
+  float sqrt_eps, next_sqrt_eps;
 } a;
 INPUT(0, float, x);
 INPUT(1, float, weight);
-OUTPUT(2, float, y);
+INPUT(2, float, addend);
+INPUT(3, float, next_weight);
+OUTPUT(4, float, y);
+OUTPUT(5, float, next_y);
+
+uint first;
+bool is_next = false;
+
+// A thread reads only the elements of y that it wrote, so no barrier is needed.
+float input_at(uint i) { return is_next ? y[BASE(4) + first + i] : x[BASE(0) + first + i]; }
 
 void main() {
   if (workgroup_id() >= a.items)
     return;
-  const uint from = BASE(0) + workgroup_id() * a.cols, to = BASE(2) + workgroup_id() * a.cols;
-  float max_abs = a.sqrt_eps;
+  first = workgroup_id() * a.cols;
+  vec2 factors = measure(a.norm, a.cols, a.sqrt_eps);
+  for (uint i = TID; i < a.cols; i += WORKGROUP_SIZE) {
+    precise float value =
+        normed_at(i, a.norm, factors, a.norm == WEIGHTED_NORM ? weight[BASE(1) + i] : 1);
+    if (a.addend_rows != 0)
+      value += addend[BASE(2) + (a.addend_rows > 1 ? first : 0) + i];
+    y[BASE(4) + first + i] = value;
+  }
+  if (a.next_norm == NO_NORM)
+    return;
+  is_next = true;
+  factors = measure(a.next_norm, a.cols, a.next_sqrt_eps);
   for (uint i = TID; i < a.cols; i += WORKGROUP_SIZE)
-    max_abs = max(max_abs, abs(x[from + i]));
-  const uint exponent = floatBitsToUint(workgroup_max(vec4(max_abs)).x) >> 23 & 255;
-  const float prescale = uintBitsToFloat(254 - min(exponent, 253) << 23); // 2^-exponent: exact
-
-  float squares = 0;
-  for (uint i = TID; i < a.cols; i += WORKGROUP_SIZE) {
-    precise const float value = x[from + i] * prescale;
-    squares += value * value;
-  }
-  precise const float scaled_eps = a.sqrt_eps * prescale;
-  const float mean = workgroup_sum(vec4(squares)).x / float(a.cols) + scaled_eps * scaled_eps;
-  const float factor = mean == 0 ? 0 : inversesqrt(mean);
-  for (uint i = TID; i < a.cols; i += WORKGROUP_SIZE) {
-    precise const float value = x[from + i] * prescale * factor;
-    y[to + i] = a.has_weight != 0 ? value * weight[BASE(1) + i] : value;
-  }
+    next_y[BASE(5) + first + i] = normed_at(
+        i, a.next_norm, factors, a.next_norm == WEIGHTED_NORM ? next_weight[BASE(3) + i] : 1);
 }

@@ -2,14 +2,15 @@
 // holds slots of one expert and then NO_SLOT. One workgroup places the slots of one expert.
 //
 // Expert e starts at run e + (the slots of earlier experts) / run. That leaves room for all its
-// slots, and needs no other workgroup's result.
+// slots, and needs no other workgroup's result. With `is_sparse`, there are so many experts
+// that it is shorter to reserve a run for each slot.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
 ARGUMENTS {
   BASES_AND_ITEMS;
-  uint slots, run;
+  uint slots, run, is_sparse;
 } a;
 INPUT(0, uint, ids);
 OUTPUT(1, uint, order);
@@ -34,11 +35,11 @@ void main() {
     place = i == TID ? count.y : place;
     count += counts[i];
   }
-  const uint first = BASE(1) + (expert + count.x / a.run) * a.run;
+  const uint first = BASE(1) + (a.is_sparse != 0 ? count.x : expert + count.x / a.run) * a.run;
   for (uint slot = begin; slot < end; slot++)
     if (ids[BASE(0) + 2 * slot] == expert)
       order[first + place++] = slot;
-  const uint places = (1 + (count.x % a.run + count.y) / a.run) * a.run;
-  for (uint i = count.y + TID; i < places; i += WORKGROUP_SIZE)
+  const uint runs = a.is_sparse != 0 ? count.y : 1 + (count.x % a.run + count.y) / a.run;
+  for (uint i = count.y + TID; i < runs * a.run; i += WORKGROUP_SIZE)
     order[first + i] = NO_SLOT;
 }

@@ -24,15 +24,18 @@ GPU_MULTIPLY_ADDS = 2**29
 self_checks: list[Callable[[str], bool]] = []
 
 
+Definition = tuple[Sequence[Step], Locate, int]  # steps, where their operands are, and arena bytes
+
+
 class BackendUnavailable(RuntimeError):
     """The requested back end cannot run here. fastq4 never falls back from one that was named."""
 
 
 class Program:
-    """A list of steps that any back end can run."""
+    """A list of steps that any back end can run. GPUs fuse more of them, so they have their own."""
 
-    def __init__(self, steps: Sequence[Step], locate: Locate, arena_bytes: int) -> None:
-        self._definition = steps, locate, arena_bytes
+    def __init__(self, for_cpu: Definition, for_gpu: Callable[[], Definition]) -> None:
+        (steps, locate, arena_bytes), self._for_gpu = for_cpu, for_gpu
         coded_steps = [(CODES[type(step)], step) for step in steps]
         self.native = _fastq4.NativeProgram(coded_steps, locate, arena_bytes)
         self._multiply_adds = sum(map(multiply_adds, steps))
@@ -41,7 +44,7 @@ class Program:
     def _gpu_program(self) -> GpuProgram:
         from . import gpu
 
-        return gpu.GpuProgram(*self._definition)
+        return gpu.GpuProgram(*self._for_gpu())
 
     def run(self, function: str, settings: Settings, arrays: Sequence[Array]) -> None:
         device = device_for(function, settings.backend, self._multiply_adds)

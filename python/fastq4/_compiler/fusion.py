@@ -13,14 +13,15 @@ def fuse(steps: list[Step], results: Collection[Buffer]) -> list[Step]:
     return _merge_products(_fuse_chains(steps, results))
 
 
-def _identity(operand: Operand) -> object:
+def identity(operand: Operand) -> object:
+    """Equal for two operands that start at the same place."""
     if isinstance(operand, Traced):
         return (operand.buffer, operand.offset)
     return None if operand is None else operand.ctypes.data
 
 
 def _input_of(step: Matvec) -> object:
-    return (*map(_identity, step.x), step.vectors, step.w[0].cols, step.round)
+    return (*map(identity, step.x), step.vectors, step.w[0].cols, step.round)
 
 
 def _fuse_chains(steps: list[Step], results: Collection[Buffer]) -> list[Step]:

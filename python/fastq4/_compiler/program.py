@@ -1,16 +1,17 @@
 """TracedProgram: one trace of a function, fused, planned and ready to run."""
 
 import dataclasses
+import functools
 import itertools
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from .._backends.dispatch import Program
+from .._backends.dispatch import Definition, Program
 from .._core.arrays import FLOAT32, Array, clean
-from .._core.primitives import Operand
+from .._core.primitives import Operand, Step
 from .._core.tracing import tracing
 from .._ops.call import Call
 from .._ops.elementwise import copy_into
@@ -19,6 +20,7 @@ from .arena import plan_arena
 from .arguments import Signature, fields_of, make_record, rebuild, sequence_maker
 from .captures import Captures
 from .fusion import fuse
+from .gpu_fusion import fuse_for_gpu
 from .guards import Guards
 from .trace import Trace
 from .traced import Buffer, Inputs, Traced, buffers_in, read_view
@@ -43,9 +45,11 @@ class TracedProgram:
 
         self.guards = Guards(captures, Captures(function), trace)
         steps = fuse(trace.steps, results.written)
-        offsets, arena_bytes = plan_arena(steps, results.written)
-        self._slots = _ArraySlots(offsets, results.written)
-        self._program = Program(steps, self._slots.locate, arena_bytes)
+        self._slots = slots = _ArraySlots(written := results.written)
+        self._program = Program(
+            _define(steps, written, slots),
+            lambda: _define(fuse_for_gpu(steps, written), written, slots),
+        )
         self._result_layouts = [(value.shape, value.dtype) for value in results.written.values()]
 
         self._backend = trace.backend
@@ -176,23 +180,27 @@ class _Results:
 class _ArraySlots:
     """Numbers a program's arrays: 0 is the arena, then come the results, then the inputs."""
 
-    def __init__(self, offsets: dict[Buffer, int], results: Iterable[Buffer]) -> None:
-        self._offsets = offsets
+    def __init__(self, results: Iterable[Buffer]) -> None:
         self._slots: dict[object, int] = {result: 1 + i for i, result in enumerate(results)}
         self.arrays: list[Any] = [None] * len(self._slots)  # captured arrays, or None until a call
         self.fetched: list[tuple[int, int]] = []  # (index in `arrays`, slot in the call's inputs)
 
-    def locate(self, operand: Operand) -> tuple[int, int]:
+    def locate(self, offsets: dict[Buffer, int], operand: Operand) -> tuple[int, int]:
         is_traced = isinstance(operand, Traced)
         key, offset = (operand.buffer, operand.offset) if is_traced else (id(operand), 0)
-        if key in self._offsets:
-            return 0, self._offsets[operand.buffer] + offset
+        if key in offsets:
+            return 0, offsets[operand.buffer] + offset
         if key not in self._slots:
             if is_traced:
                 self.fetched.append((len(self.arrays), operand.buffer.slot))
             self.arrays.append(None if is_traced else operand)
             self._slots[key] = len(self.arrays)
         return self._slots[key], offset
+
+
+def _define(steps: list[Step], results: Collection[Buffer], slots: _ArraySlots) -> Definition:
+    offsets, arena_bytes = plan_arena(steps, results)
+    return steps, functools.partial(slots.locate, offsets), arena_bytes
 
 
 def _copy_with_strides(view: Any) -> Array:

@@ -38,7 +38,7 @@ def standard_matrix(
 def row_planes(matrix: Matrix) -> dict[str, Any]:
     """The arrays that have an entry for each row, by name. That leaves out the scale of `i2_s`."""
     planes = ((name, getattr(matrix, name)) for name in PLANES)
-    return {name: plane for name, plane in planes if plane is not None and plane.ndim}
+    return {name: plane for name, plane in planes if plane is not None and plane.shape}
 
 
 def take_rows(matrix: Matrix, first: int, count: int) -> Matrix:

@@ -97,24 +97,41 @@ def attend_through_a_cache(qkv, capacity, known, window, sizes):
 @pytest.mark.parametrize("max_parts", [2, 64])  # with 2, each part has several spans of keys
 def test_attention_in_small_batches_and_any_capacity(window, max_parts, normal, tune):
     tune("max_parts", max_parts)
-    qkv = normal(198, 5, 1, 8)  # a key, a value and three query heads
+    qkv = normal(518, 5, 1, 8)  # a key, a value and three query heads
     q, k, v = qkv[:, 2:, 0], qkv[:, 0], qkv[:, 1]
     alone = np.vstack(
         [
             fastq4.causal_attention(q[i : i + 1], k[: i + 1], v[: i + 1], window=window)
-            for i in range(187, len(q))
+            for i in range(507, len(q))
         ]
     )
-    expected = exact.causal_attention(q[187:], k, v, window=window)
+    expected = exact.causal_attention(q[507:], k, v, window=window)
     np.testing.assert_allclose(alone, expected, atol=1e-5)
-    for capacity, sizes in [(200, [8, 3]), (5000, [2, 7])]:
-        assert_same_bits(attend_through_a_cache(qkv, capacity, 187, window, sizes), alone)
+    for capacity, sizes in [(520, [8, 3]), (5000, [2, 7])]:
+        assert_same_bits(attend_through_a_cache(qkv, capacity, 507, window, sizes), alone)
 
 
 def test_attention_with_too_few_keys_to_split(normal, gpu):
     qkv = normal(8, 5, 1, 8)
     unsplit = fastq4.causal_attention(qkv[:, 2:, 0], qkv[:, 0], qkv[:, 1])
     assert_same_bits(attend_through_a_cache(qkv, 300, 0, None, [1]), unsplit)
+
+
+def test_attention_as_a_cache_grows_from_one_part_to_two(normal, gpu):
+    qkv = normal(259, 5, 1, 8)  # 256 keys are whole spans on every back end
+    split = fastq4.causal_attention(qkv[253:, 2:, 0], qkv[:, 0], qkv[:, 1])
+    assert_same_bits(attend_through_a_cache(qkv, 300, 253, None, [1]), split)
+
+
+@pytest.mark.parametrize("dim", [150, 256])
+def test_attention_on_large_heads_runs_in_tiles(dim, normal, gpu):
+    q, (k, v) = normal(35, 2, dim), normal(2, 70, 1, dim)
+    v[60, 0, 1] = k[65, 0, 2] = np.nan  # in the first of a head's chunks
+    with fastq4.profile() as measured:
+        y = fastq4.causal_attention(q, k, v)
+    assert "attention/tiled" in [kernel.name for kernel in measured.kernels]
+    np.testing.assert_allclose(y[:25], exact.causal_attention(q[:25], k[:60], v[:60]), atol=2e-5)
+    assert np.isnan(y[25:, :, 1]).all() and np.isnan(y[30:]).all()
 
 
 @pytest.mark.parametrize("window", [None, 50])

@@ -282,9 +282,7 @@ class TestAuto:
 
     def test_a_device_that_gives_wrong_results_is_not_used(self, double, w, monkeypatch):
         double.configure(name=HARDWARE)
-        monkeypatch.setattr(  # some tiles never run
-            "fastq4._backends.gpu.products.ceil_div", lambda a, b: max(a // b, 1)
-        )
+        monkeypatch.setattr("fastq4._backends.gpu.plan.Plan.launch", lambda *_, **__: None)
         assert self.backends(w, 2) == {"cpu"}
         assert "differ from the CPU's in: matmul" in probes.check("metal", 96)["reason"]
 

@@ -3,14 +3,14 @@
 from ..._core.primitives import F16, F32, Q8_HEAD, Attention
 from .plan import Plan, ceil_div
 from .products import reduction_parts
-from .shaders import Variant
+from .shaders import MAX_TILED_DIM, Variant
 
 _TILE_ROWS = 32
 _VEC4_BYTES = {F32: 16, F16: 8, Q8_HEAD: 4}  # of four keys or values
 
 
 def attention(plan: Plan, step: Attention) -> None:
-    """A prompt runs in tiles. A few queries split their keys into parts, which are then merged."""
+    """A prompt runs in tiles. A few queries split many keys into parts, which are then merged."""
     if not step.queries:
         return
     k, v = (plan.bind(array, in_place=True) for array in (step.k, step.v))
@@ -27,7 +27,7 @@ def attention(plan: Plan, step: Attention) -> None:
     may_tile = (
         step.queries > shaders.tuning.max_small_batch
         and rows >= _TILE_ROWS
-        and dim <= shaders.max_tiled_dim
+        and dim <= MAX_TILED_DIM
     )
     if may_tile and (tiled := shaders.tiled_pipeline("attention_tiled", variant)):
         tiles = step.kv_heads * ceil_div(rows, _TILE_ROWS)
@@ -47,8 +47,7 @@ def attention(plan: Plan, step: Attention) -> None:
         lambda queries: items_for(queries) * pipeline.threads_per_item,
         part_floats,
     )
-    # Parts beyond the last span would be empty, so leaving them out changes no result.
-    parts = min(parts, ceil_div(step.k.shape[0], shaders.span_keys))
+    parts = plan.parts_for_keys(step.position, step.keys, shaders.span_keys(pipeline), parts)
     sums = y if parts == 1 else plan.temporary(step.queries * parts * part_floats)
     arguments = "11If", *fields, parts, step.scale
     plan.launch(

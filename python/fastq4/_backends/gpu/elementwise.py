@@ -1,24 +1,30 @@
-"""Plans the element-wise and row-wise steps. The argument layouts must match the shaders."""
+"""Plans the element-wise steps and copies. The argument layouts must match the shaders."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from ..._core import _fastq4
 from ..._core import primitives as steps
 from ..._core.primitives import F16, GROUP, Q8_HEAD, Activations
 from ..._tensor.q8_heads import head_bytes
 from .plan import UNUSED, Binding, Plan, split_range
+from .shaders import NO_VARIANT, Variant
 
 _MAX_COMBINE_AXES = 20  # as many as Vulkan's 128 bytes of push constants have room for
 
 
-def launch_kernel(plan: Plan, kernel: str, items: int, arguments: Any, *operands: Binding) -> None:
-    """Adds a launch of a kernel that has no variants."""
+def launch_kernel(
+    plan: Plan,
+    kernel: str,
+    items: int,
+    arguments: Any,
+    *operands: Binding,
+    variant: Variant = NO_VARIANT,
+) -> None:
+    """Adds a launch that the profiler shows under the kernel's name."""
     if items:
-        plan.launch(kernel, plan.shaders.pipeline(kernel), items, arguments, operands)
+        plan.launch(kernel, plan.shaders.pipeline(kernel, variant), items, arguments, operands)
 
 
 def launch_by_rows(
@@ -28,6 +34,7 @@ def launch_by_rows(
     arguments: Any,
     *operands: Binding,
     shared: int | None = None,
+    variant: Variant = NO_VARIANT,
 ) -> None:
     """Launches a kernel over `shape`, which is (rows, work items in each row).
 
@@ -41,7 +48,7 @@ def launch_by_rows(
             binding.slice(first * size, count * size) if size else binding
             for binding, size in zip(operands, sizes, strict=True)
         )
-        launch_kernel(plan, kernel, count * items, arguments, *slices)
+        launch_kernel(plan, kernel, count * items, arguments, *slices, variant=variant)
 
 
 def as_floats(plan: Plan, x: Activations) -> Binding:
@@ -113,34 +120,6 @@ def scale(plan: Plan, step: steps.Scale) -> None:
     launch_by_rows(plan, "scale", (step.size, 1), ("f", step.factor), *operands)
 
 
-def rms_norm(plan: Plan, step: steps.RmsNorm) -> None:
-    operands = plan.bind(step.x), plan.bind(step.weight), plan.bind_result(step.y)
-    arguments = "IIf", step.cols, step.weight is not None, math.sqrt(step.eps)
-    shape = step.rows, min(step.cols, 1)  # one work item for each row, unless the rows are empty
-    launch_by_rows(plan, "rms_norm", shape, arguments, *operands, shared=1)
-
-
-def rope(plan: Plan, step: steps.Rope) -> None:
-    def frequencies() -> Any:
-        """In turns per position, each as two floats whose sum has almost double precision."""
-        turns = step.base ** (-np.arange(0, step.dim, 2) / step.dim) / (2 * np.pi)
-        high = turns.astype(np.float32)
-        return np.stack([high, (turns - high).astype(np.float32)], axis=1)
-
-    pairs, has_factors = step.dim // 2, step.freq_factors is not None
-    launch_kernel(
-        plan,
-        "rope",
-        step.rows * step.heads * pairs,
-        ("5I", step.heads, pairs, step.one_for_each_row, has_factors, step.interleaved),
-        plan.bind(step.x),
-        plan.bind(step.positions),
-        plan.bind_table((step.base, step.dim), frequencies),
-        plan.bind(step.freq_factors),
-        plan.bind_result(step.y),
-    )
-
-
 def copy(plan: Plan, step: steps.Copy) -> None:
     x, is_append = plan.bind(step.x), step.position is not None
     spare, size = _fastq4.MAX_AXES - len(step.shape), math.prod(step.shape)
@@ -148,8 +127,7 @@ def copy(plan: Plan, step: steps.Copy) -> None:
     types, is_q8 = (step.from_type == F16, step.to_type == F16), step.to_type == Q8_HEAD
     nbytes = head_bytes(size) if is_q8 else size * step.y.dtype.itemsize
 
-    plan.bind(step.overflowed)  # also an input, since the kernel never clears it
-    overflowed = plan.bind_result(step.overflowed)
+    overflowed = plan.bind_flag(step.overflowed)
 
     def copy_to(y: Binding, position: Binding) -> None:
         destination = y.start, position is not UNUSED, step.position_stride

@@ -30,6 +30,7 @@ class Placement(NamedTuple):
     misalignments: tuple[tuple[Resource, int], ...] = ()  # offsets modulo 16 that are not zero
     reads_back_appends: bool = False  # the device appends to its own copy of a cache
     has_aliases: bool = False  # an array is a view of a cache that the program appends to
+    parts: int = 1  # the most that decoding attention can use, for the keys that the caches hold
 
 
 class Binding(NamedTuple):
@@ -105,6 +106,15 @@ class IndexCheck(NamedTuple):
     limit: int
 
 
+class KeyCount(NamedTuple):
+    """The keys of a decoding attention: `keys`, plus the int64 at `position` (slot and offset)."""
+
+    position: tuple[int, int]
+    keys: int
+    span: int  # the keys that one part takes at a time
+    max_parts: int
+
+
 class Readback(NamedTuple):
     """Rows that are appended to the device's copy of a cache, and must reach the CPU's too."""
 
@@ -157,6 +167,7 @@ class Plan:
         self.usages: dict[Resource, Usage] = {}
         self.packed: dict[tuple[int, ...], Matrix] = {}  # by the slots of the matrix's arrays
         self.index_checks: list[IndexCheck] = []
+        self.key_counts: set[KeyCount] = set()
         self.appends: list[Readback] = []
         self.own_arrays: list[Array | None] = []  # of the negative slots; None for a readback
         self.scratch_bytes = round_up_to_64(max(arena_bytes, 1))
@@ -216,6 +227,11 @@ class Plan:
     def bind_result(self, operand: Operand) -> Binding:
         return self.bind(operand, writes=True)
 
+    def bind_flag(self, operand: Operand) -> Binding:
+        """Binds a result that is also an input, since kernels may set it but never clear it."""
+        self.bind(operand)
+        return self.bind_result(operand)
+
     def bind_indices(self, name: str, operand: Operand, limit: int) -> Binding:
         """Binds indices that must be in range(limit).
 
@@ -238,6 +254,16 @@ class Plan:
         """Records that a step writes indices in range(limit) to `operand`, for later steps."""
         if hasattr(operand, "buffer"):  # only a traced value can have later steps
             self._computed_indices[operand.buffer] = limit
+
+    def parts_for_keys(self, position: Operand, keys: int, span: int, max_parts: int) -> int:
+        """Parts beyond the last span of keys would be empty, so leaving them out changes no result.
+
+        If a run supplies `position`, it reads `key_counts`, and takes the plan with enough parts.
+        """
+        if position is None:
+            return min(max_parts, ceil_div(keys, span))
+        self.key_counts.add(KeyCount(self._locate(position), keys, span, max_parts))
+        return min(max_parts, self.placement.parts)
 
     def bind_table(self, key: Any, make: Callable[[], Array]) -> Binding:
         """Binds a constant array that belongs to the plan. Steps with the same key share it."""
@@ -271,6 +297,9 @@ class Plan:
         """The largest power of two, up to 16, that divides the address of the first element."""
         misalignment = self._misalignments.get(binding.resource, 0)
         return math.gcd(16, misalignment + binding.offset + binding.start)
+
+    def fits(self, floats: int) -> bool:
+        return 4 * floats <= self.max_binding_bytes - 4
 
     def split_to_fit(self, count: int, bytes_each: int) -> list[tuple[int, int]]:
         """Splits `count` rows or vectors into (first, size) ranges that each fit one binding."""

@@ -1,10 +1,11 @@
 """Plans the steps that read weights. The argument layouts and tile sizes must match the shaders."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..._core import primitives as steps
+from ..fused import GatedExperts, ProductAndAdd
 from .elementwise import as_floats, launch_geglu, launch_kernel
 from .plan import UNUSED, Binding, Plan, ceil_div, in_sets, split_range
 from .shaders import Pipeline, Variant
@@ -79,6 +80,10 @@ def _columns(binding: Binding, w: Chunk, vectors: int) -> Binding:
     return binding.slice(4 * w.first_row, span)._replace(moved_bytes=4 * vectors * w.fields.rows)
 
 
+def _least_aligned(chunks: Iterable[Chunk]) -> Chunk:
+    return min(chunks, key=lambda chunk: chunk.variant.alignment)
+
+
 def _launch_matvec(
     plan: Plan,
     products: Sequence[tuple[Chunk, Binding]],
@@ -90,7 +95,7 @@ def _launch_matvec(
     addend: Binding = UNUSED,
 ) -> None:
     """Multiplies x by up to three chunks of one layout, each with its y. Tiles take only one."""
-    w = min((chunk for chunk, _ in products), key=lambda chunk: chunk.variant.alignment)
+    w = _least_aligned(chunk for chunk, _ in products)
     kernel = _choose_kernel(plan, _variant(plan, w, x, w.fields.cols), vectors > 1, may_tile)
     w, outputs = products[0][0], kernel.outputs // 2 if activation else kernel.outputs
     rows = [chunk.fields.rows for chunk, _ in products[: 1 if activation else None]]
@@ -113,7 +118,8 @@ def _launch_matvec(
     ]
     sets[0][3] = x
     sets[0] += UNUSED, addend
-    name = f"{'gated_matvec' if activation else 'matvec'}/{w.format}/{kernel.kind}"
+    operation = "gated_matvec" if activation else "matvec_add" if addend.size else "matvec"
+    name = f"{operation}/{w.format}/{kernel.kind}"
     work = vectors * w.fields.cols * sum(chunk.fields.rows for chunk, _ in products)
     plan.launch(name, kernel.pipeline, items, _arguments(w, vectors, options), in_sets(*sets), work)
 
@@ -159,6 +165,15 @@ def matvec(plan: Plan, step: steps.Matvec) -> None:
         launch_geglu(plan, size, step.gate, gate, up, plan.bind_result(step.y[0]))
 
 
+def product_and_add(plan: Plan, step: ProductAndAdd) -> bool:
+    if not (matrices := _whole_matrices(plan, step.product)):
+        return False
+    x, addend = as_floats(plan, step.product.x), plan.bind(step.addend)
+    products = [(matrices[0], plan.bind_result(step.y))]
+    _launch_matvec(plan, products, x, step.product.vectors, addend=addend)
+    return True
+
+
 def _matvec_in_parts(plan: Plan, w: steps.Matrix, x: Binding, y: Binding, vectors: int) -> None:
     may_tile = vectors > plan.shaders.tuning.max_small_batch  # also for a short last part
     for chunk in matrix_chunks(plan, w) if w.rows and vectors else ():
@@ -172,38 +187,68 @@ def _sort_slots(
     plan: Plan, step: steps.ExpertMatvec, ids: Binding, run: int
 ) -> tuple[Binding, int]:
     """Sorts the slots into runs of `run` that have one expert. Returns them, and their number."""
-    runs = step.experts + step.slots // run
-    order = plan.temporary(runs * run)
-    launch_kernel(plan, "sort_slots", step.experts, ("II", step.slots, run), ids, order)
+    runs = min(step.experts + step.slots // run, step.slots)
+    order, arguments = plan.temporary(runs * run), ("3I", step.slots, run, runs == step.slots)
+    launch_kernel(plan, "sort_slots", step.experts, arguments, ids, order)
     return order.as_input(), runs
 
 
-def expert_matvec(plan: Plan, step: steps.ExpertMatvec) -> None:
-    """A batch is sorted by expert, so that tokens which chose the same one share its loads."""
-    ids = plan.bind_indices("experts", step.ids, step.experts)
-    if not (step.experts and step.slots and step.w.rows):
-        return
-    x, y = as_floats(plan, step.x), plan.bind_result(step.y)
-    tokens = step.slots // step.ids.shape[-1]
-    may_tile = tokens >= plan.shaders.tuning.min_tiled_expert_tokens
-    # Among many experts, a few tokens rarely share one, and most runs would be empty.
-    is_batch = may_tile or (tokens > 1 and 2 * step.slots >= step.experts)
-    options = _Options(True, step.slots_per_vector, step.expert_step)
+def _tokens(step: steps.ExpertMatvec) -> int:
+    return int(step.slots // step.ids.shape[-1])
+
+
+def _launch_experts(
+    plan: Plan,
+    step: steps.ExpertMatvec,
+    ids: Binding,
+    launches: Iterable[Sequence[Chunk]],
+    y: Binding,
+    activation: int = 0,
+) -> None:
+    """A batch is sorted by expert, so that tokens which chose the same one share its loads.
+
+    Each launch has one chunk, or with an activation, one of `gate` and one of `up`.
+    """
+    x, is_batch = as_floats(plan, step.x), _tokens(step) > 1
+    may_tile = _tokens(step) >= plan.shaders.tuning.min_tiled_expert_tokens
+    options = _Options(True, step.slots_per_vector, step.expert_step, activation=activation)
     orders: dict[int, tuple[Binding, int]] = {1: (UNUSED, step.slots)}  # by the length of a run
-    for w in expert_chunks(plan, step.w, step.experts, step.expert_step):
-        kernel = _choose_kernel(plan, _variant(plan, w, x, step.w.cols), is_batch, may_tile)
+    for chunks in launches:
+        variant = _variant(plan, _least_aligned(chunks), x, step.w.cols)
+        kernel, w = _choose_kernel(plan, variant, is_batch, may_tile), chunks[0]
         if kernel.vectors not in orders:
             orders[kernel.vectors] = _sort_slots(plan, step, ids, kernel.vectors)
         (order, runs), rows = orders[kernel.vectors], w.fields.rows
-        weights = w.operands(min(runs, step.slots) * rows)
+        weights, *up = (chunk.operands(runs * rows) for chunk in chunks)
+        name = f"{'gated_' * bool(activation)}expert_matvec/{w.format}"
         plan.launch(
-            f"expert_matvec/{w.format}" + f"/{kernel.kind}" * is_batch,
+            name + f"/{kernel.kind}" * is_batch,
             kernel.pipeline,
-            runs * ceil_div(rows, kernel.outputs),
+            runs * ceil_div(rows, kernel.outputs // len(chunks)),
             _arguments(w, step.slots, options),
-            in_sets((*weights, x, ids, _columns(y, w, step.slots), order)),
-            work=step.slots * rows * step.w.cols,
+            in_sets((*weights, x, ids, _columns(y, w, step.slots), order), *up),
+            work=len(chunks) * step.slots * rows * step.w.cols,
         )
+
+
+def expert_matvec(plan: Plan, step: steps.ExpertMatvec) -> None:
+    ids = plan.bind_indices("experts", step.ids, step.experts)
+    if step.experts and step.slots and step.w.rows:
+        chunks = expert_chunks(plan, step.w, step.experts, step.expert_step)
+        _launch_experts(plan, step, ids, zip(chunks), plan.bind_result(step.y))
+
+
+def gated_experts(plan: Plan, fused: GatedExperts) -> bool:
+    step, tuning = fused.gate, plan.shaders.tuning
+    fits = plan.fits(step.slots * max(step.w.rows, step.w.cols))
+    if not (step.experts and fits) or _tokens(step) >= tuning.min_tiled_expert_tokens:
+        return False
+    gate, up = (expert_chunks(plan, s.w, s.experts, s.expert_step) for s in (step, fused.up))
+    if [(_layout(w), w.fields) for w in gate] != [(_layout(w), w.fields) for w in up]:
+        return False
+    ids, y = plan.bind_indices("experts", step.ids, step.experts), plan.bind_result(fused.geglu.y)
+    _launch_experts(plan, step, ids, zip(gate, up, strict=True), y, fused.geglu.activation)
+    return True
 
 
 def _vecmat_batch(
@@ -261,7 +306,7 @@ def dequantize(plan: Plan, step: steps.Dequantize) -> None:
             plan.launch(
                 f"{name}/{w.format}",
                 plan.shaders.pipeline("dequantize", w.variant),
-                count * ceil_div(step.w.cols, _PIECE_WEIGHTS),
+                count * 4 * ceil_div(step.w.cols, _PIECE_WEIGHTS),  # a thread for each quarter
                 (f"I{MATRIX_FIELDS}ff", has_ids, *fields, step.scale, 0),
                 (*w.operands(count), batch_ids, y.slice(row * row_bytes, count * row_bytes)),
             )

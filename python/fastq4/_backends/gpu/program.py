@@ -13,14 +13,15 @@ from ..._core.arrays import Array
 from ..._core.primitives import Matrix, Step
 from ..._tensor.matrix import relayout
 from .. import Locate
+from ..fused import Fused, GatedExperts, Heads, NormsAndAdd, ProductAndAdd
 from ..profiler import Timing
 from ..single_step import locate, separate_arrays
-from . import attention, elementwise, products, rows
+from . import attention, elementwise, heads, products, rows
 from .device import Device
 from .memory import Memory, address_of
 from .oversize import split_step, with_views
-from .plan import IndexCheck, Placement, Plan
-from .recording import Recording
+from .plan import IndexCheck, Placement, Plan, ceil_div
+from .recording import Recording, read_int64
 
 _MAX_PLANS, _MAX_SINGLE_STEP_PROGRAMS = 16, 512
 
@@ -34,12 +35,12 @@ _PLANNERS: dict[type, Callable[[Plan, Any], None]] = {
     steps.Geglu: elementwise.geglu,
     steps.Combine: elementwise.combine,
     steps.Scale: elementwise.scale,
-    steps.RmsNorm: elementwise.rms_norm,
+    steps.RmsNorm: heads.rms_norm,
     steps.Softmax: rows.softmax,
     steps.TopK: rows.top_k,
     steps.WeightedSum: rows.weighted_sum,
     steps.Concatenate: rows.concatenate,
-    steps.Rope: elementwise.rope,
+    steps.Rope: heads.rope,
     steps.Attention: attention.attention,
     steps.Copy: elementwise.copy,
 }
@@ -48,6 +49,14 @@ if _unplanned := [step.__name__ for step in steps.CODES if step not in _PLANNERS
         f"the primitive {', '.join(_unplanned)} has no GPU planner: add a function that launches "
         f"its kernels to _PLANNERS in {__name__}"
     )
+
+# Each adds one launch and returns True, or returns False if the steps must run one by one.
+_FUSED_PLANNERS: dict[type, Callable[[Plan, Any], bool]] = {
+    ProductAndAdd: products.product_and_add,
+    GatedExperts: products.gated_experts,
+    NormsAndAdd: heads.norms_and_add,
+    Heads: heads.prepare_heads,
+}
 
 
 class GpuProgram:
@@ -72,11 +81,13 @@ class GpuProgram:
                 _unpack(memory, w, matrix_slots, arrays, slots)
 
             resident = [slots[slot] for slot in plan.resident_slots]
-            key = id(self), timed, *map(id, resident)
+            parts = _attention_parts(plan, slots)
+            key = id(self), timed, parts, *map(id, resident)
             timings: list[Timing] = []
             recording = memory.find_recording(key)
             if recording is None:
-                recording = Recording(device, functools.partial(self._plan, device), slots, timed)
+                plan_for = functools.partial(self._plan, device)
+                recording = Recording(device, plan_for, slots, timed, parts)
                 memory.cache_recording(key, recording, recording.scratch_bytes, [self, *resident])
                 if timed and (ns := memory.upload_ns - ns_before):
                     timings.append(("transfer/weights", ns, memory.uploaded_bytes - bytes_before))
@@ -85,14 +96,33 @@ class GpuProgram:
     def _plan(self, device: Device, placement: Placement) -> Plan:
         if (device, placement) not in self._plans:
             plan = Plan(device, with_views(self._locate), self._arena_bytes, placement)
-            for whole in self._steps:
-                for step in split_step(whole, plan.max_binding_bytes):
-                    _PLANNERS[type(step)](plan, step)
-                    plan.end_step()
+            for step in self._steps:
+                _add_launches(plan, step)
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             self._plans[device, placement] = plan
         return self._plans[device, placement]
+
+
+def _add_launches(plan: Plan, whole: Step) -> None:
+    if not isinstance(whole, Fused):
+        for step in split_step(whole, plan.max_binding_bytes):
+            _PLANNERS[type(step)](plan, step)
+            plan.end_step()
+    elif _FUSED_PLANNERS[type(whole.launch)](plan, whole.launch):
+        plan.end_step()
+    else:
+        for step in whole.steps:
+            _add_launches(plan, step)
+
+
+def _attention_parts(plan: Plan, slots: list[Any]) -> int:
+    """Enough for the keys held. It is a power of two, so that a growing cache needs few plans."""
+    spans = (
+        min(ceil_div(read_int64(slots, *count.position) + count.keys, count.span), count.max_parts)
+        for count in plan.key_counts
+    )
+    return 1 << (max(spans, default=1) - 1).bit_length()
 
 
 def single_step(device: Device, step: Step) -> tuple[GpuProgram, list[Array]]:

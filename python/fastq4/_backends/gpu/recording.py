@@ -37,11 +37,12 @@ class Recording:
         plan_for: Callable[[Placement], Plan],
         slots: list[Any],
         is_timed: bool,
+        parts: int,
     ) -> None:
         self._is_timed = is_timed
         self._copied_caches: list[_CopiedCache] = []
         views, placement = self._bind_resident(device, plan_for(Placement()), slots)
-        plan = plan_for(placement)
+        plan = plan_for(placement._replace(parts=parts))
         self._launches, self._appends = plan.launches, plan.appends
         self._own_arrays = plan.own_arrays[::-1]  # so that negative slots index them
         staging = Staging(device.memory, plan, views)
@@ -100,7 +101,7 @@ class Recording:
         """If the device fails, the caller's arrays are unchanged, except a cache's unused rows."""
         slots = slots + self._own_arrays
         start, uploaded = time.perf_counter_ns(), device.memory.uploaded_bytes
-        append_offsets = [_read_int64(slots, *a.position) * a.row_bytes for a in self._appends]
+        append_offsets = [read_int64(slots, *a.position) * a.row_bytes for a in self._appends]
         valid_after_run = self._upload_stale_rows(device.memory, slots, append_offsets)
         for slot, low, size, address in self._inputs:
             ctypes.memmove(address, address_of(slots[slot]) + low, size)
@@ -173,7 +174,7 @@ def _bind_commands(
     return commands, places
 
 
-def _read_int64(slots: list[Any], slot: int, offset: int) -> int:
+def read_int64(slots: list[Any], slot: int, offset: int) -> int:
     return ctypes.c_int64.from_address(address_of(slots[slot]) + offset).value
 
 

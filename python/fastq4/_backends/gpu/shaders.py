@@ -8,11 +8,13 @@ from ..._core.formats import BY_CODE
 from .properties import DeviceProperties, Unusable
 from .tuning import Tuning
 
-# In these kernels, a simdgroup (Metal) or a workgroup (Vulkan) computes one work item. A kernel
-# whose name ends in "_tiled" always has a workgroup for each item, and the rest have one thread.
-_COOPERATIVE_KERNELS = ("matvec", "matvec_batch", "attention", "rms_norm", "softmax")
-_WORKGROUP_KERNELS = ("sort_slots",)
+# In the first kernels, a simdgroup (Metal) or a workgroup (Vulkan) computes one work item. The
+# second, and those whose names end in "_tiled", have a workgroup for each. The rest have a thread.
+_COOPERATIVE_KERNELS = ("matvec", "matvec_batch", "softmax")
+_WORKGROUP_KERNELS = ("attention", "rms_norm", "prepare_heads", "sort_slots")
 _WORKGROUP_SIZE, _TILE_THREADS = 256, 128
+
+MAX_TILED_DIM = 256  # the largest head size that `attention_tiled` takes
 
 
 class Variant(NamedTuple):
@@ -24,6 +26,7 @@ class Variant(NamedTuple):
     dim: int = 0  # the head size, rounded up to a multiple of 32
     kv_type: int = 0  # of the keys and values: F32, F16 or Q8_HEAD
     is_split: bool = False  # whether the weights have the layout of split_rows.py
+    has_short_rows: bool = False  # whether one simdgroup is enough for a row of `rms_norm`
 
 
 NO_VARIANT = Variant()
@@ -33,14 +36,13 @@ class Pipeline(NamedTuple):
     handle: Any
     workgroup_size: int
     threads_per_item: int
+    has_simdgroups: bool = True  # False if a Metal kernel has one thread in place of each
 
 
 class Shaders(abc.ABC):
     """The pipelines of one device, cached by kernel name and variant."""
 
     offset_type: ClassVar[str]  # the `struct` code of the kernels' signed byte offsets
-    max_tiled_dim: ClassVar[int]  # the largest head size that `attention_tiled` takes
-    span_keys: ClassVar[int]  # how many consecutive keys one part of a split attention takes
 
     def __init__(
         self, native: Any, device: Any, properties: DeviceProperties, tuning: Tuning
@@ -74,6 +76,21 @@ class Shaders(abc.ABC):
         """The number of query rows in one work item of the split attention kernel."""
 
     @abc.abstractmethod
+    def span_keys(self, pipeline: Pipeline) -> int:
+        """How many consecutive keys one part of a split attention takes at a time."""
+
+    def _workgroup_size(self, kernel: str, variant: Variant, simdgroup: int) -> int:
+        """The size that the kernel should have, if the device allows it."""
+        sizes = {
+            "matvec": self.tuning.matvec_simdgroups * simdgroup,
+            "matvec_batch": self.tuning.matvec_simdgroups * simdgroup,
+            "attention": self.tuning.attention_threads,
+            "rms_norm": simdgroup if variant.has_short_rows else self.tuning.max_norm_threads,
+            "prepare_heads": simdgroup,
+        }
+        return sizes.get(kernel, _WORKGROUP_SIZE)
+
+    @abc.abstractmethod
     def _create(self, kernel: str, variant: Variant) -> Pipeline | None: ...
 
     def _relevant_fields(self, variant: Variant) -> Variant:
@@ -89,14 +106,22 @@ class Shaders(abc.ABC):
 class MetalShaders(Shaders):
     """Compiles Metal source. Without 32-wide simdgroups, one thread does a simdgroup's work."""
 
-    offset_type, max_tiled_dim, span_keys = "q", 128, 16
+    offset_type = "q"
     _LANES = 32
 
     def attention_rows(self, pipeline: Pipeline, dim: int) -> int:
-        return 1 if pipeline.threads_per_item == 1 else 2 if dim > 256 else 4
+        return 1 if not pipeline.has_simdgroups else 2 if dim > 256 else 4
+
+    def span_keys(self, pipeline: Pipeline) -> int:
+        return self.tuning.attention_threads
 
     def _relevant_fields(self, variant: Variant) -> Variant:
-        return Variant(variant.format, min(variant.alignment, 4), dim=variant.dim)
+        return Variant(
+            variant.format,
+            min(variant.alignment, 4),
+            dim=variant.dim,
+            has_short_rows=variant.has_short_rows,
+        )
 
     def _create(self, kernel: str, variant: Variant) -> Pipeline | None:
         lanes, max_threads = self._LANES, 0
@@ -108,13 +133,14 @@ class MetalShaders(Shaders):
             fits = max_threads >= _TILE_THREADS
             return Pipeline(handle, _TILE_THREADS, _TILE_THREADS) if fits else None
         if max_threads < lanes:
-            handle, max_threads, _ = self._compile(kernel, variant, 1)
-        elif kernel in _COOPERATIVE_KERNELS:
-            return Pipeline(
-                handle, min(self.tuning.matvec_simdgroups, max_threads // lanes) * lanes, lanes
-            )
-        threads = min(_WORKGROUP_SIZE, max_threads)
-        return Pipeline(handle, threads, threads if kernel in _WORKGROUP_KERNELS else 1)
+            lanes = 1
+            handle, max_threads, _ = self._compile(kernel, variant, lanes)
+        wanted = self._workgroup_size(kernel, variant, self._LANES)
+        if kernel in _WORKGROUP_KERNELS:
+            threads = min(wanted // self._LANES, max_threads // lanes) * lanes
+            return Pipeline(handle, threads, threads, lanes > 1)
+        threads = min(wanted, max_threads) // lanes * lanes
+        return Pipeline(handle, threads, lanes if kernel in _COOPERATIVE_KERNELS else 1, lanes > 1)
 
     def _compile(self, kernel: str, variant: Variant, lanes: int) -> tuple[Any, int, int]:
         module, defines = "elementwise", dict[str, object](LANES=lanes)
@@ -131,7 +157,8 @@ class MetalShaders(Shaders):
                 "TILE_OUTPUTS": self.tuning.tile_outputs,
             }
         elif variant.dim:
-            module, defines["DIM"] = "attention", variant.dim
+            module = "attention"
+            defines |= {"DIM": variant.dim, "SPAN": self.tuning.attention_threads}
         lines = "".join(f"#define {name} {value}\n" for name, value in defines.items())
         return self._native.pipeline(self._device, self._library(module, lines), kernel, [])
 
@@ -139,7 +166,7 @@ class MetalShaders(Shaders):
 class VulkanShaders(Shaders):
     """Specializes the embedded SPIR-V. The kernels work with any subgroup size."""
 
-    offset_type, max_tiled_dim, span_keys = "i", 256, 64
+    offset_type = "i"
     # The file and the VARIANT constant of each kernel that does not have a file of its own name.
     _SHARED_FILES: ClassVar = {
         "matvec_batch": ("matvec", 1),
@@ -150,18 +177,23 @@ class VulkanShaders(Shaders):
     def attention_rows(self, pipeline: Pipeline, dim: int) -> int:
         return 4
 
+    def span_keys(self, pipeline: Pipeline) -> int:
+        return pipeline.workgroup_size
+
     def _create(self, kernel: str, variant: Variant) -> Pipeline | None:
         module, file_variant = self._SHARED_FILES.get(kernel, (kernel, 0))
-        is_cooperative, is_tiled = kernel in _COOPERATIVE_KERNELS, kernel.endswith("_tiled")
-        if is_cooperative and not self._properties.has_simd_groups:
-            module += "_plain"
+        is_tiled = kernel.endswith("_tiled")
+        is_shared = kernel in _COOPERATIVE_KERNELS + _WORKGROUP_KERNELS
+        if is_shared and kernel != "sort_slots" and not self._properties.has_simd_groups:
+            module += "_plain"  # its reductions use only shared memory
         # A workgroup that is exactly one subgroup can sum without a barrier.
         tuning, subgroup = self.tuning, min(max(self._properties.simd_width, 32), _TILE_THREADS)
-        sizes = dict.fromkeys(("matvec", "matvec_batch"), tuning.matvec_simdgroups * subgroup) | {
-            "attention": 64
-        }
         tile = (tuning.tile_vectors, tuning.tile_outputs) if variant.alignment else (32, 64)
-        wanted = tile[0] * tile[1] // 16 if is_tiled else sizes.get(kernel, _WORKGROUP_SIZE)
+        wanted = self._workgroup_size(kernel, variant, subgroup)
+        if is_tiled:
+            wanted = tile[0] * tile[1] // 16
+        elif variant.dim > MAX_TILED_DIM:
+            wanted = min(wanted, 64)  # so that 16 KiB of shared memory are enough
         format = BY_CODE[variant.format]
         constants = [  # in the order of their ids in common.glsl
             wanted,
@@ -182,5 +214,4 @@ class VulkanShaders(Shaders):
         )
         if is_tiled and threads < wanted:
             return None
-        is_shared = is_cooperative or is_tiled or kernel in _WORKGROUP_KERNELS
-        return Pipeline(handle, threads, threads if is_shared else 1)
+        return Pipeline(handle, threads, threads if is_shared or is_tiled else 1)
