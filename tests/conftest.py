@@ -18,6 +18,8 @@ from support.sampling import EVERYTHING, cover, is_quick_to_encode, parameter_fe
 
 pytest_plugins = ["support.gpus", "support.macos"]
 
+os.environ["FASTQ4_TUNING"] = os.devnull  # the tests expect the default kernel shapes
+
 # From slowest to fastest. info() has the same list, but would load the GPU driver.
 NATIVE = list(fastq4._core.settings._USABLE_ISAS)
 

@@ -22,6 +22,7 @@ from support import ROOT
 from support.columns import with_columns
 from support.cross import runner
 from support.gpus import ALL_FORMATS, BACKENDS
+from support.kernels import gpu_kernels
 from support.sampling import EVERYTHING
 
 # "f64" is the format of a plain float64 array, which `quantize` does not write.
@@ -185,22 +186,10 @@ GPU_NAMES = {
     "attention_tiled": ["attention/tiled"],
     "merge_attention": ["attention/merge"],
 }
-# These Vulkan shaders each hold two kernels, and a specialization constant selects one.
-VULKAN_KERNELS = {
-    "matvec": ["matvec", "matvec_batch"],
-    "tiled_product": ["matvec_tiled", "vecmat_tiled"],
-}
 
 
 def gpu_names(backend, *, reading_weights):
-    folder = ROOT / "csrc" / backend / "shaders"
-    if backend == "metal":
-        source = "\n".join(path.read_text() for path in folder.glob("*.metal"))
-        kernels = re.findall(r"(?m)^kernel void (\w+)", source)
-    else:
-        kernels = [
-            k for path in folder.glob("*.comp") for k in VULKAN_KERNELS.get(path.stem, [path.stem])
-        ]
+    kernels = gpu_kernels(backend)
     assert GPU_NAMES.keys() <= set(kernels)
     names = {name for kernel in kernels for name in GPU_NAMES.get(kernel, [kernel])}
     if not open_device(backend).properties.has_simd_groups and backend == "metal":

@@ -1,13 +1,15 @@
 """Fixtures for the GPU tests: the machine's own devices, and stand-ins for those that it lacks."""
 
 import collections
+import dataclasses
 import gc
+import re
 import sys
 
 import pytest
 
 import fastq4
-from fastq4._backends.gpu import Unusable, device
+from fastq4._backends.gpu import Unusable, device, tuning
 from support.metal import rig
 from support.sampling import EVERYTHING
 from support.vulkan import bounds
@@ -25,6 +27,26 @@ ALL_FORMATS = [
 
 # Devices stay open between tests, so that their kernels are compiled once.
 _shared_devices = collections.defaultdict(dict)
+
+
+def set_auto_threshold(monkeypatch, multiply_adds):
+    """Call it before the test first uses "auto"."""
+    for backend, default in tuning.DEFAULTS.items():
+        lowered = dataclasses.replace(default, auto_multiply_adds=multiply_adds)
+        monkeypatch.setitem(tuning.DEFAULTS, backend, lowered)
+
+
+def miscompile(monkeypatch, format):
+    """Makes the Metal double's kernels for one format read the wrong bytes of each row."""
+    native = rig.load()
+    compile = native.compile
+
+    def with_fault(handle, module, defines):
+        if f"FORMAT {format}\n" in defines:
+            defines = re.sub(r"BLOCK_BYTES \d+", "BLOCK_BYTES 0", defines)
+        return compile(handle, module, defines)
+
+    monkeypatch.setattr(native, "compile", with_fault)
 
 
 def pytest_unconfigure():
@@ -114,20 +136,20 @@ def metal(request, monkeypatch):
 
 
 # They are slow because lavapipe compiles each kernel with LLVM.
-_VULKAN = [
+VULKAN = [
     pytest.param(name, marks=[pytest.mark.vulkan, pytest.mark.slow])
     for name in ([] if ON_MAC else ["vulkan", "vulkan-discrete"])
 ]
-BACKENDS = ["metal", *_VULKAN[:1]]  # values for the `gpu` fixture, with one device of each back end
+BACKENDS = ["metal", *VULKAN[:1]]  # values for the `gpu` fixture, with one device of each back end
 
 
-@pytest.fixture(params=["metal", *_VULKAN])
+@pytest.fixture(params=["metal", *VULKAN])
 def gpu(request, monkeypatch):
     """Runs a test with each GPU as the default back end. Its value is the back end's name."""
     yield from _make_default(request.param, request, monkeypatch)
 
 
-@pytest.fixture(params=["metal", *["metal-reversed"] * (not ON_MAC), *_VULKAN])
+@pytest.fixture(params=["metal", *["metal-reversed"] * (not ON_MAC), *VULKAN])
 def gpu_in_any_order(request, monkeypatch):
     """Like `gpu`, but the Metal emulator also runs its simdgroups in reverse order, because a
     missing barrier changes the result in only one of the two orders."""

@@ -15,13 +15,12 @@ from . import Locate, profiler
 
 if TYPE_CHECKING:  # at run time it is imported on first use, so that CPU users never load it
     from .gpu import Device, GpuProgram, Unusable
+    from .gpu.shaders import KernelVariant
 
-# "auto" keeps smaller work on the CPU, which finishes it in the time of a few GPU submissions.
-GPU_MULTIPLY_ADDS = 2**29
-
-# Functions that take a GPU back end's name, and say whether it gives the CPU's results. They call
-# the public operations, which are above this layer, so `_info` supplies them.
-self_checks: list[Callable[[str], bool]] = []
+# Functions that say whether a GPU gives the CPU's results: the device in general if they get None,
+# or else a list of its kernel variants. They call the public operations, which are above this
+# layer, so `_info` supplies them.
+self_checks: list[Callable[[Device, list[KernelVariant] | None], bool]] = []
 
 
 Definition = tuple[Sequence[Step], Locate, int]  # steps, where their operands are, and arena bytes
@@ -79,19 +78,21 @@ def multiply_adds(step: Step) -> int:
 
 def device_for(function: str, backend: str, work: int) -> Device | None:
     """The GPU that should run `work` multiply-adds, or None for the CPU."""
-    if backend == "cpu" or (backend == "auto" and work < GPU_MULTIPLY_ADDS):
+    if backend == "cpu":
         return None
     with lazy_import():
         from . import gpu
 
+    if backend == "auto" and work < gpu.least_auto_work():
+        return None
     try:
-        return _auto_device() if backend == "auto" else gpu.open_device(backend)
+        return _auto_device(work) if backend == "auto" else gpu.open_device(backend)
     except gpu.Unusable as fault:
         raise _unavailable(function, backend, fault) from fault
 
 
-def _auto_device() -> Device | None:
-    """The first hardware GPU that passes the self-check."""
+def _auto_device(work: int) -> Device | None:
+    """The first hardware GPU that is faster for this much work, and passes the self-check."""
     from . import gpu
 
     for backend in gpu.BACKENDS:
@@ -101,15 +102,21 @@ def _auto_device() -> Device | None:
             reads_over_a_bus = properties.page_bytes and not properties.shares_memory
             if reads_over_a_bus or not properties.is_hardware:
                 continue
+            if work < gpu.tuning_for(backend).auto_multiply_adds:
+                continue
             device = gpu.open_device(backend)
         except gpu.Unusable:
             continue
         if device.passed_self_check is None:
-            with profiler.paused():
-                device.passed_self_check = all(check(backend) for check in self_checks)
+            device.passed_self_check = _passes(device, None)
         if device.passed_self_check:
             return device
     return None
+
+
+def _passes(device: Device, variants: list[KernelVariant] | None) -> bool:
+    with profiler.paused():
+        return all(check(device, variants) for check in self_checks)
 
 
 def _unavailable(function: str, backend: str, fault: Unusable) -> BackendUnavailable:
@@ -138,8 +145,14 @@ def _run_on_gpu(
     """If the GPU fails, "auto" gets False and falls back to the CPU. A named back end raises."""
     from . import gpu
 
+    is_timed = bool(profiler.active.profiles)
     try:
-        timings = program.run(device, arrays, bool(profiler.active.profiles))
+        try:
+            timings = program.run(device, arrays, is_timed, settings.backend == "auto")
+        except gpu.Unchecked as unchecked:
+            if not _passes(device, unchecked.variants):
+                return False
+            timings = program.run(device, arrays, is_timed)
     except IndexError as fault:
         raise _bad_index(function, fault) from None
     except (gpu.Unusable, MemoryError, RuntimeError) as fault:

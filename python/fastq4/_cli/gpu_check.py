@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="test with N x N matrices (default: 1024, or a quick test on a software device)",
     )
+    parser.add_argument(
+        "--all", action="store_true", help="also run every variant of every kernel (takes minutes)"
+    )
     parser.add_argument("--backend", choices=BACKEND_NAMES, help="default: the first GPU found")
 
 
@@ -44,6 +48,7 @@ def _lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         width = f"of {device['simd_width']} threads"
         yield "SIMD groups", width if device["has_simd_groups"] else "none, so slower kernels run"
         yield "working set", f"{device['working_set_bytes'] / 2**30:.1f} GiB recommended"
+        yield "tuning", report["tuning_file"] or "the defaults"
     yield "total memory", f"{report['total_memory_bytes'] / 2**30:.1f} GiB"
     yield "shaders", "{state}; {libraries} libraries in {compile_ms:.0f} ms".format(**shaders)
     for name, probe in report["probes"].items():
@@ -53,12 +58,23 @@ def _lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         growth = f"memory {probe['memory_growth_bytes'] / 2**20:+.1f} MiB"
         outcome = "matches the CPU" if probe["matches_cpu"] else "DIFFERS from the CPU"
         yield f"{name} probe", f"{shape}{times}, {growth}, checksum {checksum}, {outcome}"
+    if kernels := report["kernels"]:
+        wrong = {name: fault for name, fault in kernels.items() if fault}
+        yield "kernel variants", f"{len(kernels) - len(wrong)} of {len(kernels)} match the CPU"
+        yield from (("FAILS", f"{name}: {fault}") for name, fault in wrong.items())
+
+
+def _show_progress(done: int, total: int, name: str) -> None:
+    if sys.stderr.isatty():
+        line = f"[{done + 1}/{total}] {name[:60]}" if done + 1 < total else ""
+        print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from .._info.gpu_check import check
 
-    report = check(None if arguments.backend == "auto" else arguments.backend, arguments.probe)
+    backend = None if arguments.backend == "auto" else arguments.backend
+    report = check(backend, arguments.probe, _show_progress if arguments.all else None)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:

@@ -14,12 +14,11 @@ import pytest
 
 import fastq4
 from fastq4 import BackendUnavailable, KVCache, llm
-from fastq4._backends import dispatch as _dispatch
 from fastq4._backends.gpu import device, forks, open_device
 from fastq4._cli import main
 from fastq4._info import gpu_check as probes
 from fastq4.testing import Reference, cases
-from support.gpus import ON_MAC
+from support.gpus import ON_MAC, miscompile, set_auto_threshold
 from support.sampling import EVERYTHING
 from support.tiny_models import tiny
 
@@ -258,7 +257,7 @@ def test_an_operation_in_a_program_can_name_its_back_end(metal):
 class TestAuto:
     @pytest.fixture(autouse=True)
     def low_threshold(self, monkeypatch, w):
-        monkeypatch.setattr(_dispatch, "GPU_MULTIPLY_ADDS", 2 * 70 * 64)
+        set_auto_threshold(monkeypatch, 2 * 70 * 64)
 
     def backends(self, w, batch):
         return {kernel.backend for kernel in check_product(w, batch, "auto")}
@@ -285,6 +284,18 @@ class TestAuto:
         monkeypatch.setattr("fastq4._backends.gpu.plan.Plan.launch", lambda *_, **__: None)
         assert self.backends(w, 2) == {"cpu"}
         assert "differ from the CPU's in: matmul" in probes.check("metal", 96)["reason"]
+
+    def test_each_variant_is_checked_once_and_only_a_wrong_one_is_avoided(
+        self, double, w, monkeypatch
+    ):
+        double.configure(name=HARDWARE)
+        miscompile(monkeypatch, "q4_k")
+        wrong = fastq4.quantize(np.tile(fastq4.dequantize(w), 8) / 3, "q4_k")
+        for tensor, backend, submissions in ((w, "metal", 1), (wrong, "cpu", 0), (w, "metal", 1)):
+            assert self.backends(tensor, 2) == {backend}
+            double.reset()
+            fastq4.q4_matvec(tensor, np.ones((2, tensor.shape[1])), backend="auto")
+            assert double.counters()["command_buffers"] == submissions
 
     def test_a_failed_compile_is_not_tried_again(self, double, w):
         double.configure(name=HARDWARE)

@@ -14,12 +14,12 @@ import pytest
 
 import fastq4
 from fastq4 import BackendUnavailable, KVCache, llm
-from fastq4._backends import dispatch as _dispatch
 from fastq4._backends.gpu import device, schedule, split_rows
 from fastq4._backends.gpu.plan import Launch
 from fastq4._cli import main
 from fastq4.testing import Reference, cases
 from support import ROOT
+from support.gpus import set_auto_threshold
 from support.sampling import EVERYTHING
 from support.tiny_models import tiny
 from support.vulkan import rig
@@ -425,11 +425,11 @@ class TestChoice:
         self, choice, backend, stand_in, w, monkeypatch, capsys
     ):
         monkeypatch.setenv("FASTQ4_VULKAN_DEVICE", choice)
-        monkeypatch.setattr(_dispatch, "GPU_MULTIPLY_ADDS", 1)
+        set_auto_threshold(monkeypatch, 1)
         assert {kernel.backend for kernel in check_product(w, 1, "auto").values()} == {backend}
         assert main(["gpu-check", "--json", "--probe", "64"]) == (0 if backend == "vulkan" else 2)
         report = json.loads(capsys.readouterr().out)
-        assert [probe["matches_cpu"] for probe in report["probes"].values()] == [True] * 3
+        assert [probe["matches_cpu"] for probe in report["probes"].values()] == [True] * 4
         assert backend == "vulkan" or "software" in report["reason"]
         stand_in.configure(loses_device=True)
         assert {kernel.backend for kernel in check_product(w, 1, "auto").values()} == {"cpu"}

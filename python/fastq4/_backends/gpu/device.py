@@ -7,15 +7,19 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from . import tuning_file
 from .forks import is_forked_on_macos
 from .memory import Memory
 from .properties import DeviceProperties, Unusable
-from .shaders import MetalShaders, VulkanShaders
-from .tuning import DEFAULTS
+from .shaders import MetalShaders, Shaders, VulkanShaders
+from .tuning import DEFAULTS, Tuning
 
 T = TypeVar("T")
 
-_SHADERS = {"metal": MetalShaders, "vulkan": VulkanShaders}
+_SHADERS: dict[str, type[MetalShaders | VulkanShaders]] = {
+    "metal": MetalShaders,
+    "vulkan": VulkanShaders,
+}
 BACKENDS = tuple(_SHADERS)
 
 _FORK_REMEDY = 'start workers with multiprocessing\'s "spawn" method'
@@ -48,11 +52,20 @@ class Device:
             raise Unusable(str(error), "close other GPU work, or restart, and try again") from None
         self.lock = threading.RLock()
         self.memory = Memory(self.native, self.handle, self.properties)
-        self.shaders = _SHADERS[backend](
-            self.native, self.handle, self.properties, DEFAULTS[backend]
-        )
+        self.shaders = self.make_shaders(tuning_for(backend))
+        # Weights that have to be uploaded anyway can take the layout of split_rows.py.
+        self.splits_rows = backend == "vulkan" and not self.properties.page_bytes
         self.single_step_programs: dict[Any, Any] = {}  # for direct calls
         self.passed_self_check: bool | None = None
+
+    def make_shaders(self, tuning: Tuning) -> Shaders:
+        return _SHADERS[self.backend](self.native, self.handle, self.properties, tuning)
+
+    def retune(self, tuning: Tuning) -> None:
+        """Applies to direct calls and new programs. A program that has run keeps its kernels."""
+        with self.lock:
+            self.shaders = self.make_shaders(tuning)
+            self.single_step_programs.clear()
 
     def allocated_bytes(self) -> int:
         return int(self.native.allocated_bytes(self.handle))
@@ -109,7 +122,7 @@ def _select(backend: str) -> Selection:
     return selection
 
 
-_known: dict[tuple[str, str], Any] = {}  # by back end, its "selection" and its "device"
+_known: dict[tuple[str, str], Any] = {}  # each back end's "selection" and "device", and the tunings
 _opening = threading.RLock()
 
 
@@ -135,6 +148,25 @@ def find_device(backend: str) -> Selection:
 
 def open_device(backend: str) -> Device:
     return _once((backend, "device"), lambda: Device(backend, find_device(backend)))
+
+
+def _stored_tunings() -> tuning_file.Tunings:
+    return _once(("any", "tunings"), tuning_file.read)
+
+
+def tuning_for(backend: str) -> Tuning:
+    key = backend, find_device(backend).properties.name
+    return _stored_tunings().get(key, DEFAULTS[backend])
+
+
+def least_auto_work() -> int:
+    """Below this, "auto" takes no GPU, whichever there is. Finding it loads no driver."""
+
+    def find() -> int:
+        tunings = *DEFAULTS.values(), *_stored_tunings().values()
+        return min(tuning.auto_multiply_adds for tuning in tunings)
+
+    return _once(("any", "least work"), find)
 
 
 def _disable_after_fork() -> None:

@@ -22,6 +22,7 @@ from .memory import Memory, address_of
 from .oversize import split_step, with_views
 from .plan import IndexCheck, Placement, Plan, ceil_div
 from .recording import Recording, read_int64
+from .shaders import KernelVariant
 
 _MAX_PLANS, _MAX_SINGLE_STEP_PROGRAMS = 16, 512
 
@@ -59,6 +60,13 @@ _FUSED_PLANNERS: dict[type, Callable[[Plan, Any], bool]] = {
 }
 
 
+class Unchecked(Exception):
+    """A program did not run, because its kernels have not all passed the self-check."""
+
+    def __init__(self, variants: list[KernelVariant]) -> None:
+        self.variants = variants
+
+
 class GpuProgram:
     """A list of steps, made from the same arguments as the CPU's `NativeProgram`."""
 
@@ -66,7 +74,9 @@ class GpuProgram:
         self._steps, self._locate, self._arena_bytes = steps, locate, arena_bytes
         self._plans: dict[tuple[Device, Placement], Plan] = {}
 
-    def run(self, device: Device, arrays: Sequence[Array], timed: bool) -> list[Timing]:
+    def run(
+        self, device: Device, arrays: Sequence[Array], timed: bool, only_checked: bool = False
+    ) -> list[Timing]:
         """Runs the steps with `arrays[i - 1]` in slot `i`.
 
         An index out of range raises `IndexError(name, index, limit)` before anything is written.
@@ -91,6 +101,8 @@ class GpuProgram:
                 memory.cache_recording(key, recording, recording.scratch_bytes, [self, *resident])
                 if timed and (ns := memory.upload_ns - ns_before):
                     timings.append(("transfer/weights", ns, memory.uploaded_bytes - bytes_before))
+            if only_checked and not all(map(device.shaders.is_right.get, recording.variants)):
+                raise Unchecked(recording.variants)
             return timings + recording.run(device, slots)
 
     def _plan(self, device: Device, placement: Placement) -> Plan:

@@ -44,6 +44,7 @@ class Recording:
         views, placement = self._bind_resident(device, plan_for(Placement()), slots)
         plan = plan_for(placement._replace(parts=parts))
         self._launches, self._appends = plan.launches, plan.appends
+        self.variants = plan.shaders.keys_of(launch.pipeline for launch in plan.launches)
         self._own_arrays = plan.own_arrays[::-1]  # so that negative slots index them
         staging = Staging(device.memory, plan, views)
         self.scratch_bytes, self._inputs = staging.size, staging.inputs

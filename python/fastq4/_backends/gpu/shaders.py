@@ -2,6 +2,7 @@
 
 import abc
 import time
+from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from ..._core.formats import BY_CODE
@@ -30,6 +31,7 @@ class Variant(NamedTuple):
 
 
 NO_VARIANT = Variant()
+KernelVariant = tuple[str, Variant]  # names one pipeline
 
 
 class Pipeline(NamedTuple):
@@ -49,9 +51,17 @@ class Shaders(abc.ABC):
     ) -> None:
         self.tuning = tuning
         self._native, self._device, self._properties = native, device, properties
-        self._pipelines: dict[tuple[str, Variant], Pipeline | None] = {}
+        self._pipelines: dict[KernelVariant, Pipeline | None] = {}
         self.libraries: dict[tuple[str, str], Any] = {}
         self.compile_seconds = 0.0
+        self.is_right: dict[KernelVariant, bool] = {}  # what the self-check has found so far
+
+    def key(self, kernel: str, variant: Variant) -> KernelVariant:
+        return kernel, self._relevant_fields(variant)
+
+    def keys_of(self, pipelines: Iterable[Pipeline]) -> list[KernelVariant]:
+        wanted = set(pipelines)
+        return [key for key, pipeline in self._pipelines.items() if pipeline in wanted]
 
     def pipeline(self, kernel: str, variant: Variant = NO_VARIANT) -> Pipeline:
         found = self.tiled_pipeline(kernel, variant)
@@ -60,7 +70,7 @@ class Shaders(abc.ABC):
 
     def tiled_pipeline(self, kernel: str, variant: Variant) -> Pipeline | None:
         """Like `pipeline`, but None if the device lacks the threads or instructions for tiles."""
-        key = kernel, self._relevant_fields(variant)
+        key = self.key(kernel, variant)
         if key not in self._pipelines:
             start = time.perf_counter()
             try:
