@@ -64,6 +64,8 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.vectors and arguments.suite not in ("formats", "downloads"):
         parser.error("only the formats and downloads suites take --vectors")
 
+    if arguments.json is None and SUITES[arguments.suite].always_saves:
+        arguments.json = ""
     for flag, suffix in _OUTPUT_SUFFIXES.items():
         name = getattr(arguments, flag)
         if name is not None:
@@ -117,6 +119,8 @@ def main() -> int:
 
     if not complete:
         return 130
+    if report.has_failed:
+        return 1
     if not report.rows:
         print(f"No row matches --filter {arguments.filter!r}.", file=sys.stderr)
         return 1

@@ -70,6 +70,8 @@ class Report:
         self.rows: list[Row] = []
         self.notes: list[str] = []
         self.summary: Summary = {}
+        self.has_failed = False
+        self._attachments: dict[str, Any] = {}
         self._widths: dict[str, int] = {}
         self._reserved_widths: dict[str, int] = {}
         self.machine_line = ", ".join(f"{key} {value}" for key, value in self.machine.items())
@@ -78,6 +80,17 @@ class Report:
     def note(self, text: str) -> None:
         self.notes.append(text)
         self._print(text)
+
+    def fail(self, text: str) -> None:
+        """Notes a failure that the suite goes on after. The exit status will show it."""
+        self.has_failed = True
+        self.note(text)
+        self._save(complete=False)
+
+    def attach(self, name: str, value: Any) -> None:
+        """Adds an entry to the JSON file."""
+        self._attachments[name] = value
+        self._save(complete=False)
 
     def reserve(self, column: str, texts: list[str]) -> None:
         """Makes a column wide enough for these texts, which later rows will hold."""
@@ -126,7 +139,7 @@ class Report:
     def _save(self, *, complete: bool, last: bool = False) -> None:
         document = {"suite": self.suite, "machine": self.machine, "complete": complete}
         document |= {"notes": self.notes, "rows": self.rows, "summary": self.summary}
-        as_json = json.dumps(document, indent=1) + "\n"
+        as_json = json.dumps(document | self._attachments, indent=1) + "\n"
         as_csv = io.StringIO()
         columns = [*dict.fromkeys(column for row in self.rows for column in row), "Machine"]
         writer = csv.DictWriter(as_csv, columns, lineterminator="\n")

@@ -48,6 +48,7 @@ class Suite(NamedTuple):
     chart: Chart
     takes_model: bool = False
     default_threads: list[int] | None = None
+    always_saves: bool = False  # its JSON, even without --json
 
 
 def describe_weights(case: Case) -> str:

@@ -13,9 +13,9 @@ ROWS, COLS = 10240, 2560  # an FFN matrix of a model with about 4 billion parame
 UNCACHED_BYTES = 400_000_000  # more than the last-level cache of all but the largest CPUs
 
 
-def random_matrix(rows: int = ROWS, cols: int = COLS) -> Any:
+def random_matrix(rows: int = ROWS, cols: int = COLS, seed: int = 0) -> Any:
     """Normal float32 values, scaled so that a product with a normal vector is about 1."""
-    return np.random.default_rng(0).standard_normal((rows, cols), dtype=np.float32) / cols**0.5
+    return np.random.default_rng(seed).standard_normal((rows, cols), dtype=np.float32) / cols**0.5
 
 
 def is_weight(value: object) -> bool:

@@ -114,17 +114,29 @@ def _mlx_workload(mx: Any, calls: list[Any]) -> Workload:
     return in_sequence([functools.partial(lambda call: mx.eval(call()), call) for call in calls])
 
 
-def _mlx_product(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:
+def _mlx_products(mx: Any, w: fastq4.QTensor, x: Any, copies: int) -> list[Any]:
     """Q4_0 equals MLX's affine format with groups of 32 and a bias of -8 times the scale."""
-    mx, (w, x) = import_peer("mlx.core", "mlx"), call.args
     codes, scales = _codes_and_scales(w)
     words = (codes[..., 0::2] | codes[..., 1::2] << 4).reshape(len(w), -1).view(np.uint32)
     arrays = words, scales.astype(np.float16), (-8 * scales).astype(np.float16)
     product = functools.partial(
         mx.quantized_matmul, mx.array(x.astype(np.float16)), group_size=32, bits=4
     )
-    calls = [functools.partial(product, *map(mx.array, arrays)) for _ in range(copies)]
+    return [functools.partial(product, *map(mx.array, arrays)) for _ in range(copies)]
+
+
+def _mlx_product(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:
+    mx, (w, x) = import_peer("mlx.core", "mlx"), call.args
+    calls = _mlx_products(mx, w, x, copies)
     return _mlx_workload(mx, calls), np.array(calls[0]()).astype(np.float32)
+
+
+def mlx_products_at_once(w: fastq4.QTensor, x: Any, copies: int) -> tuple[Workload, Any]:
+    """Waits only once, for the products of all the copies."""
+    mx = import_peer("mlx.core", "mlx")
+    calls = _mlx_products(mx, w, x, copies)
+    workload = Workload(lambda: mx.eval([call() for call in calls]), copies)
+    return workload, np.array(calls[0]()).astype(np.float32)
 
 
 def _mlx_attention(call: BoundCall, copies: int, threads: int) -> tuple[Workload, Any]:

@@ -1,4 +1,4 @@
-"""Runs a whole model in llama.cpp, through llama-cpp-python."""
+"""Runs a whole model in llama.cpp, through llama-cpp-python, and writes files for it."""
 
 import importlib
 from collections.abc import Callable
@@ -10,18 +10,22 @@ import numpy as np
 import fastq4
 from fastq4 import llm
 from fastq4.llm._config.architectures import LLAMA, MATRICES
+from harness.weights import random_matrix
 
 
 class LlamaCpp:
     """A llama.cpp model with the methods of `fastq4.llm.Model` that the benchmarks use."""
 
-    def __init__(self, make_file: Callable[[], Path], threads: int) -> None:
+    def __init__(self, make_file: Callable[[], Path], threads: int, on_gpu: bool = False) -> None:
         try:
             self._library = importlib.import_module("llama_cpp")
         except ImportError:
             raise ImportError("pip install llama-cpp-python") from None
+        if on_gpu and not self._library.llama_supports_gpu_offload():
+            raise ImportError("this build of it finds no GPU")
         self._model = self._library.Llama(
             str(make_file()),
+            n_gpu_layers=-1 if on_gpu else 0,
             n_ctx=1024,
             n_threads=threads,
             n_threads_batch=threads,
@@ -112,21 +116,48 @@ def as_gguf(source: str, model: llm.Model, folder: Path) -> Path:
         }
         for field, (_, name) in {**MATRICES, **LLAMA.norms}.items():
             tensors[f"blk.{index}.{name}"] = fields[field]
-    head_dim = first.q.shape[0] // first.heads
+    return _save_llama(
+        folder, tensors, len(decoder.layers), first.heads, decoder.eps, first.rope_base
+    )
+
+
+def random_gguf(folder: Path, layers: int, hidden: int, intermediate: int) -> Path:
+    """A Llama with random Q4_0 weights and heads of 128, which needs no download."""
+    heads = hidden // 128
+    kv_width = 128 * max(heads // 4, 1)
+    rows = {"k": kv_width, "v": kv_width, "gate": intermediate, "up": intermediate}
+    ones = np.ones(hidden, np.float32)
+    layer: dict[str, Any] = {name: ones for _, name in LLAMA.norms.values()}
+    for seed, (field, (_, name)) in enumerate(MATRICES.items(), start=1):
+        shape = rows.get(field, hidden), intermediate if field == "down" else hidden
+        layer[name] = fastq4.quantize(random_matrix(*shape, seed))
+    tensors = {
+        "token_embd": fastq4.quantize(random_matrix(intermediate, hidden)),
+        "output_norm": ones,
+    }
+    tensors |= {f"blk.{index}.{name}": w for index in range(layers) for name, w in layer.items()}
+    return _save_llama(folder, tensors, layers, heads, 1e-6, 10000)
+
+
+def _save_llama(
+    folder: Path, tensors: dict[str, Any], layers: int, heads: int, eps: float, rope_base: float
+) -> Path:
+    vocab_size, hidden = tensors["token_embd"].shape
+    head_dim = len(tensors["blk.0.attn_q"]) // heads
     sizes = {
-        "vocab_size": model.vocab_size,
+        "vocab_size": vocab_size,
         "context_length": 1024,
-        "block_count": len(decoder.layers),
-        "embedding_length": first.q.shape[1],
-        "feed_forward_length": first.up.shape[0],
-        "attention.head_count": first.heads,
-        "attention.head_count_kv": first.kv_heads,
+        "block_count": layers,
+        "embedding_length": hidden,
+        "feed_forward_length": len(tensors["blk.0.ffn_up"]),
+        "attention.head_count": heads,
+        "attention.head_count_kv": len(tensors["blk.0.attn_k"]) // head_dim,
         "attention.key_length": head_dim,
         "attention.value_length": head_dim,
     }
     metadata: dict[str, Any] = {f"llama.{key}": np.uint32(size) for key, size in sizes.items()}
-    metadata["llama.attention.layer_norm_rms_epsilon"] = np.float32(decoder.eps)
-    metadata["llama.rope.freq_base"] = np.float32(first.rope_base)
+    metadata["llama.attention.layer_norm_rms_epsilon"] = np.float32(eps)
+    metadata["llama.rope.freq_base"] = np.float32(rope_base)
     metadata |= {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
     path = folder / "model.gguf"
     fastq4.save(path, {f"{name}.weight": w for name, w in tensors.items()}, metadata)

@@ -16,6 +16,7 @@ from suites import (
     sampling,
     strategies,
     threads,
+    tune,
 )
 
 SUITES = {
@@ -34,4 +35,5 @@ SUITES = {
     "strategies": strategies.SUITE,
     "threads": threads.SUITE,
     "gpu": gpu.SUITE,
+    "tune": tune.SUITE,
 }

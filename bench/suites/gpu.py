@@ -1,15 +1,23 @@
-"""The gpu suite: the Q4_0 matvec on a GPU, beside its bandwidth and PyTorch's float16."""
+"""The gpu suite: checks a GPU, races it against MLX, llama.cpp and PyTorch, and saves a report."""
 
+import contextlib
 import copy
+import dataclasses
 import functools
-import importlib
+import importlib.metadata
+import importlib.util
+import platform
+import tempfile
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import fastq4
 from fastq4._backends import gpu as _gpu
+from fastq4._info import gpu_check
 from fastq4.testing import Reference
 from harness import wording
 from harness.plot import Chart
@@ -17,8 +25,13 @@ from harness.report import Row, Summary, format_number
 from harness.request import Request, Suite
 from harness.timing import Workload, time_interleaved
 from harness.weights import COLS, ROWS, random_matrix
+from peers import libraries
+from peers.llama_cpp_model import random_gguf
+from suites import model, peers
 
 SUBMISSION_BYTES = 2_000_000_000  # so that a submission's fixed cost is small even at 3 TB/s
+LAYERS = 8  # of the random model: 430 MB, which no cache holds
+_PEERS = {"MLX": "MLX 4-bit matvec", "PyTorch": "PyTorch float16 matvec"}  # each with its row
 
 
 def _many_products(w: fastq4.QTensor, x: Any, backend: str, size: int) -> Workload:
@@ -73,63 +86,112 @@ def _torch_products(weights: Any, x: Any, size: int) -> Workload:
     return Workload(multiply_all, len(copies))
 
 
-def run(request: Request) -> None:
-    backends = [backend for backend in request.backends if backend in _gpu.BACKENDS]
-    if not backends:
-        raise SystemExit("the gpu suite needs a hardware GPU; see `fastq4 gpu-check`")
-    request.report.reserve("case", ["PyTorch float16 matvec"])
-    rng = np.random.default_rng(1)
+def _mlx_products(w: fastq4.QTensor, x: Any, size: int) -> tuple[Workload, int]:
+    """Also returns the bytes of one matrix. MLX stores a bias beside each scale."""
+    workload, y = libraries.mlx_products_at_once(w, x[None], max(1, size // w.nbytes))
+    np.testing.assert_allclose(y[0], Reference(rounds=False).q4_matvec(w, x), atol=0.1)
+    return workload, w.nbytes // 18 * 20
+
+
+def _bandwidth(request: Request) -> None:
+    request.report.reserve("case", [_PEERS["PyTorch"]])
+    [backend], rng = request.backends, np.random.default_rng(1)
     w = fastq4.quantize(random_matrix(ROWS, COLS))
     x, floats = rng.standard_normal(COLS, dtype=np.float32), fastq4.dequantize(w, backend="cpu")
-    for backend in backends:
-        properties = _gpu.open_device(backend).properties
-        request.report.note(f"{backend} runs on {properties.name}.")
-        size = min(SUBMISSION_BYTES, properties.working_set_bytes // 8)
-        entries = {
-            f"{each.format} matvec": (_many_products(each, x, backend, size), each.nbytes)
-            for each in (w, fastq4.quantize(floats, "f32"))
-        }
-        if backend == "vulkan":  # The Metal back end has no copy command.
-            entries["device copy"] = _device_copy(backend, size)
+    size = min(SUBMISSION_BYTES, _gpu.open_device(backend).properties.working_set_bytes // 8)
+    entries = {
+        f"{each.format} matvec": (_many_products(each, x, backend, size), each.nbytes)
+        for each in (w, fastq4.quantize(floats, "f32"))
+    }
+    makers = {"PyTorch": lambda: (_torch_products(floats, x, size), floats.nbytes // 2)}
+    if backend == "metal":  # which has no copy command
+        makers["MLX"] = lambda: _mlx_products(w, x, size)
+    else:
+        entries["device copy"] = _device_copy(backend, size)
+    for peer, make in makers.items():
         try:
-            entries["PyTorch float16 matvec"] = _torch_products(floats, x, size), floats.nbytes // 2
-        except ImportError as remedy:
-            request.report.note(f"PyTorch is left out: {remedy}.")
+            entries[_PEERS[peer]] = make()
+        except (ImportError, RuntimeError) as reason:
+            request.report.note(f"{peer} is left out: {reason}.")
 
-        times = time_interleaved({name: workload for name, (workload, _) in entries.items()})
-        rates = {name: moved / times[name].seconds for name, (_, moved) in entries.items()}
-        limit, peer = max(rates.values()), times.get("PyTorch float16 matvec")
-        for name, (seconds, spread) in times.items():
-            row: Row = {"case": name, "backend": backend, "us": seconds * 1e6, "spread": spread}
-            row |= {"GB/s": rates[name] / 1e9, "of limit": rates[name] / limit}
-            gain = peer.seconds / seconds if peer and name == "q4_0 matvec" else None
-            request.report.add(row | {"vs PyTorch": gain})
+    times = time_interleaved({name: workload for name, (workload, _) in entries.items()})
+    rates = {name: moved / times[name].seconds for name, (_, moved) in entries.items()}
+    for name, (seconds, spread) in times.items():
+        row: Row = {"case": name, "backend": backend, "us": seconds * 1e6, "spread": spread}
+        row |= {"GB/s": rates[name] / 1e9, "of limit": rates[name] / max(rates.values())}
+        for peer, case in _PEERS.items():
+            is_compared = case in times and name == "q4_0 matvec"
+            row[f"vs {peer}"] = times[case].seconds / seconds if is_compared else None
+        request.report.add(row)
+
+
+def _kernels(request: Request) -> None:
+    if request.backends == ["metal"] and importlib.util.find_spec("mlx"):
+        peers.add_kernel_rows(request)
+
+
+def _model(request: Request) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        source = request.model or random_gguf(Path(folder), LAYERS, COLS, ROWS)
+        model.run(dataclasses.replace(request, model=str(source)))
+
+
+def _software_versions() -> dict[str, str]:
+    versions = {"system": platform.platform()}
+    for package in ("mlx", "llama-cpp-python", "torch"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def run(request: Request) -> None:
+    """A part that fails does not stop the others, since the report should show all there is."""
+    report = request.report
+    backend = next((name for name in request.backends if name in _gpu.BACKENDS), None)
+    report.note(f"The report, which you can attach to a bug, is {report.json_path}.")
+    report.attach("versions", _software_versions())
+    report.attach("gpu-check", checked := gpu_check.check(backend, None))
+    if checked["verdict"] != "PASS" and not (checked["probes"] and backend):
+        report.fail(f"The gpu suite needs a working GPU, but {checked['reason']}.")
+        return
+    report.note(f"{backend} runs on {checked['device']['name']}.")
+    if not all(probe["matches_cpu"] for probe in checked["probes"].values()):
+        report.fail(f"gpu-check fails: {checked['reason']}.")
+    for name, part in {"bandwidth": _bandwidth, "kernels": _kernels, "model": _model}.items():
+        try:
+            if request.wants(name):
+                part(dataclasses.replace(request, backends=[checked["backend"]], filter=""))
+        except Exception as fault:
+            report.attach(f"{name} failure", traceback.format_exc())
+            report.fail(f"The part '{name}' failed: {fault}")
 
 
 def summarize(rows: list[Row]) -> Summary:
-    summary = {
-        "Measured": (
-            f"The wall time of a {ROWS} x {COLS} matrix by one vector, averaged over many matrices "
-            "in one submission."
-        ),
-        "Against": (
-            "The highest GB/s that any row reached, so the fastest row shows 100%. The GPU's true "
-            "bandwidth is at least that, and may be higher."
-        ),
-    }
-    for row in (row for row in rows if row["case"] == "q4_0 matvec"):
-        gain = row["vs PyTorch"]
-        summary[row["backend"]] = (
-            f"The Q4_0 product takes {format_number(row['us'])} microseconds and reads "
-            f"{format_number(row['GB/s'])} GB/s, which is {row['of limit']:.0%} of that rate."
-            + (f" It runs at {wording.ratio(gain)} PyTorch's speed in float16." if gain else "")
+    summary = {}
+    for row in (row for row in rows if "GB/s" in row and row["case"] == "q4_0 matvec"):
+        summary["Bandwidth"] = (
+            f"A {ROWS} x {COLS} Q4_0 matrix by one vector, averaged over many matrices in one "
+            f"submission, takes {format_number(row['us'])} microseconds and reads "
+            f"{format_number(row['GB/s'])} GB/s. That is {row['of limit']:.0%} of the highest rate "
+            "of any row; the GPU's true bandwidth may be higher still."
         )
+        for peer, case in _PEERS.items():
+            if gain := row[f"vs {peer}"]:
+                summary["Bandwidth"] += (
+                    f" It runs at {wording.ratio(gain)} the speed of the {case}."
+                )
+    for suite, column in ((peers, "peer"), (model, "run by")):
+        if own := [row for row in rows if column in row]:
+            general = ("Measured", "Against", "Columns")
+            summary |= {k: text for k, text in suite.summarize(own).items() if k not in general}
     return summary | {"Columns": wording.TIMES}
 
 
 SUITE = Suite(
-    "the Q4_0 matvec on a GPU, beside its bandwidth and PyTorch's float16",
+    "a GPU's bandwidth, kernels and a whole model, beside MLX and llama.cpp, saved as a report",
     run,
     summarize,
     Chart("GB/s", "GB/s on the GPU", ("case", "backend")),
+    takes_model=True,
+    always_saves=True,
 )

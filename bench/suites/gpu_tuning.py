@@ -30,6 +30,7 @@ Jobs = tuple[tuple[Any, ...], ...]
 _ONE_VECTOR, _SMALL_BATCH, _PROMPT = (((gpu_jobs.products, n),) for n in (1, 6, 256))
 _DECODING: Jobs = ((gpu_jobs.attention, 256), (gpu_jobs.attention, 4096))
 _SPLIT_SUMS: Jobs = (*_DECODING, (gpu_jobs.vecmat,))
+_ALL_KINDS: Jobs = (*_ONE_VECTOR, *_PROMPT, *_DECODING)  # for a setting that is not listed
 JOBS: dict[str, Jobs] = {
     "matvec_rows": _ONE_VECTOR,
     "matvec_simdgroups": _ONE_VECTOR + _SMALL_BATCH,
@@ -65,7 +66,7 @@ def _workload(device: Device, shaders: Shaders, job: Job) -> Workload:
 
 def _time_values(request: Request, device: Device, tuning: Tuning, field: str) -> dict[int, Timing]:
     """Each value's geometric mean over the jobs. One that fails is noted and left out."""
-    jobs = [make(*arguments) for make, *arguments in JOBS[field]]
+    jobs = [make(*arguments) for make, *arguments in JOBS.get(field, _ALL_KINDS)]
     workloads: dict[int, list[Workload]] = {}
     for value in CANDIDATES[device.backend][field]:
         shaders = device.make_shaders(dataclasses.replace(tuning, **{field: value}))
@@ -135,7 +136,8 @@ def _choose_threshold(request: Request, device: Device) -> int:
 
 def sweep(request: Request, backend: str) -> None:
     device = open_device(backend)
-    fields = [field for field in (*JOBS, THRESHOLD) if request.wants(field)]
+    order = dict.fromkeys([*JOBS, *sorted(CANDIDATES[backend], key=THRESHOLD.__eq__)])
+    fields = [field for field in order if field in CANDIDATES[backend] and request.wants(field)]
     if not fields:
         return
     request.report.note(f"Tuning {backend} on {device.properties.name}.")

@@ -43,7 +43,7 @@ class CheckedModel:
     Those come from a second run of the model, with float32 activations and weights in place.
     """
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, pack: bool = True) -> None:
         is_gguf = Path(source).is_file()
         load = functools.partial(
             llm.load, source, format=None if is_gguf else "q4_0", context=PROMPT_TOKENS
@@ -58,7 +58,7 @@ class CheckedModel:
         self._after_generating = exact.forward(self.tokens[:GENERATED_TOKENS])
         self._after_prompt = exact.forward(self.tokens[GENERATED_TOKENS:])
         del exact
-        self.model = load()
+        self.model = load() if pack else load(pack=False)
         formats = Counter(
             w.format
             for layer in self.model._decoder.layers
@@ -85,7 +85,7 @@ def check_logits(logits: Any, expected: Any, tolerance: float = _LOGIT_TOLERANCE
 
 def run(request: Request) -> None:
     source = request.model or DEFAULT_MODEL
-    checked = CheckedModel(source)
+    checked = CheckedModel(source, pack="cpu" in request.backends)  # a GPU reads them in place
     request.report.note(f"{source}: {checked.model}, with layers in {checked.format}.")
     tests: dict[str, tuple[Callable[..., Any], Callable[[Any], None], int]] = {
         f"prompt of {PROMPT_TOKENS}": (_read_prompt, checked.check_prompt, PROMPT_TOKENS),
@@ -98,7 +98,9 @@ def run(request: Request) -> None:
             peer = None
             try:
                 peer = LlamaCpp(
-                    lambda: as_gguf(source, checked.model, Path(folder)), options["threads"]
+                    lambda: as_gguf(source, checked.model, Path(folder)),
+                    options["threads"],
+                    on_gpu=options["backend"] != "cpu",
                 )
             except (ImportError, ValueError) as reason:
                 request.report.note(f"llama.cpp is left out: {reason}.")
@@ -127,7 +129,7 @@ def summarize(rows: list[Row]) -> Summary:
             "one at a time from an empty cache. Loading, tokenizing and sampling are not timed. "
             "The logits were checked first."
         ),
-        "Against": "llama.cpp with flash attention, on the same weights and number of threads.",
+        "Against": "llama.cpp with flash attention, on the same weights, device and thread count.",
     }
     if all(row["run by"] == "fastq4" for row in rows):
         summary["Against"] = (

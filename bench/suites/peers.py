@@ -47,11 +47,15 @@ def _measure(request: Request, case: Case, left_out: set[str]) -> None:
         add_comparison(request, case.name, options, time_interleaved(workloads))
 
 
-def run(request: Request) -> None:
+def add_kernel_rows(request: Request) -> None:
     request.report.reserve("peer", [name for peers in CPU_PEERS.values() for name in peers])
     left_out: set[str] = set()
     for case in request.select(testing.cases("peers")):
         _measure(request, case, left_out)
+
+
+def run(request: Request) -> None:
+    add_kernel_rows(request)
     add_pytorch_rows(request)
 
 

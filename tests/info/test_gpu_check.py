@@ -11,7 +11,7 @@ from fastq4._backends.gpu import open_device, program
 from fastq4._cli import main
 from fastq4._core.formats import BY_CODE
 from fastq4._info import gpu_check, gpu_probes
-from support.gpus import VULKAN, miscompile
+from support.gpus import VULKAN, break_kernels
 from support.kernels import gpu_kernels
 from support.sampling import EVERYTHING
 
@@ -84,7 +84,7 @@ class TestGpuCheck:
             ]
 
         double.configure(name=HARDWARE)
-        miscompile(monkeypatch, "q4_k")
+        break_kernels(monkeypatch, lambda launch: "/q4_k/" in launch.name)
         monkeypatch.setattr(gpu_check, "all_variants", some_variants)
         assert main(["gpu-check", "--all", "--probe", "8"]) == 2
         printed = capsys.readouterr().out

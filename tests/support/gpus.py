@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 import gc
-import re
 import sys
 
 import pytest
 
 import fastq4
 from fastq4._backends.gpu import Unusable, device, tuning
+from fastq4._backends.gpu.plan import Launch
 from support.metal import rig
 from support.sampling import EVERYTHING
 from support.vulkan import bounds
@@ -36,17 +36,14 @@ def set_auto_threshold(monkeypatch, multiply_adds):
         monkeypatch.setitem(tuning.DEFAULTS, backend, lowered)
 
 
-def miscompile(monkeypatch, format):
-    """Makes the Metal double's kernels for one format read the wrong bytes of each row."""
-    native = rig.load()
-    compile = native.compile
+def break_kernels(monkeypatch, is_broken):
+    """Makes a launch run only its first workgroup, if `is_broken(launch)`."""
+    add_to = Launch.add_to
 
-    def with_fault(handle, module, defines):
-        if f"FORMAT {format}\n" in defines:
-            defines = re.sub(r"BLOCK_BYTES \d+", "BLOCK_BYTES 0", defines)
-        return compile(handle, module, defines)
+    def add(launch, *arguments):
+        add_to(launch._replace(workgroups=1) if is_broken(launch) else launch, *arguments)
 
-    monkeypatch.setattr(native, "compile", with_fault)
+    monkeypatch.setattr(Launch, "add_to", add)
 
 
 def pytest_unconfigure():

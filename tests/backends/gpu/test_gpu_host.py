@@ -18,7 +18,7 @@ from fastq4._backends.gpu import device, forks, open_device
 from fastq4._cli import main
 from fastq4._info import gpu_check as probes
 from fastq4.testing import Reference, cases
-from support.gpus import ON_MAC, miscompile, set_auto_threshold
+from support.gpus import ON_MAC, break_kernels, set_auto_threshold
 from support.sampling import EVERYTHING
 from support.tiny_models import tiny
 
@@ -281,7 +281,7 @@ class TestAuto:
 
     def test_a_device_that_gives_wrong_results_is_not_used(self, double, w, monkeypatch):
         double.configure(name=HARDWARE)
-        monkeypatch.setattr("fastq4._backends.gpu.plan.Plan.launch", lambda *_, **__: None)
+        break_kernels(monkeypatch, lambda launch: "/f32/" in launch.name)
         assert self.backends(w, 2) == {"cpu"}
         assert "differ from the CPU's in: matmul" in probes.check("metal", 96)["reason"]
 
@@ -289,7 +289,7 @@ class TestAuto:
         self, double, w, monkeypatch
     ):
         double.configure(name=HARDWARE)
-        miscompile(monkeypatch, "q4_k")
+        break_kernels(monkeypatch, lambda launch: "/q4_k/" in launch.name)
         wrong = fastq4.quantize(np.tile(fastq4.dequantize(w), 8) / 3, "q4_k")
         for tensor, backend, submissions in ((w, "metal", 1), (wrong, "cpu", 0), (w, "metal", 1)):
             assert self.backends(tensor, 2) == {backend}
