@@ -43,7 +43,7 @@ inline void rotate_pair(thread float *pair, float angle) {
 }
 
 struct RopeArguments {
-  uint items, heads;
+  uint items, heads, first_row; // x holds the rows from `first_row` on
   Rotation rotation;
 };
 
@@ -61,7 +61,8 @@ kernel void rope(constant RopeArguments &a [[buffer(0)]], device const float *x 
   EACH(side, 2) {
     values[side] = x[first + place_of(a.rotation, pair, side)];
   }
-  rotate_pair(values, angle_of(a.rotation, positions, frequencies, factors, head / a.heads, pair));
+  const uint row = a.first_row + head / a.heads;
+  rotate_pair(values, angle_of(a.rotation, positions, frequencies, factors, row, pair));
   EACH(side, 2) {
     y[first + place_of(a.rotation, pair, side)] = values[side];
   }

@@ -5,7 +5,8 @@
 
 ARGUMENTS {
   BASES_AND_ITEMS;
-  uint heads, pairs, position_per_row, has_factors, interleaved;
+  uint heads, first_row; // x holds the rows from `first_row` on
+  uint pairs, position_per_row, has_factors, interleaved;
 } a;
 INPUT(0, float, x);
 INPUT(1, uint, positions);
@@ -24,7 +25,8 @@ void main() {
     return;
   const uint pair = thread_id() % a.pairs, head = thread_id() / a.pairs;
   const uvec2 at = head * 2 * a.pairs + uvec2(place_of(pair, 0), place_of(pair, 1));
-  const vec2 values = rotate_pair(vec2(x[BASE(0) + at.x], x[BASE(0) + at.y]), head / a.heads, pair);
+  const uint row = a.first_row + head / a.heads;
+  const vec2 values = rotate_pair(vec2(x[BASE(0) + at.x], x[BASE(0) + at.y]), row, pair);
   y[BASE(4) + at.x] = values.x;
   y[BASE(4) + at.y] = values.y;
 }

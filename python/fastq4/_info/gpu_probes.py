@@ -214,6 +214,7 @@ _OTHER_PROBES: dict[str, Callable[[Floats], list[Any]]] = {
 
 
 def probe_for(shaders: Shaders, kernel: str, variant: Variant) -> Probe:
+    """A test fails until a new kernel has its own probe."""
     if kernel in _WEIGHT_PROBES:
         return _WEIGHT_PROBES[kernel](variant, shaders.tuning)
     if kernel in _ATTENTION_SIZES:

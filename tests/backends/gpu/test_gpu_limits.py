@@ -59,6 +59,11 @@ def test_the_queries_of_attention(window, normal):
     check("causal_attention", normal(70, 8, 32), *normal(2, 75, 1, 32), window=window)
 
 
+def test_rope(normal):
+    for positions in (7, np.arange(300)[::-1] % 50):
+        check("rope", normal(300, 2, 32), positions)
+
+
 def test_a_strided_copy(normal):
     x = normal(5, 4000)
     np.testing.assert_array_equal(fastq4.compile(lambda x: x[::-1, ::8] * 2)(x), x[::-1, ::8] * 2)

@@ -299,8 +299,6 @@ class TestLimits:
         q8, w = fastq4.quantize_q8(x), fastq4.quantize(y[:5] / 16)
         for got, expected in [*pairs, (fastq4.q4_matvec(w, q8), exact.q4_matvec(w, q8))]:
             np.testing.assert_allclose(got, expected, atol=2e-5)
-        with pytest.raises(MemoryError, match=r"rope: on 'vulkan'.*53,760 bytes.*smaller batch"):
-            fastq4.rope(x)
 
     def test_a_tensor_may_be_larger_than_any_buffer(self, stand_in, normal):
         stand_in.configure(max_allocation=1 << 14)

@@ -81,9 +81,12 @@ def _bind_angles(plan: Plan, step: Rope) -> list[Binding]:
 
 
 def rope(plan: Plan, step: Rope) -> None:
-    operands = plan.bind(step.x), *_bind_angles(plan, step), plan.bind_result(step.y)
-    pairs = step.rows * step.heads * step.dim // 2
-    launch_kernel(plan, "rope", pairs, ("5I", step.heads, *_rotation(step)), *operands)
+    x, angles, y = plan.bind(step.x), _bind_angles(plan, step), plan.bind_result(step.y)
+    row_bytes = 4 * step.heads * step.dim
+    for first, count in plan.split_to_fit(step.rows, row_bytes):
+        x_rows, y_rows = (each.slice(first * row_bytes, count * row_bytes) for each in (x, y))
+        pairs, arguments = count * row_bytes // 8, ("6I", step.heads, first, *_rotation(step))
+        launch_kernel(plan, "rope", pairs, arguments, x_rows, *angles, y_rows)
 
 
 def _bind_chain(plan: Plan, chain: HeadChain) -> list[Binding]:
