@@ -34,7 +34,7 @@ _Static_assert(UNPACKED_COLS / FQ_GROUP * sizeof(unpacked_group) <= FQ_UNPACKED_
 typedef const unpacked_group *tile_weights;
 
 INLINE vu strip_codes(tile_weights w, int strip, int group, int word, int half, int plane) {
-  return w->codes[plane % MAX_PLANES][word][half][strip];
+  return (vu)keep_in_register((vf)w->codes[plane % MAX_PLANES][word][half][strip]);
 }
 
 INLINE const part_scales *strip_scales(tile_weights w, int strip, int group, int part) {

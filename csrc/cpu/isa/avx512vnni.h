@@ -31,7 +31,12 @@ enum {
 /* ---- Floats ---- */
 
 /* With 32 registers, the compiler needs neither of these hints. */
-INLINE vf keep_in_register(vf values) { return values; }
+INLINE vf keep_in_register(vf values) {
+#ifdef __AVX512F__
+  __asm__("" : "+v"(values));
+#endif
+  return values;
+}
 INLINE vf force_evaluation(vf values) { return values; }
 
 INLINE vf multiply_add(vf a, vf b, vf c) {
