@@ -83,7 +83,8 @@ def runners(folder: str, model: str, length: int, q8_cache: bool) -> Iterator[tu
             fastq4_runner(source, format=format, context=length, cache_dtype="q8_0"),
         )
     if model.endswith(".gguf"):
-        yield "fastq4, float32", fastq4_runner(source, context=length, precision="float32")
+        for precision in ("fastest", "float32"):
+            yield f"fastq4, {precision}", fastq4_runner(source, context=length, precision=precision)
         if importlib.util.find_spec("llama_cpp"):
             yield "llama.cpp", llama_cpp_runner(model, length)
 

@@ -10,6 +10,10 @@
 #include "cpu/block_rows.h"
 #include "cpu/int8_activations.h"
 
+#ifndef IS_COARSE
+#define IS_COARSE 0
+#endif
+
 #if TILED
 #include "cpu/int8_tiled.h"
 #include "cpu/int8_unpack.h"
@@ -17,11 +21,12 @@
 enum { SLICE_ROWS = 64 }; /* as the runtime cuts a product */
 
 static void multiply_kind(const unpacked_product *p, fq_prefetcher *ahead) {
-  multiply_unpacked(KIND, p, ahead);
+  multiply_unpacked(IS_COARSE ? COARSE_KIND : KIND, p, ahead);
 }
 
 static void multiply_slice(const fq_int8_slice *slice) {
-  multiply_bands(slice, &(fq_format_kernels){.unpack = unpack, .int8_kind = KIND}, multiply_kind);
+  multiply_bands(slice, &(fq_format_kernels){.unpack = unpack, .int8_kinds = {KIND, COARSE_KIND}},
+                 multiply_kind);
 }
 #else
 #include "cpu/int8_streaming.h"
@@ -41,12 +46,13 @@ void multiply(const uint8_t *data, int64_t is_packed, int64_t rows, int64_t cols
                        .row_bytes = cols / BLOCK_WEIGHTS * BLOCK_BYTES,
                        .data = data};
   const int64_t stride = SLICE_ROWS + FQ_PANEL_ROWS;
-  char *unpacked = scratch + -(uintptr_t)scratch % 64;
-  float *sums = (float *)(unpacked + FQ_UNPACKED_BYTES);
+  char *unpacked = scratch + -(uintptr_t)scratch % 64, *repacked = unpacked + FQ_UNPACKED_BYTES;
+  float *sums = (float *)(repacked + FQ_REPACKED_BYTES);
   fq_int8_group *rounded = (fq_int8_group *)(sums + vectors * stride);
-  round_activations(x, vectors * cols / FQ_GROUP, rounded);
+  round_activations(x, vectors * cols / FQ_GROUP, IS_COARSE, rounded);
   for (int64_t row = 0; row < rows; row += SLICE_ROWS) {
-    multiply_slice(&(fq_int8_slice){&w, row, SLICE_ROWS, rounded, vectors, sums, stride, unpacked});
+    multiply_slice(&(fq_int8_slice){&w, row, SLICE_ROWS, rounded, vectors, sums, stride, unpacked,
+                                    repacked, IS_COARSE});
     for (int64_t v = 0; v < vectors; v++)
       memcpy(y + v * rows + row, sums + v * stride, SLICE_ROWS * sizeof(float));
   }

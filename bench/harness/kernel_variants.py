@@ -65,10 +65,14 @@ def compile_kernel(isa: str, format: str, table: Table, *, tiled: bool) -> Kerne
 def _weights(format: str, packed: bool) -> list[fastq4.QTensor]:
     some_rows = fastq4.quantize(random_matrix(61), format).data
     w = fastq4.QTensor.from_buffer(some_rows[np.arange(ROWS) % 61], format, (ROWS, COLS))
-    return [w.pack() if packed else copy.deepcopy(w) for _ in range(copies_to_overflow_cache(w.nbytes))]
+    return [
+        w.pack() if packed else copy.deepcopy(w) for _ in range(copies_to_overflow_cache(w.nbytes))
+    ]
 
 
-def checked_workload(kernel: Kernel, product: Product, pool: ThreadPoolExecutor, threads: int) -> Workload:
+def checked_workload(
+    kernel: Kernel, product: Product, pool: ThreadPoolExecutor, threads: int
+) -> Workload:
     """Each thread multiplies its own copies of a matrix. The bits must equal `q4_matvec`'s."""
     copies = _weights(product.format, product.packed)
     each = 1 if product.vectors >= _COMPUTE_BOUND_VECTORS else max(len(copies) // threads, 1)

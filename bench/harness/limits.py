@@ -21,7 +21,7 @@ _READ_PATTERNS = ((1, 2048), (2, 1024), (4, 512), (8, 256))
 _PEAK_ROUNDS = 250_000  # for each thread: about 5 ms
 
 # The probe's loop is the bare multiply-add instruction on these instruction sets only.
-_ISAS_WITH_PEAK = ("avx2", "avxvnni", "avx512vnni", "dotprod", "i8mm")
+_ISAS_WITH_PEAK = ("avx2", "avxvnni", "avx512", "avx512vnni", "dotprod", "i8mm")
 
 
 class Limit(NamedTuple):

@@ -54,13 +54,14 @@ fastq4_status fastq4_matvec(const fastq4_tensor *w, const float *x, size_t x_cou
                             size_t y_count, fastq4_precision precision) {
   const char *function = __func__;
   FQ_TRY(check_result(function, w, y, y_count));
-  FQ_REQUIRE(precision == FASTQ4_FAST || precision == FASTQ4_FLOAT32, "unknown precision %d",
-             (int)precision);
-  fq_step step = {FQ_STEP_matvec, .matvec = {.count = 1,
-                                             .w = {w->matrix},
-                                             .y = {y},
-                                             .x.floats = x,
-                                             .round = precision == FASTQ4_FAST}};
+  static const fq_rounding roundings[] = {[FASTQ4_FAST] = FQ_ROUND_FINELY,
+                                          [FASTQ4_FLOAT32] = FQ_UNROUNDED,
+                                          [FASTQ4_FASTEST] = FQ_ROUND_COARSELY};
+  FQ_REQUIRE((unsigned)precision <= FASTQ4_FASTEST, "unknown precision %d", (int)precision);
+  fq_step step = {
+      FQ_STEP_matvec,
+      .matvec = {
+          .count = 1, .w = {w->matrix}, .y = {y}, .x.floats = x, .rounding = roundings[precision]}};
   FQ_TRY(count_vectors(function, (batch){"x", x, x_count, w->matrix.cols},
                        (batch){"y", y, y_count, w->matrix.rows}, &step.matvec.vectors));
   return run(function, &step);

@@ -95,7 +95,7 @@ py::object plain_matvec(py::handle matrix, py::handle x, const py::tuple &settin
 
   Vector y(product.w[0].rows);
   product.count = product.vectors = 1;
-  product.round = true;
+  product.rounding = FQ_ROUND_FINELY;
   product.x.floats = static_cast<const float *>(vector.data());
   product.y[0] = y.mutable_data();
   fq_context context = read_settings(settings);

@@ -22,7 +22,7 @@ const fq_kernels FQ_KERNELS(FQ_ISA, common) = {
 #define FQ_FORMAT(name) .formats[FQ_FORMAT_##name] = &FQ_KERNELS(FQ_ISA, name),
 #include "formats/formats.def"
 #undef FQ_FORMAT
-    .stream_vectors = {IN_PLACE_VECTORS, STREAM_VECTORS},
+    .stream_vectors = STREAM_VECTORS,
     .tile_cols = OUTER_TILE_WIDTH * LANES,
     .lanes = LANES,
     .strip_queries = STRIP_QUERIES,

@@ -181,6 +181,13 @@ INLINE scaling read_group_scaling(cursor at) {
                                     : read_group_scaling_as(at, FQ_F32);
 }
 
+/* Byte number `index` of each word. On x86 it is one shuffle, whose index 0x80 gives a zero. */
+INLINE vi byte_of(vu words, int index) {
+  if (LANES == 4)
+    return (vi)(words >> 8 * index & 255);
+  return (vi)shuffle_bytes(words, lane_numbers() % 4 * 4 + (0x80808000 + (uint32_t)index));
+}
+
 INLINE codes split_nibbles(vu bytes) { return (codes){bytes & 0x0f0f0f0f, high_nibbles(bytes)}; }
 
 /* Takes `count` bits of each byte, starting at bit `first`, and moves them to bit `place`. */
@@ -188,6 +195,8 @@ INLINE codes extract_bits(codes bytes, int first, int count, int place) {
   uint32_t mask = 0x01010101u * (((1u << count) - 1) << place);
   if (__builtin_constant_p(first) && first == 4 && count == 4 && place == 0)
     return (codes){high_nibbles(bytes.low), high_nibbles(bytes.high)};
+  if (!__builtin_constant_p(first) && place > 0)
+    return (codes){bytes.low >> first << place & mask, bytes.high >> first << place & mask};
   if (first < place)
     return (codes){bytes.low << (place - first) & mask, bytes.high << (place - first) & mask};
   return (codes){bytes.low >> (first - place) & mask, bytes.high >> (first - place) & mask};

@@ -14,7 +14,9 @@ enum {
       KEEPS_SUBSCALES * INTEGER_HALVES | SPLITS * SPLITS_NIBBLES |
       (HAS_SHORT_SCALES && DOT_TAKES_BYTES && !KEEPS_SUBSCALES) * FOLDS_CONVERSION,
   PARTS = 1 + HAS_HALVES,
-  PLANES = 1 + SPLITS,
+  /* The kind for coarse activations (precision="fastest"), where those are faster. */
+  HAS_COARSE_KIND = CAN_WIDEN && SPLITS && !HAS_HALVES,
+  COARSE_KIND = HAS_COARSE_KIND ? KIND ^ SPLITS_NIBBLES ^ WIDENS_PAIRS : KIND,
 
   /* Subtracted from 8-bit codes where the dot product instruction takes signed bytes. */
   SIGN_SHIFT = CODE_BITS == 8 && DOT_TAKES_BYTES && DOT_IS_SIGNED ? 128 : 0,
@@ -29,23 +31,35 @@ _Static_assert(!(HAS_BIAS && IS_HALVED) || CODE_BITS <= 5, "such codes are not c
 #define OR_IS_KIND(name, kind) || (int)KIND == (kind)
 _Static_assert(false EACH_KIND(OR_IS_KIND), "add this format's kind to EACH_KIND");
 
+/* Runs `statement` with `kind` as a compile-time constant. */
+#define WITH_KIND(is_coarse, statement)                                                            \
+  do {                                                                                             \
+    if (HAS_COARSE_KIND && (is_coarse)) {                                                          \
+      enum { kind = COARSE_KIND };                                                                 \
+      statement;                                                                                   \
+    } else {                                                                                       \
+      enum { kind = KIND };                                                                        \
+      statement;                                                                                   \
+    }                                                                                              \
+  } while (0)
+
 /* The zero point of the codes as the dot product sees them. The accumulator starts at
  * -zero_point * sum(x). */
-INLINE int dot_zero_point(int group) {
-  return (zero_point(group) + CENTERING - SIGN_SHIFT) >> (SPLITS ? 4 : 0);
+INLINE int dot_zero_point(int kind, int group) {
+  return (zero_point(group) + CENTERING - SIGN_SHIFT) >> (kind & SPLITS_NIBBLES ? 4 : 0);
 }
 
-INLINE vu code_plane(vu bytes, int plane) {
-  if (SPLITS)
+INLINE vu code_plane(int kind, vu bytes, int plane) {
+  if (kind & SPLITS_NIBBLES)
     return plane ? bytes & 0x0f0f0f0f : high_nibbles(bytes);
   return bytes ^ 0x01010101u * SIGN_SHIFT;
 }
 
 /* The bytes that the dot product multiplies by the activations, after any table lookup. */
-INLINE vu plane_codes(codes both, int half, int plane) {
+INLINE vu plane_codes(int kind, codes both, int half, int plane) {
   vu code = half ? both.high : both.low;
-  return HAS_LEVELS ? shuffle_bytes(code_plane(level_codes(), plane), code)
-                    : code_plane(code, plane);
+  return HAS_LEVELS ? shuffle_bytes(code_plane(kind, level_codes(), plane), code)
+                    : code_plane(kind, code, plane);
 }
 
 INLINE part_scales scales_of_part(scaling decoded, int part) {
@@ -74,36 +88,37 @@ INLINE void decode_part_scales(cursor at, int group, part_scales *to, int stride
 
 /* One part's dot product, for codes that have one row in each segment. The four lanes of a
  * segment still have to be added, by `dot_reduce`. */
-INLINE dot dot_in_segments(codes code, const fq_int8_group *x, int part, int plane) {
+INLINE dot dot_in_segments(int kind, codes code, const fq_int8_group *x, int part, int plane) {
   dot sum = dot_begin(0);
   EACH(half, 2) {
-    if (covers_half(KIND, part, half))
-      sum = dot_add(sum, plane_codes(code, half, plane), broadcast_bytes(x->values + 16 * half));
+    if (covers_half(kind, part, half))
+      sum = add_dot(kind, sum, plane_codes(kind, code, half, plane),
+                    broadcast_bytes(x->values + 16 * half));
   }
   return sum;
 }
 
 /* Adds a group to `total`, whose lane 4s + i belongs to segment s of rows[i]. The scales of its
  * parts are `stride` apart. */
-INLINE vf add_rows_in_segments(const codes rows[4], const part_scales *scales, int stride,
+INLINE vf add_rows_in_segments(int kind, const codes rows[4], const part_scales *scales, int stride,
                                const fq_int8_group *x, vf total) {
-  dot sums[PARTS][PLANES][4];
+  dot sums[PARTS][MAX_PLANES][4];
   EACH(i, 4)
     EACH(part, PARTS)
-      EACH(plane, PLANES) {
-        sums[part][plane][i] = dot_in_segments(rows[i], x, part, plane);
+      EACH(plane, planes_of(kind)) {
+        sums[part][plane][i] = dot_in_segments(kind, rows[i], x, part, plane);
       }
   vi int_sum = {0};
   EACH(part, PARTS) {
-    if (starts_sum(KIND, part))
+    if (starts_sum(kind, part))
       int_sum = (vi){0};
-    EACH(plane, PLANES) {
-      const dot sum = dot_reduce(initial_sum(KIND, x, part, plane), sums[part][plane]);
-      int_sum += finish_dot(KIND, sum, scales + part * stride, plane);
+    EACH(plane, planes_of(kind)) {
+      const dot sum = reduce_dots(kind, initial_sum(kind, x, part, plane), sums[part][plane]);
+      int_sum += finish_dot(kind, sum, scales + part * stride, plane);
     }
-    if (ends_sum(KIND, part))
+    if (ends_sum(kind, part))
       total =
-          add_scaled(KIND, total, sum_as_floats(KIND, int_sum), scales + part * stride, x, part);
+          add_scaled(kind, total, sum_as_floats(kind, int_sum), scales + part * stride, x, part);
   }
   return total;
 }

@@ -28,6 +28,10 @@ enum {
    * multiply-add, acc * w_scale - MAGIC_FLOAT * w_scale, replaces a conversion and a multiply.
    * It is exact only for SHORT_SCALES. */
   FOLDS_CONVERSION = 16,
+  /* Replaces SPLITS_NIBBLES for coarse activations, which are rounded so that no two neighbours add
+   * up to more than 128. Each pair of products then fits an int16, and is widened at once. That
+   * takes three instructions where two nibbles take four. */
+  WIDENS_PAIRS = 32,
 };
 
 /* A float whose ulp is 1. Adding an integer below 2^22 to its bits adds that to its value. */
@@ -77,11 +81,33 @@ INLINE void copy_scales(int kind, int part, part_scales *to, const part_scales *
     to->offset = from->offset;
 }
 
+#ifdef HAS_WIDE_DOT
+enum { CAN_WIDEN = true };
+#define IF_WIDE(kind, wide, otherwise) ((kind) & WIDENS_PAIRS ? (wide) : (otherwise))
+#else
+enum { CAN_WIDEN = false };
+#define IF_WIDE(kind, wide, otherwise) (otherwise)
+#endif
+
+/* The `dot` interface of int16_dot.h, on the accumulators that this kind uses. */
+INLINE dot add_dot(int kind, dot sum, vu codes, vu x) {
+  return IF_WIDE(kind, wide_dot_add(sum, codes, x), dot_add(sum, codes, x));
+}
+
+INLINE dot add_dot_word(int kind, dot sum, vu codes, const int8_t *x, int word, bool is_shared) {
+  return IF_WIDE(kind, wide_dot_add(sum, codes, load_u32(x + 4 * word) + (vu){0}),
+                 dot_add_word(sum, codes, x, word, is_shared));
+}
+
+INLINE dot reduce_dots(int kind, uint32_t initial, const dot rows[4]) {
+  return IF_WIDE(kind, wide_dot_reduce(initial, rows), dot_reduce(initial, rows));
+}
+
 /* An accumulator as an int32, times its multiplier. */
 INLINE vi finish_dot(int kind, dot sum, const part_scales *scales, int plane) {
   const int shift = (kind & SPLITS_NIBBLES) && plane == 0 ? 16 : 1;
   return kind & INTEGER_HALVES ? dot_finish(sum, scales->multipliers) * shift
-                               : dot_finish(sum, dot_multiplier(shift));
+                               : IF_WIDE(kind, (vi)sum, dot_finish(sum, dot_multiplier(shift)));
 }
 
 /* Whether the integer sum is scaled after this part, or carried over to the next. */
@@ -139,9 +165,11 @@ INLINE void prefetch_step(fq_prefetcher *ahead) {
   X(halved_biased, (DOT_TAKES_BYTES ? FOLDS_CONVERSION : 0) | FLOAT_HALVES | ADDS_BIAS)            \
   X(split, SPLITS_NIBBLES)                                                                         \
   X(split_biased, SPLITS_NIBBLES | ADDS_BIAS)                                                      \
-  X(split_subscaled, SPLITS_NIBBLES | INTEGER_HALVES)
+  X(split_subscaled, SPLITS_NIBBLES | INTEGER_HALVES) \
+  X(wide, WIDENS_PAIRS) \
+  X(wide_biased, WIDENS_PAIRS | ADDS_BIAS)
 
 /* The flags that no format has on this instruction set. */
 enum {
-  UNUSED_FLAGS = (DOT_TAKES_BYTES ? SPLITS_NIBBLES : FOLDS_CONVERSION) | (MULTIPLIES_SUMS ? 0 : INTEGER_HALVES),
+  UNUSED_FLAGS = (DOT_TAKES_BYTES ? SPLITS_NIBBLES : FOLDS_CONVERSION) | (MULTIPLIES_SUMS ? 0 : INTEGER_HALVES) | (CAN_WIDEN ? 0 : WIDENS_PAIRS),
 };

@@ -24,6 +24,7 @@ enum {
   MAX_STEP_BYTES = 512, /* of prefetching; rows that lie far apart would ask for more */
 };
 _Static_assert((int)TILE_ROWS <= (int)FQ_MAX_TILE_ROWS, "raise FQ_MAX_TILE_ROWS");
+_Static_assert((int)UNPACKED_COLS <= (int)FQ_REPACKED_COLS, "raise FQ_REPACKED_COLS");
 _Static_assert(UNPACKED_COLS % (MAX_PLANES * FQ_MAX_BLOCK) == 0, "ranges hold whole blocks");
 _Static_assert(UNPACKED_COLS / FQ_GROUP * sizeof(unpacked_group) <= FQ_UNPACKED_BYTES,
                "the unpacked groups must fit the scratch buffer");
@@ -107,7 +108,7 @@ INLINE fq_prefetcher plan_prefetching(const fq_int8_slice *slice, int64_t row, i
 static void multiply_bands(const fq_int8_slice *slice, const fq_format_kernels *format,
                            unpacked_kernel *kernel) {
   const int64_t cols = slice->w->cols, x_stride = cols / FQ_GROUP;
-  const int64_t range_cols = UNPACKED_COLS / planes_of(format->int8_kind);
+  const int64_t range_cols = UNPACKED_COLS / planes_of(format->int8_kinds[slice->is_coarse]);
   /* A tall band reuses each range of the activations. A short one reads the weights in order. */
   const bool is_cached =
       slice->vectors * x_stride * (int64_t)sizeof *slice->x <= CACHED_ACTIVATION_BYTES;
@@ -118,8 +119,7 @@ static void multiply_bands(const fq_int8_slice *slice, const fq_format_kernels *
     for (int64_t col = 0; col < cols; col += range_cols) {
       const int64_t end_col = fq_min(col + range_cols, cols);
       for (int64_t row = band; row < end; row += TILE_ROWS) {
-        format->unpack(&(fq_unpacking){slice->w, slice->row + row, slice->row + end, col, end_col,
-                                       slice->unpacked},
+        format->unpack(&(fq_unpacking){slice, slice->row + row, slice->row + end, col, end_col},
                        &ahead);
         kernel(&(unpacked_product){slice->unpacked, (end_col - col) / FQ_GROUP,
                                    slice->x + col / FQ_GROUP, x_stride, slice->vectors,

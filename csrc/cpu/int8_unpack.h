@@ -1,34 +1,36 @@
 /* Decodes one format's weights for the tiled kernel (int8_tiled.h).
  *
  *   for each strip of the tile
+ *     repack it, if it is in place and its blocks are large                  (int8_repack.h)
  *     for each block
  *       store each group's scales as floats
  *       store each group's codes as bytes, one row in each lane
  */
 #pragma once
 
-#include "cpu/int8_codes.h"
+#include "cpu/int8_repack.h"
 
-INLINE void unpack_group(cursor at, int group, unpacked_group *restrict to, int strip) {
+INLINE void unpack_group(int kind, cursor at, int group, unpacked_group *restrict to, int strip) {
   codes words[4]; /* read all four before storing any, so that they share one transposition */
   EACH(i, 4) {
     words[i] = decode_codes(at_word(at, i), group);
   }
   EACH(half, 2)
-    EACH(plane, PLANES) {
+    EACH(plane, planes_of(kind)) {
       vu arranged[4];
       EACH(i, 4) {
-        arranged[i] = plane_codes(words[i], half, plane);
+        arranged[i] = plane_codes(kind, words[i], half, plane);
       }
-      arrange_words(arranged, dot_zero_point(group));
+      arrange_words(arranged, dot_zero_point(kind, group));
       EACH(i, 4) {
         to->codes[plane][i][half][strip] = arranged[i];
       }
     }
 }
 
-INLINE void unpack_strip(cursor at, const fq_unpacking *job, int strip, fq_prefetcher *ahead) {
-  unpacked_group *restrict to = job->unpacked;
+INLINE void unpack_strip(int kind, cursor at, const fq_unpacking *job, int strip,
+                         fq_prefetcher *ahead) {
+  unpacked_group *restrict to = job->slice->unpacked;
   const int64_t end = job->end_col / BLOCK_WEIGHTS;
   part_scales scales[PARTS];
   if (SCALING == FQ_GROUP_SCALES)
@@ -43,19 +45,32 @@ INLINE void unpack_strip(cursor at, const fq_unpacking *job, int strip, fq_prefe
     }
   KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++) {
       prefetch_step(ahead);
-      unpack_group(at, group, &to[group], strip);
+      unpack_group(kind, at, group, &to[group], strip);
     }
   }
 }
 
+/* A small block is transposed as it is unpacked. The groups of a large one share their bytes, and
+ * a format that is not common does not get a second copy of the code. */
+enum { REPACKS = BLOCK_GROUPS > 1 || IS_UNCOMMON };
+
 static void unpack(const fq_unpacking *job, fq_prefetcher *prefetcher) {
+  const fq_matrix *w = job->slice->w;
+  const bool repacks = REPACKS && !w->packed;
+  const fq_matrix packed = scratch_matrix(w, job->end_col - job->col, job->slice->repacked);
+  const fq_unpacking range = repacks ? (fq_unpacking){job->slice, .end_col = packed.cols} : *job;
   fq_prefetcher ahead = *prefetcher;
   KEEP_ROLLED for (int s = 0; s < TILE_STRIPS; s++) {
     const int64_t row = fq_min(job->row + s * LANES, job->end_row - LANES);
-    if (job->w->packed)
-      unpack_strip(open_rows(job->w, row, PACKED, ACROSS_ROWS), job, s, &ahead);
-    else
-      unpack_strip(open_rows(job->w, row, IN_PLACE, ACROSS_ROWS), job, s, &ahead);
+    if (repacks)
+      repack_strip(w, row, job->col, &packed, 0);
+    if (REPACKS || w->packed) {
+      const cursor at = open_rows(repacks ? &packed : w, repacks ? 0 : row, PACKED, ACROSS_ROWS);
+      WITH_KIND(job->slice->is_coarse, unpack_strip(kind, at, &range, s, &ahead));
+    } else {
+      const cursor at = open_rows(w, row, IN_PLACE, ACROSS_ROWS);
+      WITH_KIND(job->slice->is_coarse, unpack_strip(kind, at, &range, s, &ahead));
+    }
   }
   prefetcher->address = ahead.address;
 }

@@ -19,6 +19,8 @@ enum {
   FQ_MAX_STREAM_VECTORS = 18,   /* upper bound on every instruction set's STREAM_VECTORS */
   FQ_MAX_TILE_ROWS = 32,        /* upper bound on the rows in an int8 tile */
   FQ_UNPACKED_BYTES = 64 << 10, /* the tiled int8 kernel's scratch; the part in use fits L1 */
+  FQ_REPACKED_COLS = 1024,      /* the most columns of in-place weights that are packed at once */
+  FQ_REPACKED_BYTES = 44 << 10, /* the scratch for two panels of them */
 };
 
 typedef enum {
@@ -29,6 +31,9 @@ typedef enum {
   FQ_STRATEGY_COUNT,
   FQ_AUTO_STRATEGY = FQ_STRATEGY_COUNT,
 } fq_strategy;
+
+/* How activations may be rounded to int8: not at all, as `quantize_q8` does, or more coarsely. */
+typedef enum { FQ_UNROUNDED, FQ_ROUND_FINELY, FQ_ROUND_COARSELY } fq_rounding;
 
 typedef enum { FQ_NO_GATE, FQ_SILU, FQ_GELU_TANH, FQ_RELU2, FQ_CLAMPED_SWIGLU } fq_activation;
 
@@ -57,15 +62,15 @@ typedef struct {
   int64_t vectors;
   float *sums;
   int64_t sums_stride;
-  void *unpacked; /* FQ_UNPACKED_BYTES, aligned to 64 */
+  void *unpacked, *repacked; /* FQ_UNPACKED_BYTES and FQ_REPACKED_BYTES, aligned to 64 */
+  bool is_coarse;            /* as given to `round_activations` */
 } fq_int8_slice;
 
 /* The arguments of `unpack`: one tile's rows from `row`, and columns [col, end_col). Strips that
  * would pass `end_row` repeat the last one. */
 typedef struct {
-  const fq_matrix *w;
+  const fq_int8_slice *slice;
   int64_t row, end_row, col, end_col;
-  void *unpacked;
 } fq_unpacking;
 
 /* A position in memory that a loop prefetches from, and the bytes that it moves in each step. */
@@ -125,14 +130,15 @@ typedef struct {
   void (*dot_rows)(const fq_matrix *w, int64_t row, int64_t rows, const float *x, float *sums);
 
   /* The int8 kernels, null for dense formats. The first two prepare activations: from floats, or
-   * from values that are already int8. */
-  void (*round_activations)(const float *x, int64_t groups, fq_int8_group *out);
+   * from values that are already int8. `is_coarse` allows a coarser rounding where that is faster.
+   */
+  void (*round_activations)(const float *x, int64_t groups, bool is_coarse, fq_int8_group *out);
   void (*arrange_activations)(const int8_t *values, const float *scales, int64_t groups,
                               fq_int8_group *out);
   /* A strategy whose entry is null runs as `multiply_tiled`, which uses the next two fields. */
   void (*multiply[FQ_STRATEGY_COUNT])(const fq_int8_slice *);
   void (*unpack)(const fq_unpacking *, fq_prefetcher *);
-  int int8_kind; /* flags from int8_group.h */
+  int int8_kinds[2]; /* flags from int8_group.h, indexed by `is_coarse` */
 } fq_format_kernels;
 
 /* Memory to prefetch: `runs` ranges of `bytes` bytes, which start `stride` bytes apart. */
@@ -209,8 +215,8 @@ typedef struct {
 
 typedef struct {
   const fq_format_kernels *formats[FQ_FORMAT_COUNT];
-  int stream_vectors[2]; /* the largest batch that does not use FQ_TILED: {in place, packed} */
-  int tile_cols;         /* columns in the tile that `outer_tiles` uses for 3 or more vectors */
+  int stream_vectors; /* the largest batch that does not use FQ_TILED */
+  int tile_cols;      /* columns in the tile that `outer_tiles` uses for 3 or more vectors */
   int lanes, strip_queries;
 
   void (*multiply_tiled)(const fq_int8_slice *, const fq_format_kernels *);

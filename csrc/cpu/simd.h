@@ -226,13 +226,18 @@ INLINE vf exp_nonpositive(vf x) {
   return x;
 }
 
-/* Rounds a group to int8 and returns its scale. A NaN or an infinity is kept in the scale, so
- * that it reaches every result. A group whose scale would be subnormal rounds to zeros. */
-INLINE float round_group(const float *x, vi ints[GROUP_REGISTERS]) {
-  float scale = max_abs(x, FQ_GROUP) / 127;
-  bool usable = isnormal(scale);
+/* A group whose scale is not finite, or is subnormal, rounds to zeros. */
+INLINE void round_with_scale(const float *x, float scale, vi ints[GROUP_REGISTERS]) {
+  const bool usable = isnormal(scale);
   EACH(i, GROUP_REGISTERS) {
     ints[i] = usable ? round_to_ints(load(x + i * LANES) / scale) : (vi){0};
   }
+}
+
+/* Rounds a group to int8 and returns its scale. A NaN or an infinity is kept in the scale, so
+ * that it reaches every result. */
+INLINE float round_group(const float *x, vi ints[GROUP_REGISTERS]) {
+  const float scale = max_abs(x, FQ_GROUP) / 127;
+  round_with_scale(x, scale, ints);
   return scale;
 }

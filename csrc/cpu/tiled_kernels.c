@@ -12,5 +12,5 @@ EACH_KIND(DEFINE_KERNEL)
 void FQ_KERNELS(FQ_ISA, tiled)(const fq_int8_slice *slice, const fq_format_kernels *format) {
 #define LIST_KERNEL(name, kind) [kind] = multiply_##name,
   static unpacked_kernel *const kernels[] = {EACH_KIND(LIST_KERNEL)};
-  multiply_bands(slice, format, kernels[format->int8_kind]);
+  multiply_bands(slice, format, kernels[format->int8_kinds[slice->is_coarse]]);
 }

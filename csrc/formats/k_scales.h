@@ -21,7 +21,7 @@ INLINE vf read_six_bits(cursor at, int group, int is_bias) {
   if (group >= 4)
     four = (read_integer(at, AT(packed_scales) + 8, 4) >> 4 * is_bias & 0x0f0f0f0f) |
            (first >> 2 & 0x30303030);
-  return to_floats((vi)(four >> 8 * (group % 4) & 255));
+  return to_floats(byte_of(four, group % 4));
 }
 
 INLINE scaling decode_scaling(cursor at, int group) {

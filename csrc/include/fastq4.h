@@ -22,7 +22,7 @@ extern "C" {
 /* ---- Versions and errors ---- */
 
 /* Increases when a release adds to this header. Releases never change or remove anything in it. */
-#define FASTQ4_API_VERSION 1
+#define FASTQ4_API_VERSION 2
 
 /* The loaded library's API version. If it is >= FASTQ4_API_VERSION, all of this header works. */
 FASTQ4_API int fastq4_api_version(void);
@@ -105,6 +105,7 @@ FASTQ4_API void fastq4_free(fastq4_tensor *w);
 typedef enum {
   FASTQ4_FAST = 0,    /* may round x to int8, with one scale for each 32 values */
   FASTQ4_FLOAT32 = 1, /* does not round x */
+  FASTQ4_FASTEST = 2, /* may round x more coarsely, where that is faster; since API version 2 */
 } fastq4_precision;
 
 /* y = x @ w.T, where x is (vectors, cols) and y is (vectors, rows). */

@@ -51,16 +51,17 @@ static bool has_avxvnni(void) {
   return has_avx2() && cpuid(7, 0).eax >= 1 && (cpuid(7, 1).eax & HAS_AVX_VNNI);
 }
 
-static bool has_avx512vnni(void) {
+static bool has_avx512(void) {
 #ifdef __APPLE__ /* macOS sets the XCR0 bits only after a thread's first AVX-512 instruction */
   bool is_saved = sysctl_flag("hw.optional.avx512f");
 #else
   bool is_saved = has_all(read_xcr0(), SAVES_ZMM);
 #endif
   const unsigned wanted = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
-  return is_saved && has_avx2() && has_all(cpuid(7, 0).ebx, wanted) &&
-         (cpuid(7, 0).ecx & HAS_AVX512_VNNI);
+  return is_saved && has_avx2() && has_all(cpuid(7, 0).ebx, wanted);
 }
+
+static bool has_avx512vnni(void) { return has_avx512() && (cpuid(7, 0).ecx & HAS_AVX512_VNNI); }
 
 #elif defined(__aarch64__) && defined(__APPLE__)
 static bool has_dotprod(void) { return true; } /* all Apple silicon; macOS 11 has no sysctl */

@@ -23,6 +23,7 @@ from support.sampling import EVERYTHING
 CPU_FLAGS = {
     "avx2": "avx2 fma f16c",
     "avxvnni": "avx2 fma f16c avx_vnni",
+    "avx512": "avx2 fma f16c avx512f avx512bw avx512dq avx512vl",
     "avx512vnni": "avx2 fma f16c avx512f avx512bw avx512dq avx512vl avx512_vnni",
     "neon": "asimd",
     "dotprod": "asimddp",

@@ -48,7 +48,7 @@ def assert_same_results(tensor, w, normal):
     for vectors in (0, 1, 5, 40):
         x, a = normal(vectors, cols), normal(vectors, rows)
         y, z = normal(vectors, rows), normal(vectors, cols)
-        for code, precision in enumerate(("fast", "float32")):
+        for code, precision in enumerate(("fast", "float32", "fastest")):
             assert c.matvec(tensor, *floats(x), *floats(y), code) == OK
             np.testing.assert_array_equal(y, fastq4.q4_matvec(w, x, precision=precision))
         assert c.vecmat(tensor, *floats(a), *floats(z)) == OK
@@ -151,7 +151,7 @@ def test_bad_arrays_leave_the_result_unwritten(make):
         "x has 63 floats, but w needs a multiple of 64": (c.matvec, w, x, 63, y, 20, 0),
         "y has 21 floats, but the result has 1 x 20": (c.matvec, w, x, 64, y, 21, 0),
         f"x cannot have {2**63} floats": (c.matvec, w, x, 2**63, y, 0, 0),
-        "unknown precision 2": (c.matvec, w, x, 64, y, 20, 2),
+        "unknown precision 3": (c.matvec, w, x, 64, y, 20, 3),
         "y overlaps a": (c.vecmat, w, y + 252, 20, y, 64),
         "y overlaps w": (c.vecmat, w, x, 20, AFFINE.data.ctypes.data, 64),
         "y takes 1 rows from row 20, but w has 20 rows": (c.dequantize, w, 20, y, 64),

@@ -184,3 +184,13 @@ def test_norms_and_rotations(normal, isa):
             lambda rows, how=style: fastq4.rope(x[rows], 9000 + rows.start, style=how),
             len(x),
         )
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q6_k", "affine4"])
+def test_matvec_over_several_ranges_of_columns(name, layout, normal, isa):
+    """A small batch goes through its columns in ranges, with two panels at a time and one over."""
+    w, x = layout(weights_like(normal(80, 2304) / 48, name)), normal(19, 2304)
+    whole = fastq4.q4_matvec(w, x)
+    np.testing.assert_allclose(whole, reference.q4_matvec(w, x), atol=2e-5)
+    for count in (1, 2, 3, 5, 7, 12):
+        assert_same_bits(fastq4.q4_matvec(w, x[:count]), whole[:count])

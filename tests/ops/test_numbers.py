@@ -19,7 +19,8 @@ def test_tiny_blocks_give_nearly_zero(tiny, writable_format, normal, layout, isa
     w = layout(fastq4.quantize(small, writable_format))
     assert np.abs(fastq4.dequantize(w)).max() < 1e-29
     # MLX gives even zeros a scale of 1e-7, which cancels only to rounding where codes are signed.
-    cancels = "affine" in writable_format and isa.startswith(("neon", "dotprod", "i8mm"))
+    is_signed = writable_format == "affine5" or isa.startswith(("neon", "dotprod", "i8mm"))
+    cancels = "affine" in writable_format and is_signed
     assert np.abs(fastq4.q4_matvec(w, normal(256))).max() < (1e-9 if cancels else 1e-27)
     w = layout(fastq4.quantize(normal(20, 256), writable_format))
     assert np.abs(fastq4.q4_matvec(w, small)).max() < 1e-27

@@ -8,9 +8,9 @@ enum {
   TILE_VECTORS = 4,
   UNPACKED_COLS = 1024,
   STREAM_STRIPS = 2,
-  TWO_STREAM_VECTORS = 1,
-  PACKED_VECTORS = 6,
-  IN_PLACE_VECTORS = 8,
+  TWO_STREAM_VECTORS = 2,
+  PACKED_VECTORS = 4,
+  IN_PLACE_VECTORS = 2,
   STREAM_VECTORS = 12,
   PANEL_AHEAD_BYTES = 1024,
   BLOCK_AHEAD_BYTES = 512,
@@ -22,6 +22,14 @@ INLINE vu subtract_products(vu sums, vu codes, vu x) {
   __m256i next = _mm256_sub_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
   __asm__("" : "+x"(next)); /* stops GCC from reassociating the sums, which spills */
   return (vu)next;
+}
+
+#define HAS_WIDE_DOT
+INLINE vu add_wide_products(vu sums, vu codes, vu x) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
+  sums += (vu)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  __asm__("" : "+x"(sums));
+  return sums;
 }
 
 INLINE __m256i add_word_halves(vu a, vu b) {

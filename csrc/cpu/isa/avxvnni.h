@@ -10,8 +10,8 @@ enum {
   STREAM_STRIPS = 2,
   TWO_STREAM_VECTORS = 1,
   PACKED_VECTORS = 4,
-  IN_PLACE_VECTORS = 8,
-  STREAM_VECTORS = 8,
+  IN_PLACE_VECTORS = 2,
+  STREAM_VECTORS = 12,
   PANEL_AHEAD_BYTES = 1024,
   BLOCK_AHEAD_BYTES = 512,
   ROW_AHEAD_BYTES = 384,
@@ -25,16 +25,6 @@ INLINE vi add_products(vi sums, vu codes, vu x) {
 
 INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word, bool is_shared) {
   return add_products(sums, codes, (vu)broadcast_u32((const uint8_t *)x + 4 * word));
-}
-
-INLINE __m256i add_word_halves(vi a, vi b) {
-  return _mm256_add_epi32(_mm256_unpacklo_epi32((__m256i)a, (__m256i)b),
-                          _mm256_unpackhi_epi32((__m256i)a, (__m256i)b));
-}
-
-INLINE vi segment_sums(vi a, vi b, vi c, vi d) {
-  __m256i ab = add_word_halves(a, b), cd = add_word_halves(c, d);
-  return (vi)_mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
 }
 
 #include "cpu/isa/int32_dot.h"

@@ -42,3 +42,13 @@ INLINE vu dot_multipliers(vi multipliers) { return duplicate_low_shorts((vu)-mul
 
 /* Returns each lane's sum as an int32, times its multiplier. */
 INLINE vi dot_finish(dot sum, vu multipliers) { return add_short_pairs(sum, multipliers); }
+
+#ifdef HAS_WIDE_DOT
+/* Two more operations, whose accumulators hold one int32 in each lane. They take 8-bit codes, but
+ * the two products of each pair must fit an int16 together. */
+INLINE dot wide_dot_add(dot sum, vu codes, vu x) { return add_wide_products(sum, codes, x); }
+
+INLINE dot wide_dot_reduce(uint32_t initial, const dot rows[4]) {
+  return initial + (vu)segment_sums((vi)rows[0], (vi)rows[1], (vi)rows[2], (vi)rows[3]);
+}
+#endif

@@ -12,9 +12,9 @@ enum {
   UNPACKED_COLS = 1024,     /* columns that it unpacks at once */
   STREAM_STRIPS = 2,        /* adjacent strips in a tile of the streaming kernel, if packed */
   TWO_STREAM_VECTORS = 1,   /* up to this many vectors, that tile also has as many distant strips */
-  PACKED_VECTORS = 3,       /* the most vectors in that tile */
-  IN_PLACE_VECTORS = 4,     /* the same in place; larger batches use the tiled kernel */
-  STREAM_VECTORS = 4,       /* the largest batch that uses the streaming kernel on packed weights */
+  PACKED_VECTORS = 2,       /* the most vectors in that tile */
+  IN_PLACE_VECTORS = 1,     /* the same in place; for more vectors, the weights are repacked */
+  STREAM_VECTORS = 4,       /* the largest batch that uses the streaming kernel */
   PANEL_AHEAD_BYTES = 1024, /* how far the streaming kernel prefetches in a panel */
   BLOCK_AHEAD_BYTES = 512,  /* the same for blocks of 256, beyond the next block */
   ROW_AHEAD_BYTES = 384,    /* the same in each row, in place */

@@ -149,6 +149,16 @@ INLINE void store_group_bytes(void *to, const vi ints[GROUP_REGISTERS]) {
   _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), order));
 }
 
+INLINE __m256i add_lane_pairs(vi a, vi b) {
+  return _mm256_add_epi32(_mm256_unpacklo_epi32((__m256i)a, (__m256i)b),
+                          _mm256_unpackhi_epi32((__m256i)a, (__m256i)b));
+}
+
+INLINE vi segment_sums(vi a, vi b, vi c, vi d) {
+  __m256i ab = add_lane_pairs(a, b), cd = add_lane_pairs(c, d);
+  return (vi)_mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
+}
+
 /* ---- Bytes ---- */
 
 INLINE vu high_nibbles(vu bytes) { return bytes >> 4 & 0x0f0f0f0f; }

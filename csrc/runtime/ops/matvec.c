@@ -12,15 +12,19 @@ enum { PASS_BYTES_PER_THREAD = 1 << 20 };
 typedef struct {
   const fq_kernels *kernels;
   const fq_matrix *w;
-  bool rounded;
+  bool rounded, is_coarse;
   fq_activations x;
   const int64_t *slots;
   int64_t slots_per_vector;
   char *prepared;
 } preparation;
 
-static bool is_rounded(const fq_matrix *w, fq_activations x, bool round) {
-  return fq_format_of(w->format)->has_int8_kernels && (round || !x.floats);
+static bool is_rounded(const fq_matrix *w, fq_activations x, fq_rounding rounding) {
+  return fq_format_of(w->format)->has_int8_kernels && (rounding != FQ_UNROUNDED || !x.floats);
+}
+
+static bool is_coarse(fq_activations x, fq_rounding rounding) {
+  return x.floats && rounding == FQ_ROUND_COARSELY;
 }
 
 static int64_t vector_bytes(int64_t cols, bool rounded) {
@@ -35,7 +39,7 @@ static void prepare_vectors(const void *argument, int64_t begin, int64_t end, vo
     int64_t from = p->slots ? p->slots[v] / p->slots_per_vector : v;
     void *to = p->prepared + v * vector_bytes(cols, p->rounded);
     if (p->x.floats && p->rounded)
-      format->round_activations(p->x.floats + from * cols, groups, to);
+      format->round_activations(p->x.floats + from * cols, groups, p->is_coarse, to);
     else if (p->x.floats)
       memcpy(to, p->x.floats + from * cols, (size_t)cols * sizeof(float));
     else if (p->rounded)
@@ -91,7 +95,7 @@ static void profile_matvec(const fq_matvec *step, fq_context *context) {
   int64_t bytes = step->vectors * step->w->cols * (step->x.floats ? 4 : 1);
   for (int64_t i = 0; i < step->count; i++)
     bytes += step->w[i].rows * (fq_row_size(&step->w[i]) + (step->y[i] ? 4 * step->vectors : 0));
-  bool rounded = is_rounded(step->w, step->x, step->round);
+  bool rounded = is_rounded(step->w, step->x, step->rounding);
   fq_profile_step(context, step->gate ? "gated_matvec" : names[step->count - 1], step->w, 0,
                   fq_product_variant(context, step->w, rounded, step->vectors), bytes);
 }
@@ -106,7 +110,7 @@ static bool should_align(const fq_matvec *step) {
 /* The workspace that matrix `i` needs for each vector. It is 0 if the kernels can read the step's
  * floats, or the activations that were prepared for an earlier matrix. */
 static int64_t own_vector_bytes(const fq_matvec *step, int64_t i) {
-  const bool rounded = is_rounded(&step->w[i], step->x, step->round);
+  const bool rounded = is_rounded(&step->w[i], step->x, step->rounding);
   const bool needs_own =
       first_of_same_format(step, i) == i && (rounded || !step->x.floats || should_align(step));
   return needs_own ? vector_bytes(step->w->cols, rounded) : 0;
@@ -120,7 +124,8 @@ static fq_status run_matvec_pass(const fq_matvec *step, fq_context *context) {
   fq_operands operands[FQ_MAX_PRODUCTS] = {0};
   for (int64_t i = 0; i < step->count; i++) {
     operands[i] =
-        (fq_operands){step->w[i], step->x.floats, is_rounded(&step->w[i], step->x, step->round)};
+        (fq_operands){step->w[i], step->x.floats, is_rounded(&step->w[i], step->x, step->rounding),
+                      is_coarse(step->x, step->rounding)};
     const int64_t own_bytes = own_vector_bytes(step, i);
     offsets[i] = own_bytes ? bytes : 0;
     bytes += fq_round_up(step->vectors * own_bytes, 64);
@@ -132,8 +137,8 @@ static fq_status run_matvec_pass(const fq_matvec *step, fq_context *context) {
     if (offsets[i]) {
       operands[i].x = workspace + offsets[i];
       prepare(context,
-              (preparation){context->isa->kernels, &step->w[i], operands[i].rounded, step->x,
-                            .prepared = workspace + offsets[i]},
+              (preparation){context->isa->kernels, &step->w[i], operands[i].rounded,
+                            operands[i].is_coarse, step->x, .prepared = workspace + offsets[i]},
               step->vectors);
     }
     operands[i].x = operands[first_of_same_format(step, i)].x;
@@ -197,7 +202,8 @@ static void sort_slots(const fq_expert_matvec *step, const int64_t *ids, int64_t
 
 /* The slots are grouped by expert, so each expert's weights are read only once. */
 fq_status fq_run_expert_matvec(const fq_expert_matvec *step, fq_context *context) {
-  const bool rounded = is_rounded(&step->w, step->x, step->round);
+  const bool rounded = is_rounded(&step->w, step->x, step->rounding);
+  const bool coarse = is_coarse(step->x, step->rounding);
   const int64_t rows = step->w.rows, cols = step->w.cols;
   const int64_t max_experts = fq_min(step->experts, step->slots);
   if (context->timing)
@@ -233,14 +239,14 @@ fq_status fq_run_expert_matvec(const fq_expert_matvec *step, fq_context *context
            ids[slots[begin]] != ids[slots[end]])
       end--;
     prepare(context,
-            (preparation){context->isa->kernels, &step->w, rounded, step->x, slots + begin,
+            (preparation){context->isa->kernels, &step->w, rounded, coarse, step->x, slots + begin,
                           step->slots_per_vector, prepared},
             end - begin);
     int64_t count = 0;
     for (int64_t first = begin, vectors; first < end; first += vectors) {
       const int64_t e = ids[slots[first]];
       vectors = fq_min(ends[e], end) - first;
-      fq_operands expert = {step->w, prepared + (first - begin) * bytes_each, rounded};
+      fq_operands expert = {step->w, prepared + (first - begin) * bytes_each, rounded, coarse};
       expert.w.first_row += e * step->expert_step;
       fq_product product = {expert, .vectors = vectors, .y = step->y, .slots = slots + first};
       count += split_product(product, products + count);

@@ -20,8 +20,12 @@ enum {
 };
 
 typedef struct {
-  _Alignas(64) char unpacked[FQ_UNPACKED_BYTES];
-  fq_float_scratch floats;
+  union {
+    struct {
+      _Alignas(64) char unpacked[FQ_UNPACKED_BYTES], repacked[FQ_REPACKED_BYTES];
+    };
+    fq_float_scratch floats;
+  };
   float sums[2][SUM_FLOATS];
 } scratch_space;
 _Static_assert(sizeof(scratch_space) <= FQ_SCRATCH_BYTES, "");
@@ -42,8 +46,8 @@ typedef struct {
   int64_t stride;
 } row_range;
 
-static bool is_small_batch(const fq_context *context, const fq_matrix *w, int64_t vectors) {
-  return vectors <= context->isa->kernels->stream_vectors[w->packed];
+static bool is_small_batch(const fq_context *context, int64_t vectors) {
+  return vectors <= context->isa->kernels->stream_vectors;
 }
 
 static fq_strategy choose_strategy(const fq_context *context, const fq_matrix *w, int64_t vectors) {
@@ -53,7 +57,7 @@ static fq_strategy choose_strategy(const fq_context *context, const fq_matrix *w
     return context->strategy;
   if (vectors == 1)
     return FQ_WEIGHT_PARALLEL;
-  return is_small_batch(context, w, vectors) ? FQ_ACTIVATION_PARALLEL : FQ_TILED;
+  return is_small_batch(context, vectors) ? FQ_ACTIVATION_PARALLEL : FQ_TILED;
 }
 
 const char *fq_product_variant(const fq_context *context, const fq_matrix *w, bool rounded,
@@ -92,8 +96,16 @@ static void multiply_int8(const fq_context *context, row_range p, scratch_space 
   const fq_matrix *w = &p.operands->w;
   fq_strategy strategy = choose_strategy(context, w, p.vectors);
   const fq_kernels *kernels = context->isa->kernels;
-  fq_int8_slice slice = {w,         p.row,  p.rows,   p.operands->x,
-                         p.vectors, p.sums, p.stride, scratch->unpacked};
+  fq_int8_slice slice = {w,
+                         p.row,
+                         p.rows,
+                         p.operands->x,
+                         p.vectors,
+                         p.sums,
+                         p.stride,
+                         scratch->unpacked,
+                         scratch->repacked,
+                         p.operands->is_coarse};
 
   if (w->cols == 0) {
     for (int64_t v = 0; v < p.vectors; v++)
@@ -134,7 +146,7 @@ static void run_rows(const fq_context *context, const fq_product *product, int64
                      int64_t end, scratch_space *scratch) {
   const fq_kernels *kernels = context->isa->kernels;
   int64_t vectors = product->vectors;
-  int64_t max_rows = is_small_batch(context, &product->main.w, vectors) ? STREAM_ROWS : BATCH_ROWS;
+  int64_t max_rows = is_small_batch(context, vectors) ? STREAM_ROWS : BATCH_ROWS;
   for (int64_t row = begin; row < end; row += max_rows) {
     int64_t rows = fq_min(max_rows, end - row), stride = max_rows + MARGINS;
     float *sums = scratch->sums[0] + MARGIN, *ups = scratch->sums[1] + MARGIN;
@@ -169,7 +181,7 @@ void fq_run_products(const fq_context *context, fq_product *products, int64_t co
   for (fq_product *p = products; p < products + count; p++) {
     p->first_panel = panels;
     panels += fq_ceil_div(p->main.w.rows, FQ_PANEL_ROWS);
-    tiled |= !is_small_batch(context, &p->main.w, p->vectors);
+    tiled |= !is_small_batch(context, p->vectors);
     double weights = (double)p->main.w.rows * (double)(p->main.w.cols + 32) * (p->gate ? 2 : 1);
     ns += weights * (double)(p->vectors + 1) * (p->main.rounded ? 0.012 : 0.035);
   }

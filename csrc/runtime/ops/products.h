@@ -10,7 +10,7 @@ enum { FQ_PRODUCT_VECTORS = 128 };
 typedef struct {
   fq_matrix w;
   const void *x; /* fq_int8_group if `rounded`, else float */
-  bool rounded;
+  bool rounded, is_coarse;
 } fq_operands;
 
 /* y[slots[v]] = main.w @ x[v], or with a gate, gate(main.w @ x[v]) * (up.w @ x[v]). */

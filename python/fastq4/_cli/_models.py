@@ -53,6 +53,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         choices=["float16", "float32", "q8_0"],
         help="the type of the KV cache (default: float16); q8_0 nearly halves its memory",
     )
+    add(
+        "--precision",
+        choices=["fastest", "fast", "float32"],
+        default="fastest",
+        help="how finely activations are rounded (default: fastest)",
+    )
     add("--tokenizer", metavar="SOURCE", help="a tokenizer.json, its folder or a Hugging Face name")
     group = parser.add_argument_group("sampling")
     for name, (kind, metavar, help) in _SAMPLING.items():
@@ -90,6 +96,7 @@ def load_model(arguments: argparse.Namespace, tokenizer: llm.Tokenizer) -> llm.M
         format=arguments.format,
         context=arguments.context,
         cache_dtype=arguments.cache_dtype,
+        precision=arguments.precision,
         tokenizer=tokenizer,
         progress=_show_progress,
     )

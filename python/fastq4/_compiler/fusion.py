@@ -21,7 +21,7 @@ def identity(operand: Operand) -> object:
 
 
 def _input_of(step: Matvec) -> object:
-    return (*map(identity, step.x), step.vectors, step.w[0].cols, step.round)
+    return (*map(identity, step.x), step.vectors, step.w[0].cols, step.rounding)
 
 
 def _fuse_chains(steps: list[Step], results: Collection[Buffer]) -> list[Step]:

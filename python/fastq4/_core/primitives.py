@@ -44,7 +44,7 @@ class Matvec(NamedTuple):
     y: tuple[Operand, ...]
     x: Activations
     vectors: int
-    round: bool
+    rounding: int
     gate: int = 0
 
 
@@ -57,7 +57,7 @@ class ExpertMatvec(NamedTuple):
     slots_per_vector: int
     x: Activations
     y: Operand
-    round: bool
+    rounding: int
 
 
 class Vecmat(NamedTuple):

@@ -13,7 +13,7 @@ from .._core.checks import choice, number
 from .._core.primitives import ACTIVATIONS
 from .._ops.call import begin
 from .._ops.elementwise import add, geglu
-from .._ops.products import ROUNDS, q4_matvec
+from .._ops.products import ROUNDINGS, q4_matvec
 from .composite import (
     as_operand,
     check_shape,
@@ -72,7 +72,7 @@ def multi_layer_ffn(
     """
     call = begin("multi_layer_ffn", backend)
     choice(call.function, "activation", activation, ACTIVATIONS)
-    choice(call.function, "precision", precision, ROUNDS)
+    choice(call.function, "precision", precision, ROUNDINGS)
     floats = call.floats("x", x)
     if floats.ndim == 0:
         raise call.error("x is a scalar, but must be (..., hidden)")

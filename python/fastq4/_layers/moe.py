@@ -13,7 +13,7 @@ from .._core.help_text import hide_annotations
 from .._core.primitives import ACTIVATIONS
 from .._ops.call import Call, begin
 from .._ops.elementwise import add, geglu
-from .._ops.products import ROUNDS, q4_matvec
+from .._ops.products import ROUNDINGS, q4_matvec
 from .._ops.quantize import dequantize
 from .._ops.rows import softmax, top_k, weighted_sum
 from .._ops.weights import Weight, read_experts
@@ -129,7 +129,7 @@ def moe_ffn(
     call = begin("moe_ffn", backend)
     if not isinstance(experts, Experts):
         raise TypeError(f"moe_ffn: experts must be a fastq4.Experts, not {type(experts).__name__}")
-    choice(call.function, "precision", precision, ROUNDS)
+    choice(call.function, "precision", precision, ROUNDINGS)
     floats, hidden = call.floats("x", x), experts.router.shape[1]  # type: ignore[union-attr]
     if floats.shape[-1:] != (hidden,):
         raise call.error(f"x has shape {floats.shape}, but must be (..., {hidden})")

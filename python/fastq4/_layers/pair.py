@@ -8,7 +8,7 @@ from .._compiler.compile import Compiled
 from .._core.arrays import Floats
 from .._core.checks import choice
 from .._ops.call import begin
-from .._ops.products import ROUNDS, q4_matvec, read_activations
+from .._ops.products import ROUNDINGS, q4_matvec, read_activations
 from .._ops.weights import Weight
 from .._tensor.q8 import Q8
 from .composite import (
@@ -42,7 +42,7 @@ def q4_matvec_pair(
     `(..., rows1)` and `(..., rows2)`.
     """
     call = begin("q4_matvec_pair", backend)
-    choice(call.function, "precision", precision, ROUNDS)
+    choice(call.function, "precision", precision, ROUNDINGS)
     if isinstance(x, Q8):
         x = Q8(call.array("x.values", x.values), call.floats("x.scales", x.scales))
     else:

@@ -14,7 +14,7 @@ from .._ops.attention import attend_each, causal_attention
 from .._ops.call import Call, begin
 from .._ops.elementwise import add, geglu
 from .._ops.kv_cache import KVCache
-from .._ops.products import ROUNDS, q4_matvec
+from .._ops.products import ROUNDINGS, q4_matvec
 from .composite import (
     OptionalVector,
     optional_norm,
@@ -103,7 +103,7 @@ def full_layer(
     call = begin("full_layer", backend)
     if not isinstance(layer, Layer):
         raise TypeError(f"full_layer: layer must be a fastq4.Layer, not {type(layer).__name__}")
-    choice(call.function, "precision", precision, ROUNDS)
+    choice(call.function, "precision", precision, ROUNDINGS)
     floats = call.floats("x", x)
     hidden = layer.q.shape[1]  # type: ignore[union-attr]
     if floats.ndim not in (1, 2) or floats.shape[-1] != hidden:

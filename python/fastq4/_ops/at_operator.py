@@ -12,7 +12,7 @@ from .._core.tracing import refuse_while_tracing
 from .._tensor.q8 import Q8
 from .._tensor.qtensor import MatmulOperand, QTensor, Transposed
 from .call import Call, begin
-from .products import check_length, emit_product, q4_matvec
+from .products import ROUNDINGS, check_length, emit_product, q4_matvec
 from .weights import read_weights
 
 
@@ -52,7 +52,12 @@ def at_operator(left: Any, right: Any) -> Floats:
     check_length(call, "each vector of x", floats.shape, "w", weights.shape[1], side)
     is_tensor = isinstance(w, QTensor | Transposed)
     y = emit_product(
-        call, weights, Activations(floats), floats.shape, rounds=True, sparse=is_tensor
+        call,
+        weights,
+        Activations(floats),
+        floats.shape,
+        rounding=ROUNDINGS["fast"],
+        sparse=is_tensor,
     )
     return y.swapaxes(-1, -2) if swaps else y
 

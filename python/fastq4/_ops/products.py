@@ -22,7 +22,8 @@ from .columns import from_stored_columns, to_stored_columns
 from .elementwise import multiply
 from .weights import Weight, Weights, read_experts, read_weights
 
-ROUNDS = {"fast": True, "float32": False}  # whether a precision rounds activations to int8
+UNROUNDED = 0
+ROUNDINGS = {"fast": 1, "float32": UNROUNDED, "fastest": 2}  # each precision's fq_rounding
 
 
 def q4_matvec(
@@ -38,7 +39,7 @@ def q4_matvec(
 
     `w` is `(rows, cols)` in any format, `x` is `(..., cols)`, and the result is `(..., rows)`.
     With `precision="fast"`, `x` may be rounded to int8 as by `quantize_q8`. With `"float32"` it
-    is not rounded.
+    is not rounded. `"fastest"` may round it more coarsely, where that is faster.
 
     For a stack of shape `(n, rows, cols)`, `experts` holds the `(..., k)` indices of the matrices
     to use. `x` is then `(..., 1 or k, cols)`, and the result is `(..., k, rows)`.
@@ -61,15 +62,15 @@ def q4_matvec(
             return y
 
     call = begin("q4_matvec", backend)
-    rounds = choice(call.function, "precision", precision, ROUNDS)
+    rounding = choice(call.function, "precision", precision, ROUNDINGS)
     if experts is not None:
-        return _expert_matvec(call, w, x, experts, rounds, out)
+        return _expert_matvec(call, w, x, experts, rounding, out)
     weights = read_weights(call, "w", w)
     activations, shape = read_activations(call, x)
     check_length(call, "x", shape, "w", weights.shape[-1], "columns")
     if len(weights.shape) != 2:
         raise call.error(f"w is a stack of shape {weights.shape}; pass experts, or take w[e]")
-    return emit_product(call, weights, activations, shape, rounds=rounds, out=out)
+    return emit_product(call, weights, activations, shape, rounding=rounding, out=out)
 
 
 def q4_vecmat(
@@ -118,7 +119,7 @@ def emit_product(
     x: Activations,
     shape: Shape,
     *,
-    rounds: bool = False,
+    rounding: int = UNROUNDED,
     sparse: bool = False,
     out: Floats | None = None,
 ) -> Floats:
@@ -127,8 +128,8 @@ def emit_product(
     vectors = math.prod(shape[:-1])
     matrix, columns = weights.matrix, weights.columns
     if not weights.transposed:
-        x, rounds = _for_stored_columns(call, columns, x, rounds)
-        call.run(Matvec((matrix,), (y,), x, vectors, rounds))
+        x, rounding = _for_stored_columns(call, columns, x, rounding)
+        call.run(Matvec((matrix,), (y,), x, vectors, rounding))
         return y
     stored = call.new((*shape[:-1], matrix.cols)) if columns else y
     call.run(Vecmat(matrix, _as_floats(call, x), stored, vectors, sparse))
@@ -145,17 +146,17 @@ def _as_floats(call: Call, x: Activations) -> Operand:
 
 
 def _for_stored_columns(
-    call: Call, columns: Columns | None, x: Activations, rounds: bool
-) -> tuple[Activations, bool]:
+    call: Call, columns: Columns | None, x: Activations, rounding: int
+) -> tuple[Activations, int]:
     """A Q8's groups do not survive the mapping, so it becomes floats that are not rounded again."""
     if columns is None:
-        return x, rounds
+        return x, rounding
     floats = to_stored_columns(call, columns, _as_floats(call, x))
-    return Activations(floats), rounds and x.floats is not None
+    return Activations(floats), UNROUNDED if x.floats is None else rounding
 
 
 def _expert_matvec(
-    call: Call, w: Any, x: Any, experts: ArrayLike, rounds: bool, out: Floats | None
+    call: Call, w: Any, x: Any, experts: ArrayLike, rounding: int, out: Floats | None
 ) -> Floats:
     first, count, step = read_experts(call, w)
     activations, shape = read_activations(call, x)
@@ -171,9 +172,9 @@ def _expert_matvec(
             f"{(*tokens, 1, shape[-1])} or {(*tokens, k, shape[-1])}"
         )
     y: Floats = call.result((*ids.shape, first.rows), out)
-    activations, rounds = _for_stored_columns(call, columns, activations, rounds)
+    activations, rounding = _for_stored_columns(call, columns, activations, rounding)
     slots_per_vector = k if shape[-2] == 1 else 1
     call.run(
-        ExpertMatvec(first, count, step, ids, ids.size, slots_per_vector, activations, y, rounds)
+        ExpertMatvec(first, count, step, ids, ids.size, slots_per_vector, activations, y, rounding)
     )
     return y

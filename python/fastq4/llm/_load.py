@@ -13,7 +13,7 @@ from .._core.settings import for_call
 from .._files.checkpoint import Checkpoint
 from .._files.quantized.weights import Weights
 from .._ops.kv_cache import check_head_dim, read_cache_dtype
-from .._ops.products import ROUNDS
+from .._ops.products import ROUNDINGS
 from ._config import gguf, transformers
 from ._config.config import MAX_CONTEXT, Config
 from ._model import Model
@@ -55,7 +55,7 @@ def load(
         format = find_writable_format("load", format).name
     if context is not None:
         context = integer("load", "context", context, 1, MAX_CONTEXT)
-    choice("load", "precision", precision, ROUNDS)
+    choice("load", "precision", precision, ROUNDINGS)
     if cache_dtype is None:
         cache_dtype = "float32" if precision == "float32" else "float16"
     cache_dtype = read_cache_dtype("load", "cache_dtype", cache_dtype)

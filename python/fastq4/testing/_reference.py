@@ -37,7 +37,7 @@ class Reference:
 
     def _uses_int8(self, w: Any, x: Any, precision: str) -> bool:
         has_kernels = isinstance(w, QTensor) and w._format.has_int8_kernels
-        return self.rounds and has_kernels and (precision == "fast" or isinstance(x, Q8))
+        return self.rounds and has_kernels and (precision != "float32" or isinstance(x, Q8))
 
     def _weights(self, w: Any, x: Any, precision: str) -> Array:
         return self._floats(with_rounded_levels(w) if self._uses_int8(w, x, precision) else w)

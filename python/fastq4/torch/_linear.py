@@ -21,7 +21,7 @@ from .._core.arrays import (
 )
 from .._core.checks import choice
 from .._core.formats import DENSE_FORMATS, type_letter
-from .._ops.products import ROUNDS
+from .._ops.products import ROUNDINGS
 from .._tensor.qtensor import QTensor, Transposed
 from .._tensor.stored import read_header
 from . import _ops, _state_dict, _tracing, _weight_ids
@@ -56,7 +56,7 @@ class Linear(nn.Linear):
         precision: str = "fast",
     ) -> None:
         nn.Module.__init__(self)  # nn.Linear.__init__ would allocate float weights
-        choice("Linear", "precision", precision, ROUNDS)
+        choice("Linear", "precision", precision, ROUNDINGS)
         w = _read_weights(w)
         self.register_parameter("bias", None if bias is None else _read_bias(bias, len(w)))
         dtype = torch.float32 if bias is None else self.bias.dtype

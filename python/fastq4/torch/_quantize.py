@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from .._core.checks import choice
 from .._core.formats import find_writable_format
-from .._ops.products import ROUNDS
+from .._ops.products import ROUNDINGS
 from .._ops.quantize import quantize
 from .._tensor.qtensor import QTensor
 from .._tensor.stored import header_of
@@ -51,7 +51,7 @@ def quantize_(
         raise TypeError(f"quantize_: model must be a torch.nn.Module, not {type(model).__name__}")
     if not isinstance(skip, Iterable):
         raise TypeError(f"quantize_: skip must be a name or a list of names, not {skip!r}")
-    choice("quantize_", "precision", precision, ROUNDS)
+    choice("quantize_", "precision", precision, ROUNDINGS)
     empty = _empty_sample(format, group_size)
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}

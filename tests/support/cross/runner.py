@@ -25,7 +25,7 @@ from support.sampling import EVERYTHING
 HERE = Path(__file__).parent
 # Each Arm set runs on the oldest of qemu's CPUs that has it, so that a newer instruction traps.
 ARM = ["neon@cortex-a53", "dotprod@neoverse-n1", "i8mm@max"]
-SIMDE = ["avxvnni@simde", "avx512vnni@simde"]
+SIMDE = ["avxvnni@simde", "avx512@simde", "avx512vnni@simde"]
 EMULATED = ARM + SIMDE
 
 _FOR_ARM = [
@@ -34,7 +34,7 @@ _FOR_ARM = [
     "-DCMAKE_C_COMPILER_TARGET=aarch64-linux-gnu",
     "-DFASTQ4_WERROR=ON",
 ]
-_FOR_SIMDE = ["-DFASTQ4_ISAS=avxvnni,avx512vnni", "-DFASTQ4_WERROR=ON"]
+_FOR_SIMDE = ["-DFASTQ4_ISAS=avxvnni,avx512,avx512vnni", "-DFASTQ4_WERROR=ON"]
 _CLANG, _GCC = "-DCMAKE_C_COMPILER=clang-19", "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc"
 _ARM_SETS = "-DFASTQ4_ISAS=" + ",".join(name.partition("@")[0] for name in ARM)
 BUILD_OPTIONS = {
