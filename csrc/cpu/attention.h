@@ -58,7 +58,7 @@ static void softmax_row(float *scores, int64_t first, int64_t end, fq_partial *p
 }
 
 static void merge_spans(fq_partial *partials, int64_t count, int64_t stride, int64_t dim,
-                        float *y) {
+                        float sink, float *y) {
   vf maximum = splat(partials->maximum), total = splat(partials->total);
   float *output = partials->output;
   for (int64_t span = 1; span < count; span++) {
@@ -68,7 +68,7 @@ static void merge_spans(fq_partial *partials, int64_t count, int64_t stride, int
     for (int64_t d = 0; d < dim; d += LANES)
       store(output + d, merge(load(output + d), load(partial->output + d), factors));
   }
-  const float inverse = 1 / total[0];
+  const float inverse = fq_inverse_total(maximum[0], total[0], sink);
   for (int64_t d = 0; d < dim; d += LANES)
     store_part(y + d, FQ_NORMALIZE(load(output + d), inverse), dim - d);
 }

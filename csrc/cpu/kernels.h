@@ -7,6 +7,7 @@
  * Row numbers are relative to the matrix's `first_row`. */
 #pragma once
 
+#include <math.h>
 #include <stdalign.h>
 
 #include "formats/format.h"
@@ -192,6 +193,11 @@ static inline fq_partial *fq_partial_at(fq_partial *partials, int64_t index, int
 /* The maximum of no scores. -infinity would give NaN when subtracted from itself. */
 #define FQ_NO_MAXIMUM (-3.4028235e38f)
 
+/* 1 / the softmax's denominator. A sink is one more score, with no value; -infinity means none. */
+static inline float fq_inverse_total(float maximum, float total, float sink) {
+  return 1 / (sink == -INFINITY ? total : total + expf(sink - maximum));
+}
+
 /* The last step of attention. A key with a weight of 0 can change a sum in only one way, from -0
  * to +0, so this turns every -0 into +0. */
 #define FQ_NORMALIZE(output, inverse_total) ((output) * (inverse_total) + 0.0f)
@@ -264,7 +270,8 @@ typedef struct {
    * and total. It may overwrite the span's other scores. */
   void (*softmax_row)(float *scores, int64_t first, int64_t end, fq_partial *partial);
   /* Merges partials 0, stride, 2 * stride, ... into the first, and writes the result to `y`. */
-  void (*merge_spans)(fq_partial *partials, int64_t count, int64_t stride, int64_t dim, float *y);
+  void (*merge_spans)(fq_partial *partials, int64_t count, int64_t stride, int64_t dim, float sink,
+                      float *y);
   /* Converts one head of `count` rows to floats, as rows [first, first + count) of the span `to`.
    */
   void (*load_span)(fq_type, const uint8_t *rows, int64_t row_bytes, int64_t dim, int64_t first,

@@ -47,7 +47,7 @@ def test_a_batch_reads_each_chosen_expert_once(experts, normal):
 
 @pytest.mark.parametrize("rope_dim", [0, 20])
 def test_positions_through_one_cache_and_a_list_of_caches(layer, rope_dim, normal):
-    settings = {"rope_dim": rope_dim, "attn_temperatures": np.linspace(1, 3, 5)}
+    settings = {"rope_dim": rope_dim, "temperature_scale": 0.7, "temperature_length": 2}
     layer, x = dataclasses.replace(layer, **settings), normal(5, HIDDEN)
     expected = reference.full_layer(layer, x, precision="float32")
     caches = [fastq4.KVCache(9, 2, 32, "float32") for _ in range(2)]
@@ -55,9 +55,6 @@ def test_positions_through_one_cache_and_a_list_of_caches(layer, rope_dim, norma
         fastq4.full_layer(layer, x[:length], cache, precision="float32")
     y = fastq4.full_layer(layer, x[[4, 2]], caches, precision="float32")
     np.testing.assert_allclose(y, expected[[4, 2]], atol=2e-5)
-    with pytest.raises(ValueError, match="reaches position 5, but attn_temperatures has only 5"):
-        fastq4.full_layer(layer, x[0], caches[0], precision="float32")
-    assert caches[0].position == 5
 
 
 @pytest.mark.parametrize(

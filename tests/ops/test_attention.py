@@ -27,6 +27,16 @@ def test_nan_reaches_only_the_queries_that_see_it(seq, which, normal, isa):
     check_reach_of_nan(normal, seq, which)
 
 
+@pytest.mark.parametrize("queries", [1, 40])
+def test_extreme_sinks(queries, normal, isa):
+    q, (k, v) = normal(queries, 4, 32), normal(2, 200, 2, 32)
+    y = fastq4.causal_attention(q, k, v, sinks=[-np.inf, -1000, 1000, np.nan])
+    assert y[:, :2].tobytes() == fastq4.causal_attention(q, k, v)[:, :2].tobytes()
+    assert not y[:, 2].any() and np.isnan(y[:, 3]).all()
+    with pytest.raises(ValueError, match=r"sinks has shape \(2,\), but q has 4 heads"):
+        fastq4.causal_attention(q, k, v, sinks=[0, 0])
+
+
 def test_the_rows_that_append_returns_are_read_only(normal):
     for rows in KVCache(4, 1, 8).append(*normal(2, 3, 8)):
         with pytest.raises(ValueError, match="read-only"):

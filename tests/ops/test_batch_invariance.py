@@ -66,6 +66,10 @@ def test_attention(heads, kv_heads, dim, dtype, window, normal, isa):
     np.testing.assert_allclose(y, reference.causal_attention(q, k, v, window=window), atol=2e-5)
 
 
+def test_attention_with_sinks(normal, isa):
+    check_attention(normal(40, 4, 32), *normal(2, 150, 2, 32), sinks=normal(4) + 4)
+
+
 def test_attention_of_every_query_alone(normal, isa):
     check_attention(*normal(3, 140, 1, 24), sizes=[1])
 

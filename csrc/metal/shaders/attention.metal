@@ -9,12 +9,14 @@ struct AttentionArguments {
   uint items, queries, heads, kv_heads, dim, window;
   uint keys, has_position, kv_type, k_start, v_start, parts;
   float scale;
+  uint has_sinks;
 };
 
 #define ATTENTION_OPERANDS                                                                         \
   constant AttentionArguments &a [[buffer(0)]], device const float *q [[buffer(1)]],               \
       device const uchar *k [[buffer(2)]], device const uchar *v [[buffer(3)]],                    \
-      device const uint *position [[buffer(4)]], device float *y [[buffer(5)]]
+      device const uint *position [[buffer(4)]], device float *y [[buffer(5)]],                    \
+      device const float *sinks [[buffer(6)]]
 
 // The query rows of one KV head. The functions below clamp a row past the end to the last one.
 struct QueryRows {
@@ -93,7 +95,7 @@ inline void attend_to_key(thread RowState &row, thread const float *keys,
 }
 
 // Merges the simdgroups' states of one row in `states`, and stores the result.
-inline void store_row(constant AttentionArguments &a, thread const RowState &row,
+inline void store_row(constant AttentionArguments &a, thread const RowState &row, float sink,
                       threadgroup float *states, device float *y, uint tid, uint threads) {
   const uint stride = DIM + 2, simdgroups = threads / LANES, lane = tid % LANES;
   threadgroup float *own = states + tid / LANES * stride;
@@ -114,7 +116,7 @@ inline void store_row(constant AttentionArguments &a, thread const RowState &row
       sum += weight * states[i * stride + d];
       denominator += weight * states[i * stride + DIM + 1];
     }
-    y[d] = a.parts == 1 ? sum / denominator : sum;
+    y[d] = a.parts == 1 ? sum / (denominator + softmax_weight(sink, max_score)) : sum;
     if (a.parts > 1 && d == 0) {
       y[a.dim] = max_score;
       y[a.dim + 1] = denominator;
@@ -172,20 +174,22 @@ kernel void attention(ATTENTION_OPERANDS, THREAD_IDS) {
       }
     }
   EACH(r, ITEM_ROWS) {
-    const ulong result = head_index(rows, a, first_row + r) * a.parts + part;
+    const ulong head = head_index(rows, a, first_row + r), result = head * a.parts + part;
+    const float sink = a.has_sinks ? sinks[head % a.heads] : -INFINITY;
     if (first_row + r < rows.count)
-      store_row(a, states[r], shared_states, y + result * (a.dim + (a.parts == 1 ? 0 : 2)), tid,
-                threads);
+      store_row(a, states[r], sink, shared_states, y + result * (a.dim + (a.parts == 1 ? 0 : 2)),
+                tid, threads);
   }
 }
 
 struct MergeArguments {
-  uint items, dim, parts;
+  uint items, dim, parts, heads, has_sinks;
 };
 
 // Combines the parts of a split attention. One thread computes one element of y.
 kernel void merge_attention(constant MergeArguments &a [[buffer(0)]],
                             device const float *parts [[buffer(1)]], device float *y [[buffer(2)]],
+                            device const float *sinks [[buffer(3)]],
                             uint i [[thread_position_in_grid]]) {
   if (i >= a.items)
     return;
@@ -201,6 +205,8 @@ kernel void merge_attention(constant MergeArguments &a [[buffer(0)]],
     sum += weight * parts[i % a.dim];
     denominator += weight * parts[a.dim + 1];
   }
+  if (a.has_sinks)
+    denominator += softmax_weight(sinks[i / a.dim % a.heads], max_score);
   y[i] = sum / denominator;
 }
 

@@ -160,6 +160,8 @@ kernel void attention_tiled(ATTENTION_OPERANDS, uint id [[thread_position_in_gri
   }
 
   denominator = row_sum(denominator);
+  if (a.has_sinks)
+    denominator += softmax_weight(sinks[head_start / a.dim % a.heads], max_score);
   EACH(chunk, CHUNKS) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
     EACH(i, CHUNK_MATRICES) {

@@ -8,7 +8,7 @@
  *     weights = exp(scores - the span's maximum), and their total
  *     output = sum of weights * values, in order of key
  *     merge the maximum, total and output into those of the earlier spans
- *   y = output / total
+ *   y = output / total, where a sink adds exp(sink - maximum) to the total
  *
  * Two paths follow this order. In both, the query heads that share a KV head are processed
  * together, so that the cache is read once.
@@ -70,6 +70,11 @@ static int64_t row_bytes(const fq_attention *s) {
 static const uint8_t *head_at(const fq_attention *s, const void *cache, int64_t key,
                               int64_t kv_head) {
   return (const uint8_t *)cache + (key * s->kv_heads + kv_head) * fq_head_bytes(s->kv_type, s->dim);
+}
+
+/* `row` counts the (query, head) pairs. */
+static float sink_of(const fq_attention *s, int64_t row) {
+  return s->sinks ? s->sinks[row % s->heads] : -INFINITY;
 }
 
 /* ---- Few queries ---- */
@@ -139,7 +144,7 @@ static void merge_heads(const void *argument, int64_t begin, int64_t end, void *
   for (int64_t item = begin; item < end; item++) {
     const int64_t query = item / s->heads, first = query * in->spans * s->heads + item % s->heads;
     in->kernels->merge_spans(fq_partial_at(in->partials, first, s->dim), span_count(s, query),
-                             s->heads, s->dim, s->y + item * s->dim);
+                             s->heads, s->dim, sink_of(s, item), s->y + item * s->dim);
   }
 }
 
@@ -213,7 +218,9 @@ static void store_columns(const job *in, int64_t columns, bool is_last, tile_scr
     if (lane == 0)
       in->kernels->transpose(scratch->outputs + c * padded, padded, width, scratch->keys);
     const float *output = scratch->keys + lane * padded;
-    float *y = in->s.y + scratch->row[c] * dim, inverse = is_last ? 1 / scratch->totals[c] : 1;
+    float *y = in->s.y + scratch->row[c] * dim, sink = sink_of(&in->s, scratch->row[c]);
+    const float inverse =
+        is_last ? fq_inverse_total(scratch->maxima[c], scratch->totals[c], sink) : 1;
     for (int64_t d = 0; d < dim; d++)
       y[d] = FQ_NORMALIZE(output[d], inverse);
     if (!is_last)

@@ -102,6 +102,8 @@ void main() {
     }
   }
   denominator = workgroup_sum(denominator);
+  if (is_unsplit)
+    denominator[row] += sink_weight(first_row + row, max_score[row]);
 
   EACH(i, QUADS) { // the slices are added up in shared memory
     barrier();

@@ -8,6 +8,7 @@ ARGUMENTS {
   BASES_AND_ITEMS;
   uint queries, heads, kv_heads, dim, window, keys, has_position, kv_type, k_start, v_start, parts;
   float scale;
+  uint has_sinks;
 } a;
 
 INPUT(0, float, q);
@@ -19,6 +20,7 @@ INPUT(2, uvec2, v_uvec2);
 INPUT(2, uvec4, v_uvec4);
 INPUT(3, uint, position);
 OUTPUT(4, float, y);
+INPUT(5, float, sinks);
 
 const bool IS_HALF = KV_TYPE == 1, IS_Q8 = KV_TYPE == 3;
 const float LOWEST = -3.4028234e38; // the maximum score before the first key
@@ -36,6 +38,11 @@ void locate_query_rows(uint head) {
 uint head_index(uint row) {
   row = min(row, row_count - 1);
   return row / heads_per_kv * a.heads + kv_head * heads_per_kv + row % heads_per_kv;
+}
+
+// What its head's sink adds to a row's denominator.
+float sink_weight(uint row, float max_score) {
+  return a.has_sinks != 0 ? exp(sinks[BASE(5) + head_index(row) % a.heads] - max_score) : 0;
 }
 
 // For the four rows from `row`: each attends to the keys in [first_keys, end_keys).

@@ -112,6 +112,7 @@ void main() {
   denominator = row_reduce(denominator, false);
   EACH(r, 4) {
     const uint row = first_row + THREAD_LEFT + r, to = BASE(4) + head_index(row) * a.dim;
+    denominator[r] += sink_weight(row, max_score[r]);
     EACH(i, 4 * SPANS) {
       const uint d = i / 4 * TILE_RIGHT + THREAD_RIGHT + i % 4;
       if (row < row_count && d < a.dim)

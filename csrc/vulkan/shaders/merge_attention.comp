@@ -5,10 +5,11 @@
 
 ARGUMENTS {
   BASES_AND_ITEMS;
-  uint dim, parts;
+  uint dim, parts, heads, has_sinks;
 } a;
 INPUT(0, float, parts);
 OUTPUT(1, float, y);
+INPUT(2, float, sinks);
 
 void main() {
   const uint i = thread_id(), stride = a.dim + 2;
@@ -25,5 +26,7 @@ void main() {
     sum += weight * parts[at + i % a.dim];
     denominator += weight * parts[at + a.dim + 1];
   }
+  if (a.has_sinks != 0)
+    denominator += exp(sinks[BASE(2) + i / a.dim % a.heads] - max_score);
   y[BASE(1) + i] = sum / denominator;
 }

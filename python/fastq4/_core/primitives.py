@@ -186,6 +186,7 @@ class Attention(NamedTuple):
     dim: int
     scale: float
     window: int
+    sinks: Operand
 
 
 class Copy(NamedTuple):

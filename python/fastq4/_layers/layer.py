@@ -32,9 +32,9 @@ class Layer:
         ffn_norm, post_ffn_norm          (hidden,)
         q_norm, k_norm                   (head_dim,)
         attn_sub_norm                    (heads * head_dim,)
+        attn_sinks                       (heads,)
         ffn_sub_norm                     (intermediate,)
         rope_factors                     (rope_dim / 2,)
-        attn_temperatures                (positions,)
 
     `experts` is an `Experts`, which takes the place of `gate`, `up` and `down`.
     A norm or bias that is `None` is skipped. Norm weights multiply as given, without adding 1.
@@ -42,7 +42,7 @@ class Layer:
 
     RoPE rotates the first `rope_dim` elements of each head: all by default, and none if it is 0.
     It multiplies those by `rope_amplitude`. The query at position `p` is also multiplied by
-    `attn_temperatures[p]`.
+    `1 + temperature_scale * log(1 + p // temperature_length)`, as in Ministral 3.
     """
 
     q: Weight
@@ -71,24 +71,29 @@ class Layer:
     activation: str = "silu"
     attn_scale: float | None = None
     window: int | None = None
+    attn_sinks: OptionalVector = None
     rope_base: float = 10000.0
     rope_style: str = "half"
     rope_factors: OptionalVector = None
     rope_dim: int | None = None
     rope_amplitude: float = 1.0
-    attn_temperatures: OptionalVector = None
+    temperature_scale: float = 0.0
+    temperature_length: int = 8192
 
     def __post_init__(self) -> None:
         call, fields = begin("Layer", None), vars(self)
-        for name in ("heads", "kv_heads", *(("window",) if self.window is not None else ())):
+        for name in ("heads", "kv_heads", "temperature_length"):
             fields[name] = integer("Layer", name, fields[name], 1)
+        if self.window is not None:
+            fields["window"] = integer("Layer", "window", self.window, 1)
         fields["eps"] = number("Layer", "eps", self.eps, least=0)
         fields["rope_base"] = number("Layer", "rope_base", self.rope_base, least=1)
         if self.attn_scale is not None:
             fields["attn_scale"] = number("Layer", "attn_scale", self.attn_scale)
         if self.rope_dim is not None:
             fields["rope_dim"] = integer("Layer", "rope_dim", self.rope_dim, 0)
-        fields["rope_amplitude"] = number("Layer", "rope_amplitude", self.rope_amplitude)
+        for name in ("rope_amplitude", "temperature_scale"):
+            fields[name] = number("Layer", name, fields[name])
         choice("Layer", "activation", self.activation, ACTIVATIONS)
         choice("Layer", "rope_style", self.rope_style, ROPE_STYLES)
 
@@ -122,11 +127,9 @@ class Layer:
             ("k_bias v_bias", (kv_width,), "(kv_heads * head_dim,)"),
             ("o_bias attn_norm post_attn_norm ffn_norm post_ffn_norm", (hidden,), "(hidden,)"),
             ("q_norm k_norm", (dim,), "(head_dim,)"),
+            ("attn_sinks", (self.heads,), "(heads,)"),
             ("rope_factors", (rope_dim // 2,), "(rope_dim / 2,)"),
         ]
-        if self.attn_temperatures is not None:
-            positions = call.reals("attn_temperatures", self.attn_temperatures).size
-            groups.append(("attn_temperatures", (positions,), "(positions,)"))
         return {name: (shape, why) for names, shape, why in groups for name in names.split()}
 
     def _ffn_shapes(self, call: Call, hidden: int) -> _Groups:

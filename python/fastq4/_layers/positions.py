@@ -3,14 +3,13 @@
 Heads are `(seq, heads, dim)`. As in `rope`, `position` is the first row's, or one for each row.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from .._core.arrays import Floats
-from .._ops.call import begin
+from .._compiler.traced import Inputs, Traced, read_view
+from .._core.arrays import FLOAT32, Array, Floats
 from .._ops.elementwise import multiply, rope, scale
-from .._ops.quantize import dequantize
 from .._ops.rows import concatenate
 from .layer import Layer
 
@@ -25,19 +24,18 @@ def rotate(layer: Layer, heads: Floats, position: Any) -> Floats:
     return part if part.shape == heads.shape else concatenate([part, heads[..., layer.rope_dim :]])
 
 
-def apply_temperatures(layer: Layer, queries: Floats, position: Any) -> Floats:
-    if layer.attn_temperatures is None:
+def apply_temperature(layer: Layer, queries: Floats, position: Any) -> Floats:
+    """No step takes a logarithm, so NumPy computes the factors before each run of the program."""
+    factor, length, rows = layer.temperature_scale, layer.temperature_length, len(queries)
+    if not factor:
         return queries
-    call = begin("full_layer", None)
-    table = call.floats("attn_temperatures", layer.attn_temperatures)
-    positions = position if np.shape(position) else position + np.arange(len(queries))
-    count = len(table)
+    offsets = 0 if np.shape(position) else np.arange(rows)
 
-    def check(positions: Any) -> None:
-        if (last := positions.max(initial=-1)) >= count:
-            raise ValueError(
-                f"full_layer: x reaches position {last}, but attn_temperatures has only {count}"
-            )
+    def fetch(inputs: Inputs) -> Array:
+        periods = (read_view(position, inputs) + offsets) // length
+        return np.asarray(1 + factor * np.log1p(periods), FLOAT32)
 
-    call.check(check, positions)
-    return multiply(queries, dequantize(table[:, None], positions)[:, None])
+    buffers = cast(Traced, queries).buffers
+    return multiply(
+        queries, cast(Floats, buffers.fetched(fetch, (rows, 1, 1), FLOAT32, [position]))
+    )

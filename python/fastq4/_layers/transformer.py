@@ -22,7 +22,7 @@ from .composite import (
 )
 from .layer import Layer
 from .moe import moe_ffn
-from .positions import apply_temperatures, rotate
+from .positions import apply_temperature, rotate
 
 Caches = KVCache | tuple[KVCache, ...] | None
 
@@ -35,7 +35,11 @@ def _positions(cache: Caches) -> Any:
 
 
 def _attend(layer: Layer, q: Floats, k: Floats, v: Floats, cache: Caches) -> Floats:
-    settings: dict[str, Any] = {"scale": layer.attn_scale, "window": layer.window}
+    settings: dict[str, Any] = {
+        "scale": layer.attn_scale,
+        "window": layer.window,
+        "sinks": layer.attn_sinks,
+    }
     if isinstance(cache, tuple):
         return attend_each(q, k, v, cache, **settings)
     if cache is not None:
@@ -59,7 +63,7 @@ def _transformer_layer(layer: Layer, x: Floats, cache: Caches, precision: str) -
 
     h = optional_norm(x, layer.attn_norm, eps)
     q = project(layer.q, h, layer.q_bias).reshape(seq, layer.heads, dim)
-    q = apply_temperatures(layer, norm_and_rope(q, layer.q_norm), position)
+    q = apply_temperature(layer, norm_and_rope(q, layer.q_norm), position)
     k = project(layer.k, h, layer.k_bias).reshape(seq, layer.kv_heads, dim)
     k = norm_and_rope(k, layer.k_norm)
     v = project(layer.v, h, layer.v_bias).reshape(seq, layer.kv_heads, dim)

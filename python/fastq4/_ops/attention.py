@@ -26,6 +26,7 @@ def causal_attention(
     *,
     scale: float | None = None,
     window: int | None = None,
+    sinks: ArrayLike | None = None,
     out: Floats | None = None,
     backend: str | None = None,
 ) -> Floats:
@@ -36,11 +37,12 @@ def causal_attention(
     are the last `seq` positions.
 
     `scale` defaults to `dim ** -0.5`. `window` is the number of positions that a query sees,
-    counting its own.
+    counting its own. `sinks` is `(heads,)`: each is one more score in its head's softmax, whose
+    value is zero, as in gpt-oss.
     """
     call = begin("causal_attention", backend)
     queries = call.floats("q", q)
-    step = _plan(call, queries, k, v, scale=scale, window=window)
+    step = _plan(call, queries, k, v, scale=scale, window=window, sinks=sinks)
     y: Floats = call.result(queries.shape, out)
     call.run(step._replace(y=y))
     return y
@@ -63,7 +65,14 @@ def attend_each(
 
 
 def _plan(
-    call: Call, queries: Floats, k: Any, v: Any, *, scale: float | None, window: int | None
+    call: Call,
+    queries: Floats,
+    k: Any,
+    v: Any,
+    *,
+    scale: float | None,
+    window: int | None,
+    sinks: Any,
 ) -> Attention:
     """Checks the arguments, and returns the step without its result."""
     seq, heads, dim = split_heads(call, "q", queries.shape)
@@ -79,9 +88,11 @@ def _plan(
         raise call.error(f"q has {heads} heads, which is not a multiple of the {kv_heads} of k")
     scale = 1 / math.sqrt(dim) if scale is None else number(call.function, "scale", scale)
     window = INT64_MAX if window is None else integer(call.function, "window", window, 1)
+    if sinks is not None and (sinks := call.floats("sinks", sinks)).shape != (heads,):
+        raise call.error(f"sinks has shape {sinks.shape}, but q has {heads} heads")
 
     cached = kv.keys, kv.values, ELEMENT_TYPES[kv.keys.dtype], kv.start, kv.length
-    return Attention(queries, *cached, None, seq, heads, kv_heads, dim, scale, window)
+    return Attention(queries, *cached, None, seq, heads, kv_heads, dim, scale, window, sinks)
 
 
 def _read_state(call: Call, k: Any, v: Any) -> KVState:

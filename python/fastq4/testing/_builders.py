@@ -1,6 +1,7 @@
 """Builds each operation's arguments from a case's size, and counts its multiply-adds."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -103,9 +104,12 @@ def _attention(
     heads: tuple[int, int],
     dim: int,
     kv: str = "float32",
+    sinks: bool = False,
     **options: Any,
 ) -> Arguments:
     k, v = (make.normal(keys, heads[1], dim).astype(kv) for _ in range(2))
+    if sinks:  # about as large as all the keys' weights together
+        options["sinks"] = make.normal(heads[0]) + math.log(keys)
     return (make.activations(queries, heads[0], dim), k, v), options
 
 
@@ -178,7 +182,7 @@ def _layer(
     attention: Callable[..., Any] = make.dense if dense_attention else make.weights
     lengths = {"q_bias": q_width, "k_bias": kv_width, "v_bias": kv_width, "attn_sub_norm": q_width}
     lengths |= {"q_norm": dim, "k_norm": dim, "ffn_sub_norm": inner, "rope_factors": dim // 2}
-    lengths |= {"attn_temperatures": seq}
+    lengths["attn_sinks"] = heads[0]
     vectors: dict[str, Any] = {
         name: make.norm(lengths.get(name, hidden)) for name in ("attn_norm", "ffn_norm", *extras)
     }

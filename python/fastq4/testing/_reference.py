@@ -184,7 +184,14 @@ class Reference:
         return y
 
     def causal_attention(
-        self, q: Any, k: Any, v: Any, *, scale: float | None = None, window: int | None = None
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        sinks: Any = None,
     ) -> Array:
         """Attention of `q` (queries, heads, dim) over `k` and `v` (keys, kv_heads, dim).
 
@@ -199,8 +206,13 @@ class Reference:
         scores = grouped @ k[:, None].swapaxes(-1, -2) * (dim**-0.5 if scale is None else scale)
         distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
         scores[..., (distance < 0) | (distance >= (window or keys))] = -np.inf
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True, initial=-np.inf))
-        y: Array = weights @ v[:, None] / weights.sum(axis=-1, keepdims=True)
+        top = scores.max(axis=-1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - top)
+        total = weights.sum(axis=-1, keepdims=True)
+        if sinks is not None:
+            with np.errstate(over="ignore"):
+                total += np.exp(self._floats(sinks).reshape(kv_heads, -1, 1, 1) - top)
+        y: Array = weights @ v[:, None] / total
         return y.reshape(heads, queries, dim).transpose(1, 0, 2).reshape(shape)
 
     def multi_layer_ffn(
@@ -286,14 +298,16 @@ class Reference:
         y = np.atleast_2d(self._floats(x))
         h = norm(y, layer.attn_norm)
         q = rotate(norm(split(project(layer.q, h, layer.q_bias), layer.heads), layer.q_norm))
-        if layer.attn_temperatures is not None:
-            q *= self._floats(layer.attn_temperatures)[position + np.arange(len(q)), None, None]
+        periods = (position + np.arange(len(q))) // layer.temperature_length
+        q *= 1 + layer.temperature_scale * np.log(1 + periods)[:, None, None]
         k = rotate(norm(split(project(layer.k, h, layer.k_bias), layer.kv_heads), layer.k_norm))
         v = split(project(layer.v, h, layer.v_bias), layer.kv_heads)
         if cache is not None:
             k = self._cached(cache._state.keys[: cache._state.length], k)
             v = self._cached(cache._state.values[: cache._state.length], v)
-        h = self.causal_attention(q, k, v, scale=layer.attn_scale, window=layer.window)
+        h = self.causal_attention(
+            q, k, v, scale=layer.attn_scale, window=layer.window, sinks=layer.attn_sinks
+        )
         h = norm(h.reshape(len(h), h.shape[1] * h.shape[2]), layer.attn_sub_norm)
         y = y + norm(project(layer.o, h, layer.o_bias), layer.post_attn_norm)
         h = norm(y, layer.ffn_norm)

@@ -108,6 +108,10 @@ def _test_cases() -> Iterator[Case]:
         ):  # fmt: skip
             size = {"queries": queries, "keys": keys, "heads": heads, "dim": dim}
             yield _case("causal_attention", **size, kv=kv, window=window)
+    for queries, keys in ((2, 9), (1, 700), (37, 150)):
+        yield _case(
+            "causal_attention", queries=queries, keys=keys, heads=(6, 2), dim=32, sinks=True
+        )
 
 
 def _routing_cases() -> Iterator[Case]:
@@ -119,8 +123,8 @@ def _routing_cases() -> Iterator[Case]:
     )  # fmt: skip
     yield _case(
         "full_layer", "with experts and partial RoPE", seq=5, hidden=64, inner=32, heads=(2, 1),
-        dim=32, mixture={"count": 3, "top_k": 2}, extras=("attn_temperatures",), rope_dim=24,
-        rope_amplitude=1.2, precision="float32",
+        dim=32, mixture={"count": 3, "top_k": 2}, rope_dim=24, rope_amplitude=1.2,
+        temperature_scale=0.5, temperature_length=2, extras=("attn_sinks",), precision="float32",
     )  # fmt: skip
     for dims, factor in (((1,), 1.0), ((0, 5), 1.0), ((3, 33), -2.0), ((2, 9, 1031), 8.0)):
         yield _case("softmax", shape=dims, scale=factor)

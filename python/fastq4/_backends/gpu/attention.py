@@ -15,6 +15,7 @@ def attention(plan: Plan, step: Attention) -> None:
         return
     k, v = (plan.bind(array, in_place=True) for array in (step.k, step.v))
     inputs, y = (plan.bind(step.q), k, v, plan.bind(step.position)), plan.bind_result(step.y)
+    sinks, has_sinks = plan.bind(step.sinks), step.sinks is not None
     window = min(step.window, step.k.shape[0])  # in a program, k is the whole cache
     kv_type, heads_per_kv = step.kv_type, step.heads // step.kv_heads
     sizes = step.queries, step.heads, step.kv_heads, step.dim, window, step.keys
@@ -31,8 +32,8 @@ def attention(plan: Plan, step: Attention) -> None:
     )
     if may_tile and (tiled := shaders.tiled_pipeline("attention_tiled", variant)):
         tiles = step.kv_heads * ceil_div(rows, _TILE_ROWS)
-        arguments = "11If", *fields, 1, step.scale
-        plan.launch("attention/tiled", tiled, tiles, arguments, (*inputs, y), work)
+        arguments = "11IfI", *fields, 1, step.scale, has_sinks
+        plan.launch("attention/tiled", tiled, tiles, arguments, (*inputs, y, sinks), work)
         return
     pipeline = shaders.pipeline("attention", variant)
 
@@ -49,16 +50,17 @@ def attention(plan: Plan, step: Attention) -> None:
     )
     parts = plan.parts_for_keys(step.position, step.keys, shaders.span_keys(pipeline), parts)
     sums = y if parts == 1 else plan.temporary(step.queries * parts * part_floats)
-    arguments = "11If", *fields, parts, step.scale
+    arguments = "11IfI", *fields, parts, step.scale, has_sinks
     plan.launch(
         "attention/split",
         pipeline,
         items_for(step.queries) * parts,
         arguments,
-        (*inputs, sums),
+        (*inputs, sums, sinks),
         work,
     )
     if parts > 1:
         merge = shaders.pipeline("merge_attention", Variant(dim=dim))
-        operands = sums.as_input(), y
-        plan.launch("attention/merge", merge, step.y.size, ("II", step.dim, parts), operands)
+        arguments = "4I", step.dim, parts, step.heads, has_sinks
+        operands = sums.as_input(), y, sinks
+        plan.launch("attention/merge", merge, step.y.size, arguments, operands)
