@@ -7,6 +7,7 @@ import resource
 import subprocess
 import sys
 import weakref
+from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 import fastq4
 from fastq4._core.formats import BY_CODE, Scaling
 
-_F32 = 0
+_F32, _I32 = 0, 26
 TYPES = {f.name: f.ggml_type for f in BY_CODE if f.scaling is Scaling.BLOCK and f.ggml_type}
 _CONTEXT_BYTES = 8 << 20  # A context holds only the tensors' metadata; their data is in buffers.
 
@@ -35,6 +36,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "free": (None, c_void_p),
     "new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "new_tensor_3d": (c_void_p, c_void_p, c_int, c_int64, c_int64, c_int64),
+    "mul_mat_id": (c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),
+    "swiglu_split": (c_void_p, c_void_p, c_void_p, c_void_p),
     "new_graph": (c_void_p, c_void_p),
     "build_forward_expand": (None, c_void_p, c_void_p),
     "row_size": (c_size_t, c_int, c_int64),
@@ -115,38 +119,37 @@ def can_repack(format: str) -> bool:
     return probe.returncode == 0
 
 
-class Product:
-    """A ggml graph that multiplies `x` by each of `copies` copies of `w`."""
+class _Graph:
+    """A ggml graph on the CPU. Its weights are in the context `_model`, and the rest in `_work`."""
 
-    def __init__(
-        self, w: fastq4.QTensor, x: Any, *, copies: int, threads: int, repack: bool
-    ) -> None:
+    def __init__(self, threads: int) -> None:
         ggml = self._ggml = _library()
-        data, ggml_type = w.data, TYPES[w.format]
-        if w.scales is not None:  # nvfp4's factor, which llama.cpp applies outside the product
-            x = x * w.scales[0, 0]
-        self._shape = len(x), len(data)
         self._backend = self._owned(ggml.ggml_backend_cpu_init(), ggml.ggml_backend_free)
         ggml.ggml_backend_cpu_set_n_threads(self._backend, threads)
-        plain = ggml.ggml_backend_cpu_buffer_type()
-        weight_buffer_type = _repacking_buffer_type(ggml, self._backend) if repack else plain
-
         settings = _InitParams(_CONTEXT_BYTES, None, True)
-        model, work = (self._owned(ggml.ggml_init(settings), ggml.ggml_free) for _ in range(2))
-        cols = x.shape[1]
-        weights = [
-            ggml.ggml_new_tensor_2d(model, ggml_type, cols, len(data)) for _ in range(copies)
-        ]
-        inputs = ggml.ggml_new_tensor_2d(work, _F32, cols, len(x))
-        self._outputs = [ggml.ggml_mul_mat(work, tensor, inputs) for tensor in weights]
-        self._graph = ggml.ggml_new_graph(work)
-        for output in self._outputs:
+        self._model, self._work = (
+            self._owned(ggml.ggml_init(settings), ggml.ggml_free) for _ in range(2)
+        )
+
+    def _build(
+        self,
+        contents: Sequence[tuple[int, Any]],
+        outputs: Sequence[int],
+        shape: tuple[int, ...],
+        repack: bool,
+    ) -> None:
+        """Allocates the tensors and fills those in `contents`. `shape` is that of each output."""
+        ggml, self._last, self._shape = self._ggml, outputs[-1], shape
+        self._graph = ggml.ggml_new_graph(self._work)
+        for output in outputs:
             ggml.ggml_build_forward_expand(self._graph, output)
 
-        for context, buffer_type in ((model, weight_buffer_type), (work, plain)):
+        plain = ggml.ggml_backend_cpu_buffer_type()
+        weight_buffer_type = _repacking_buffer_type(ggml, self._backend) if repack else plain
+        for context, buffer_type in ((self._model, weight_buffer_type), (self._work, plain)):
             buffer = ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
             self._owned(buffer, ggml.ggml_backend_buffer_free)
-        for tensor, array in [(inputs, x), *((tensor, data) for tensor in weights)]:
+        for tensor, array in contents:
             ggml.ggml_backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
 
     def _owned(self, handle: int, free: Any) -> int:
@@ -162,8 +165,55 @@ class Product:
     def result(self) -> Any:
         self.run()
         y = np.empty(self._shape, np.float32)
-        self._ggml.ggml_backend_tensor_get(self._outputs[-1], y.ctypes.data, 0, y.nbytes)
+        self._ggml.ggml_backend_tensor_get(self._last, y.ctypes.data, 0, y.nbytes)
         return y
+
+
+class Product(_Graph):
+    """Multiplies `x` by each of `copies` copies of `w`."""
+
+    def __init__(
+        self, w: fastq4.QTensor, x: Any, *, copies: int, threads: int, repack: bool
+    ) -> None:
+        super().__init__(threads)
+        ggml, data, (rows, cols) = self._ggml, w.data, w.shape
+        if w.scales is not None:  # nvfp4's factor, which llama.cpp applies outside the product
+            x = x * w.scales[0, 0]
+        weights = [
+            ggml.ggml_new_tensor_2d(self._model, TYPES[w.format], cols, rows) for _ in range(copies)
+        ]
+        inputs = ggml.ggml_new_tensor_2d(self._work, _F32, cols, len(x))
+        outputs = [ggml.ggml_mul_mat(self._work, tensor, inputs) for tensor in weights]
+        contents = [(inputs, x), *((tensor, data) for tensor in weights)]
+        self._build(contents, outputs, (len(x), rows), repack)
+
+
+class ExpertProducts(_Graph):
+    """Three `mul_mat_id` and a SwiGLU for each batch, with no routing and no weighted sum.
+
+    `stacks` are the gate, up and down. `x` is (batches, tokens, hidden), and `chosen` is
+    (batches, tokens, k). The result is the last batch's (tokens, k, hidden).
+    """
+
+    def __init__(
+        self, stacks: Sequence[fastq4.QTensor], x: Any, chosen: Any, *, threads: int, repack: bool
+    ) -> None:
+        super().__init__(threads)
+        ggml, work, (_, tokens, k), hidden = self._ggml, self._work, chosen.shape, x.shape[-1]
+        contents = [
+            (ggml.ggml_new_tensor_3d(self._model, TYPES[w.format], *w.shape[::-1]), w.data)
+            for w in stacks
+        ]
+        (gate, up, down), outputs = (tensor for tensor, _ in contents), []
+        for vectors, experts in zip(x, chosen.astype(np.int32), strict=True):
+            h = ggml.ggml_new_tensor_3d(work, _F32, hidden, 1, tokens)
+            ids = ggml.ggml_new_tensor_2d(work, _I32, k, tokens)
+            contents += [(h, vectors), (ids, experts)]
+            halves = [ggml.ggml_mul_mat_id(work, w, h, ids) for w in (gate, up)]
+            outputs.append(
+                ggml.ggml_mul_mat_id(work, down, ggml.ggml_swiglu_split(work, *halves), ids)
+            )
+        self._build(contents, outputs, (tokens, k, hidden), repack)
 
 
 if __name__ == "__main__":  # the child process of `can_repack`

@@ -80,6 +80,14 @@ def test_the_formats_suite(tmp_path):
 
 
 @pytest.mark.llama_cpp
+def test_the_experts_suite(tmp_path):
+    pytest.importorskip("llama_cpp")
+    run([*BENCH, "experts", "--filter", "q4_0 1", "--json"], tmp_path)
+    [row] = json.loads((tmp_path / "experts.json").read_text())["rows"]
+    assert (row["weights"], row["tokens"], row["limit"]) == ("q4_0", 1, "memory")
+
+
+@pytest.mark.llama_cpp
 def test_the_encoders_suite(tmp_path):
     pytest.importorskip("llama_cpp")
     run([*BENCH, "encoders", "--filter", "q4_0", "--json"], tmp_path)
