@@ -64,7 +64,14 @@ def splitting_digits():
         ("llama", like_llama2, {"tokenizer_class": "LlamaTokenizer"}),
         ("llama", like_llama2, {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
         ("llama", like_llama2, {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
-        ("mistral", like_llama2, {"tokenizer_class": "LlamaTokenizer"}),
+        *[
+            (model_type, like_llama2, {"tokenizer_class": "LlamaTokenizer"})
+            for model_type in ("mistral", "mixtral", "mistral3", "ministral3", "phi3")
+        ],
+        ("phi3", splitting_digits, {"tokenizer_class": "GPT2Tokenizer"}),
+        ("qwen3_moe", trained, {}),
+        ("gpt_oss", splitting_digits, {"tokenizer_class": "PreTrainedTokenizerFast"}),
+        ("smollm3", splitting_digits, {"tokenizer_class": "PreTrainedTokenizerFast"}),
     ],
 )
 def test_the_tokens_are_transformers(model_type, make, config, tmp_path):

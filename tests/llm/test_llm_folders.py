@@ -8,10 +8,9 @@ import torch
 import transformers
 
 from fastq4 import llm
-from support.tiny_models import LLAMA3_SCALING, TOKENS, VOCAB, logits_of, tiny, worst_error
+from support.tiny_models import LLAMA3_SCALING, TOKENS, VOCAB, YARN, logits_of, tiny, worst_error
 
 PROMPT = TOKENS[:60]  # longer than the tiny models' windows
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 ONES = np.ones(128, "f4")
 
 
@@ -49,6 +48,13 @@ def is_unchanged(logits, name):
             "mistral-window",
             {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 32},
         ),
+        ("qwen3-moe", {"norm_topk_prob": False}),
+        ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}),
+        ("mixtral", {"sliding_window": 16, "num_experts_per_tok": 1}),
+        ("gpt-oss", {"rope_scaling": None, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("smollm3", {"no_rope_layers": [0, 1, 0, 1]}),
+        ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9}),
+        ("phi3", {"rope_scaling": None, "partial_rotary_factor": 1.0}),
         *[
             ("llama", {"hidden_act": f"gelu_{alias}"})
             for alias in ("fast", "accurate", "python_tanh")
@@ -209,9 +215,9 @@ BITNET = {"quant_method": "bitnet"}
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "phi3"}, "'model_type' is 'phi3', but fastq4 supports only llama"),
+        ({"model_type": "olmo2"}, r"'olmo2', but .* only llama.* fastq4\.torch\.quantize_"),
         ({"model_type": None}, "'model_type' is missing"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor' is missing"),
         ({"rope_scaling": {"type": "mrope"}}, "'rope_scaling.type' is 'mrope'"),
         ({"rope_scaling": {"rope_type": "linear"}}, "rope_scaling.factor' is missing"),
         ({"rope_scaling": "linear"}, "must be an object"),

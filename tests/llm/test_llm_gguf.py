@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from fastq4 import llm
-from support.tiny_models import TOKENS, VOCAB, Tiny, logits_of, tiny, worst_error
+from support.tiny_models import TOKENS, VOCAB, YARN, Tiny, logits_of, tiny, worst_error
 
 PROMPT = TOKENS[:60]  # longer than the tiny models' windows
 ONES = np.ones(128, "f4")
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 GGUF_YARN = {
     "rope.scaling.type": "yarn",
     "rope.scaling.factor": 4.0,
@@ -108,15 +107,15 @@ def test_googles_qat_gemma_has_vision_keys_and_states_its_rope_scaling(tmp_path)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"metadata": {"general.architecture": "mamba"}}, "'mamba', but fastq4 supports only"),
+        ({"metadata": {"general.architecture": "mamba"}}, "'mamba', but .* only .*quantize_"),
         ({"metadata": {"prism.hadamard.version": 1}}, "'prism.hadamard.version' says"),
         ({"metadata": {"general.weight_rotation": "r1"}}, "'general.weight_rotation' says"),
         ({"metadata": {"fork.quarot.blocks": [32, 32]}}, "'fork.quarot.blocks' says"),
         ({"settings": {"input_transform": True}}, "'llama.input_transform' says"),
         ({"metadata": {"adapter.type": "lora"}}, "'adapter.type' says"),
         ({"metadata": {"general.type": "adapter"}}, "'adapter', but must be a whole model"),
-        ({"settings": {"rope.scaling.type": "longrope"}}, "scaling.type' is 'longrope'"),
-        ({"settings": {"expert_count": 8}}, "llama.expert_count"),
+        ({"settings": {"rope.scaling.type": "longrope"}}, "'rope_factors_short.weight' must"),
+        ({"settings": {"expert_count": 8}}, "llama.expert_used_count"),
         ({"settings": {"nextn_predict_layers": 1}}, "nextn_predict_layers"),
         ({"settings": {"rope.dimension_count": 16}}, "dimension_count' is 16, .* only 32"),
         ({"settings": {"attention.causal": False}}, "attention.causal"),

@@ -82,6 +82,61 @@ def test_gemma_inside_a_multimodal_checkpoint(body, tmp_path):
     assert llm.load(tmp_path).end_tokens == {2, 106}
 
 
+def test_mistral_3_with_a_vision_tower(tmp_path):
+    text = tiny("ministral3")
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    config = transformers.Mistral3Config(
+        text_config=copy.deepcopy(text.config), vision_config=vision, tie_word_embeddings=False
+    )
+    whole = transformers.Mistral3ForConditionalGeneration(config)
+    whole.model.language_model, whole.lm_head = text.model.model, text.model.lm_head
+    whole.save_pretrained(tmp_path)
+    assert worst_error(exact_logits(tmp_path), text.logits) < EXACT
+
+
+def test_longrope_in_a_folder_follows_the_length_of_the_sequence(tmp_path):
+    peer, model = (
+        tiny("phi3").model,
+        llm.load(tiny("phi3").write_folder(tmp_path), precision="float32"),
+    )
+    for start, end in ((0, 127), (127, 128), (128, 129), (129, 135), (120, 121)):
+        model.truncate(start)
+        logits = model.forward(TOKENS[start:end], all_logits=True)
+        assert worst_error(logits, logits_of(peer, TOKENS[:end])[start:]) < EXACT
+
+    prompts, alone = [TOKENS[:124], TOKENS[:126], TOKENS[:9]], []
+    for prompt in prompts:
+        model.reset()
+        alone.append(list(model.generate(prompt, 8)))
+    assert model.generate_batch(prompts, 8) == alone
+
+
+def test_phi_3_with_the_code_and_extra_keys_that_microsoft_ships(tmp_path):
+    extras = {
+        "attention_bias": False,
+        "resid_pdrop": 0.1,
+        "full_attn_mod": 1,
+        "interpolate_factor": 1,
+    }
+    auto_map = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+    tiny("phi3").write_folder(tmp_path, auto_map=auto_map, **extras)
+    (tmp_path / "modeling_phi3.py").touch()
+    assert worst_error(exact_logits(tmp_path), tiny("phi3").logits) < EXACT
+
+
+def test_longrope_in_gguf_follows_the_context(tmp_path):
+    model = tiny("phi3")
+    path, tokens = model.write_gguf(tmp_path / "model.gguf"), TOKENS[:128]
+    for context, expected in ((128, logits_of(model.model, tokens)), (129, model.logits[:128])):
+        logits = through_the_cache(llm.load(path, context=context, precision="float32"), tokens)
+        assert worst_error(logits, expected) < EXACT
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_shards(dtype, tmp_path):
     model = copy.deepcopy(tiny("qwen2").model)
@@ -143,6 +198,7 @@ def test_bitnet_of_a_width_that_i2_s_cannot_hold(tmp_path):
         ("qwen3", {}),
         ("gemma3-pattern", {"format": "q4_0"}),
         ("bitnet", {}),
+        ("gpt-oss", {"format": "mxfp4"}),
     ],
 )
 def test_logits_have_the_same_bits_however_the_prompt_is_split(name, options, tmp_path):

@@ -8,7 +8,15 @@ import transformers
 from fastq4 import llm
 from fastq4._cli import main
 from fastq4.llm import load_tokenizer
-from support.tiny_models import TOKENS, VOCAB, logits_of, through_the_cache, tiny, worst_error
+from support.tiny_models import (
+    CONFIGS,
+    TOKENS,
+    VOCAB,
+    logits_of,
+    through_the_cache,
+    tiny,
+    worst_error,
+)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -32,11 +40,18 @@ def test_smollm2_answers(capsys):
 
 
 @pytest.mark.llama_cpp
-@pytest.mark.parametrize("name", ["llama", "llama3", "llama-linear", "qwen2", "qwen3", "gemma3"])
+@pytest.mark.parametrize(
+    "name", [name for name in CONFIGS if not name.endswith(("-window", "-pattern", "bitnet"))]
+)
 def test_llama_cpp_reads_the_tiny_files_as_we_do(name, tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp")
-    no_vocabulary = {"vocab_size": VOCAB}, None, {"tokenizer.ggml.model": "none"}
-    path = tiny(name).write_gguf(tmp_path / "model.gguf", *no_vocabulary)
+    settings = {"vocab_size": VOCAB}
+    if name == "phi3":  # llama.cpp ignores its window
+        settings["attention.sliding_window"] = 0
+    if count := getattr(tiny(name).model.config, "num_experts", None):
+        settings["expert_used_count"] = count  # or rounding would change some tokens' experts
+    no_vocabulary = {"tokenizer.ggml.model": "none"}
+    path = tiny(name).write_gguf(tmp_path / "model.gguf", settings, None, no_vocabulary)
     peer = llama_cpp.Llama(str(path), n_ctx=512, n_threads=1, logits_all=True, verbose=False)
     peer.eval(TOKENS)
     expected = np.array(peer.scores[: len(TOKENS)])

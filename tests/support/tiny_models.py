@@ -32,6 +32,7 @@ LLAMA3_SCALING = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 # These use the config.json keys of transformers 4, as most checkpoints do.
 CONFIGS = {
     "llama": {"model_type": "llama", "rope_theta": 1e5, "tie_word_embeddings": True},
@@ -71,8 +72,59 @@ CONFIGS = {
         "rope_local_base_freq": 300.0,
     },
     "bitnet": {"model_type": "bitnet", "tie_word_embeddings": True},
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": 5,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 64},
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "num_local_experts": 6,
+        "intermediate_size": 64,
+        "head_dim": 32,
+        "sliding_window": 24,
+        "rope_scaling": YARN | {"truncate": False, "beta_fast": 8.0},
+    },
+    "phi3": {
+        "model_type": "phi3",
+        "pad_token_id": 0,
+        "sliding_window": 200,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 128,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": np.linspace(1, 2, 12).tolist(),
+            "long_factor": np.linspace(1.1, 9, 12).tolist(),
+        },
+    },
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "pad_token_id": 0},
+    "ministral3": {
+        "model_type": "ministral3",
+        "head_dim": 16,
+        "rope_parameters": YARN
+        | {"rope_theta": 1e5, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
 }
-GGUF_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+GGUF_ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "gemma3_text": "gemma3",
+    "qwen3_moe": "qwen3moe",
+    "gpt_oss": "gpt-oss",
+    "ministral3": "mistral3",
+}
+# The keys under `rope.scaling.` in GGUF, by their names in a folder's YaRN settings.
+GGUF_YARN_KEYS = {
+    "rope_type": "type",
+    "factor": "factor",
+    "original_max_position_embeddings": "original_context_length",
+    "truncate": "yarn_truncate",
+    "beta_fast": "yarn_beta_fast",
+    "mscale_all_dim": "yarn_log_multiplier",
+}
 
 
 class Tiny:
@@ -84,8 +136,10 @@ class Tiny:
         rng = np.random.default_rng(1)
         for key, parameter in self.model.named_parameters():
             values = rng.standard_normal(parameter.shape, dtype=np.float32)
-            if values.ndim == 2:
-                values /= values.shape[1] ** 0.5
+            if "proj_bias" in key or "sinks" in key:
+                values *= 4  # so that some of gpt-oss's activations are clamped
+            elif values.ndim >= 2:
+                values /= values.shape[1 if name == "gpt-oss" else -1] ** 0.5
             else:
                 values = 0.3 * values + ("norm" in key and "gemma" not in name)
             if name == "bitnet" and "proj" in key:
@@ -101,6 +155,27 @@ class Tiny:
         (folder / "config.json").write_text(json.dumps(self.config | changes))
         save_file(weights or self.weights, folder / "model.safetensors", {"format": "pt"})
         return folder
+
+    def split_experts(self):
+        """The weights, with the experts as (out, in) stacks such as `mlp.experts.gate_proj`."""
+        weights, is_gpt_oss = {}, self.config["model_type"] == "gpt_oss"
+        for key, values in self.weights.items():
+            if ".experts." not in key:
+                weights[key] = values
+                continue
+            key = key.replace("_bias", ".bias") if values.ndim == 2 else f"{key}.weight"
+            values = values.swapaxes(1, -1) if is_gpt_oss else values
+            parts = {key: values}
+            if "gate_up" in key:
+                halves = (
+                    (values[:, 0::2], values[:, 1::2]) if is_gpt_oss else np.split(values, 2, 1)
+                )
+                parts = {
+                    key.replace("gate_up", n): half
+                    for n, half in zip(("gate", "up"), halves, strict=True)
+                }
+            weights |= {name: np.ascontiguousarray(part) for name, part in parts.items()}
+        return weights
 
     def gguf_contents(self):
         """Returns (architecture, settings, tensors) as llama.cpp's converter would write them."""
@@ -122,13 +197,35 @@ class Tiny:
             settings |= {"attention.key_length": dim, "attention.value_length": dim}
         if rope["rope_type"] == "linear":
             settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
-        if name == "gemma3":
+        if name in ("gemma3", "gpt-oss", "phi3"):
             settings["attention.sliding_window"] = config.sliding_window
 
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], len(body.layers))
+        if rope["rope_type"] == "yarn":
+            settings |= {
+                f"rope.scaling.{new}": rope.get(old) for old, new in GGUF_YARN_KEYS.items()
+            }
+            settings["attention.temperature_scale"] = rope.get("llama_4_scaling_beta")
+        if hasattr(config, "num_experts"):
+            settings["expert_count"] = config.num_experts
+            settings["expert_used_count"] = config.num_experts_per_tok
+            if name != "llama":
+                width = self.config.get("moe_intermediate_size", config.intermediate_size)
+                settings["expert_feed_forward_length"] = width
+
         tensors = {}
-        for key, values in self.weights.items():
-            if name == "llama" and ("q_proj" in key or "k_proj" in key):
+        if rope["rope_type"] == "longrope":
+            settings["rope.dimension_count"] = 2 * len(rope["long_factor"])
+            original = rope["original_max_position_embeddings"]
+            settings["rope.scaling.original_context_length"] = original
+            settings["rope.scaling.attn_factor"] = body.rotary_emb.attention_scaling
+            for kind in ("long", "short"):
+                tensors[f"rope_factors_{kind}.weight"] = np.float32(rope[f"{kind}_factor"])
+
+        code = next(code for code, each in gguf.MODEL_ARCH_NAMES.items() if each == name)
+        names = gguf.get_tensor_name_map(code, len(body.layers))
+        for key, values in self.split_experts().items():
+            key += ".weight" * key.endswith("sinks")
+            if name in ("llama", "smollm3", "mistral3") and ("q_proj" in key or "k_proj" in key):
                 halves = values.reshape(-1, 2, dim // 2, *values.shape[1:])
                 values = halves.swapaxes(1, 2).reshape(values.shape)
             if name == "gemma3" and "norm" in key:

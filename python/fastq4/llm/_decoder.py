@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,14 @@ from ._caches import CHUNK, make_room, new_cache, rewind
 Ids = NDArray[np.int64]
 
 
+class LongRope(NamedTuple):
+    """The same layers with each of LongRoPE's two sets of factors."""
+
+    length: int  # of the longest sequence that uses the short ones
+    short: Sequence[Layer]
+    long: Sequence[Layer]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Decoder:
     """A model's weights and KV caches, and its forward pass."""
@@ -22,6 +31,7 @@ class Decoder:
     embedding: QTensor  # (vocab, hidden)
     embedding_scale: float
     layers: Sequence[Layer]
+    long_rope: LongRope | None = None
     caches: Sequence[KVCache]
     context: int  # the most tokens in a sequence
     norm: Floats  # (hidden,)
@@ -30,6 +40,12 @@ class Decoder:
     logit_cap: float | None
     precision: str
     backend: str | None
+
+    def layers_for(self, length: int) -> Sequence[Layer]:
+        """The layers with which every token of a sequence of this length must be computed."""
+        if self.long_rope is None:
+            return self.layers
+        return self.long_rope.long if length > self.long_rope.length else self.long_rope.short
 
     def states(self, tokens: Ids, caches: Iterable[KVCache | Sequence[KVCache]]) -> Floats:
         """Maps `(n,)` token ids to `(n, hidden)` hidden states, and appends to the caches.

@@ -68,7 +68,7 @@ def load(
     tensors, config = open_checkpoint(path, mmap)
     check_head_dim("load", cache_dtype, config.head_dim)
 
-    if runs_on == "auto" and not device_for("load", runs_on, _count_layer_weights(config)):
+    if runs_on == "auto" and not device_for("load", runs_on, config.active_weights):
         # Prompts stay on the CPU too: a GPU would need a second, unpacked copy of the weights.
         backend = runs_on = "cpu"
     pack = pack and runs_on == "cpu"
@@ -85,12 +85,6 @@ def load(
     if tokenizer is None:
         return Model(decoder, name, end_tokens, LazyTokenizer(path, mmap))
     return Model(decoder, name, end_tokens | tokenizer.end_tokens, tokenizer)
-
-
-def _count_layer_weights(config: Config) -> int:
-    """The number of weights in all the layers' matrices."""
-    widths = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.intermediate
-    return len(config.layers) * config.hidden * widths
 
 
 def open_checkpoint(path: Path, mmap: bool = True) -> tuple[Checkpoint, Config]:

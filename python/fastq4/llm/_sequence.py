@@ -56,7 +56,7 @@ class CachedSequence:
         """Appends `ids`, and returns the logits after the last of them, or after each."""
         start = len(self.tokens)
         try:
-            self._begin_call()
+            self._begin_call(len(ids))
             logits = self._run(self.tokens, ids, all_logits)
             self._end_call(ids.tolist())
             return logits
@@ -83,10 +83,14 @@ class CachedSequence:
         decoder = replace(self.decoder, context=context)
         return CachedSequence(decoder.with_empty_caches(self._cache_dtype))
 
-    def _begin_call(self) -> None:
+    def _begin_call(self, added: int) -> None:
         if len(self.tokens) < self._overflow_end:
             self._runner = _Runner.of(self.decoder.with_empty_caches(self._cache_dtype))
             self._overflow_end = 0
+        if (layers := self.decoder.layers_for(len(self.tokens) + added)) is not self.decoder.layers:
+            self._is_stale = True
+            self.decoder.rewind(0)  # its keys were rotated by other angles
+            self._runner = _Runner.of(replace(self.decoder, layers=layers))
         if self._is_stale and not self.decoder.rewind(len(self.tokens)):
             self.decoder.rewind(0)  # the caches no longer have the keys that are needed now
             self._run([], np.array(self.tokens, np.int64), False)
@@ -117,9 +121,10 @@ def forward_batch(sequences: Sequence[CachedSequence], ids: Ids) -> Floats:
 
     The weights are read once, and each sequence gets the bits that it would get alone.
     """
-    if len(sequences) > 1:
+    kinds = {id(each.decoder.layers_for(len(each.tokens) + 1)) for each in sequences}
+    if len(sequences) > 1 and len(kinds) == 1:
         for sequence in sequences:
-            sequence._begin_call()
+            sequence._begin_call(1)
             sequence.decoder.make_room(1)
         decoder = sequences[0].decoder
         try:

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from .._metadata import MetadataReader
-from .architectures import MATRICES, Architecture
+from .architectures import GPT_OSS, MATRICES, Architecture
 from .config import TRANSFORM_WORDS, Names
+from .expert_layouts import GPT_OSS_IN_FOLDERS, IN_FOLDERS
 
 # The prefix of the decoder's tensors: in a text model, in the three layouts of a multimodal one,
 # and in a model that was saved without its output head.
@@ -21,7 +22,8 @@ _STANDARD_KEYS = re.compile(
     | initializer_range | pretraining_tp | gradient_checkpointing | use_cache | (use_)?flash_att.*
     | output_.* | return_dict.* | task_specific_params | max_window_layers | do_sample | temperature
     | top_[kp] | typical_p | num_beam.* | num_return_sequences | max_new_tokens | .*_penalty
-    | (max|min|seq|model_max|max_sequence)_length | chunk_size_.*""",
+    | (max|min|seq|model_max|max_sequence)_length | chunk_size_.* | .*_pdrop | quantization_config
+    | original_max_position_embeddings | full_attn_mod | interpolate_factor""",
     re.VERBOSE,
 )
 
@@ -48,8 +50,17 @@ def tensor_names(
             return name.removeprefix(f"{body}layers.").partition(".")[0] not in numbers
         return not name.startswith((f"{embedding}.", f"{norm}.", f"{head}."))
 
-    modules = {field: name for field, (name, _) in {**MATRICES, **architecture.norms}.items()}
-    return Names(embedding, norm, head, f"{body}layers", modules, is_ignored)
+    return Names(
+        embedding=embedding,
+        norm=norm,
+        head=head,
+        layers=f"{body}layers",
+        modules={field: name for field, (name, _) in {**MATRICES, **architecture.norms}.items()},
+        is_ignored=is_ignored,
+        fused={name: fields for name, _, fields in architecture.fused},
+        expert_layouts=GPT_OSS_IN_FOLDERS if architecture is GPT_OSS else IN_FOLDERS,
+        sinks="self_attn.sinks",
+    )
 
 
 def refuse_adapter(folder: Path) -> None:

@@ -5,17 +5,26 @@ other keys are ignored, unless their names say that the weights need a transform
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..._core.arrays import Array
 from .._metadata import REQUIRED, MetadataReader, keys_under, section
 from .._text.vocabulary import read_end_tokens
-from .architectures import BY_GGUF_NAME, GEMMA3, MATRICES, Architecture
+from .architectures import (
+    BY_GGUF_NAME,
+    GEMMA3,
+    GPT_OSS,
+    LLAMA,
+    MATRICES,
+    MIXTRAL,
+    PHI3,
+    Architecture,
+    find_architecture,
+)
 from .config import (
     MAX_CONTEXT,
+    MAX_EXPERTS,
     MAX_HEAD_DIM,
     MAX_HEADS,
     MAX_LAYERS,
@@ -23,10 +32,13 @@ from .config import (
     TRANSFORM_WORDS,
     Config,
     LayerAttention,
+    Mixture,
     Names,
 )
+from .expert_layouts import GPT_OSS_IN_GGUF, IN_GGUF
+from .gguf_rope import ROPE_TENSORS, read_amplitude, read_rope
 from .ollama import is_ollama_gemma3, translate_gemma3
-from .rope import RopeConfig, linear_factors, yarn_amplitude, yarn_factors
+from .rope import NO_ROPE, RopeConfig
 
 # Tensors that the logits of text do not depend on: the vision and audio encoders and their
 # projector, and the heads for reranking and for sentence embeddings.
@@ -36,9 +48,13 @@ _GEMMA3_27B_LAYERS = 62
 
 
 def read_config(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, Any]) -> Config:
-    architecture = MetadataReader(path, metadata).choice("general.architecture", BY_GGUF_NAME)
+    architecture = find_architecture(
+        MetadataReader(path, metadata), "general.architecture", BY_GGUF_NAME
+    )
     _refuse_transforms(MetadataReader(path, metadata))
     settings = _model_settings(path, metadata, architecture)
+    if architecture is LLAMA and settings.get("expert_count"):
+        architecture = replace(MIXTRAL, rope_base=LLAMA.rope_base)
 
     count = settings.integer("block_count", most=MAX_LAYERS)
     hidden = settings.integer("embedding_length", most=MAX_WIDTH)
@@ -47,7 +63,7 @@ def read_config(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, A
     context = settings.integer("context_length", most=MAX_CONTEXT)
     _refuse_unsupported(settings, head_dim)
 
-    rope = _read_rope(settings, architecture, tensors, head_dim, context)
+    rope = read_rope(settings, architecture, tensors, head_dim, context)
     attn_scale = settings.optional_number("attention.scale")
     logit_cap = None
     if architecture is GEMMA3:
@@ -55,13 +71,14 @@ def read_config(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, A
         # The 27B model has a different scale, which llama.cpp infers from the number of layers.
         if attn_scale is None and count == _GEMMA3_27B_LAYERS:
             attn_scale = (hidden / heads) ** -0.5
-    modules = {field: name for field, (_, name) in {**MATRICES, **architecture.norms}.items()}
+    intermediate = _size_of_every_layer(settings, "feed_forward_length", count, MAX_WIDTH)
 
     return Config(
         architecture=architecture,
-        names=Names("token_embd", "output_norm", "output", "blk", modules, _is_ignored, "attn_qkv"),
+        names=_tensor_names(architecture),
         hidden=hidden,
-        intermediate=_size_of_every_layer(settings, "feed_forward_length", count, MAX_WIDTH),
+        intermediate=intermediate,
+        mixture=_read_mixture(settings, architecture, count, intermediate),
         heads=heads,
         kv_heads=_size_of_every_layer(settings, "attention.head_count_kv", count, MAX_HEADS, heads),
         head_dim=head_dim,
@@ -95,7 +112,35 @@ def _model_settings(
 def _is_ignored(tensor: str) -> bool:
     """An `input_scale` is for rounding the activations of an NVFP4 layer to 4 bits."""
     is_other_part = tensor.startswith(_OTHER_PARTS)
-    return tensor == "rope_freqs.weight" or is_other_part or tensor.endswith(".input_scale")
+    return tensor in ROPE_TENSORS or is_other_part or tensor.endswith(".input_scale")
+
+
+def _tensor_names(architecture: Architecture) -> Names:
+    return Names(
+        embedding="token_embd",
+        norm="output_norm",
+        head="output",
+        layers="blk",
+        modules={field: name for field, (_, name) in {**MATRICES, **architecture.norms}.items()},
+        is_ignored=_is_ignored,
+        fused={"attn_qkv": ("q", "k", "v")} | {name: each for _, name, each in architecture.fused},
+        expert_layouts=GPT_OSS_IN_GGUF if architecture is GPT_OSS else IN_GGUF,
+        sinks="attn_sinks.weight",
+    )
+
+
+def _read_mixture(
+    settings: MetadataReader, architecture: Architecture, count: int, intermediate: int
+) -> Mixture | None:
+    if not architecture.has_experts:
+        settings.only("expert_count", 0)
+        return None
+    experts = settings.integer("expert_count", most=MAX_EXPERTS)
+    top_k = settings.integer("expert_used_count", most=experts)
+    width = _size_of_every_layer(
+        settings, "expert_feed_forward_length", count, MAX_WIDTH, intermediate
+    )
+    return Mixture(experts, top_k, width, True, range(count))
 
 
 def _refuse_transforms(metadata: MetadataReader) -> None:
@@ -120,9 +165,7 @@ def _refuse_transforms(metadata: MetadataReader) -> None:
 
 def _refuse_unsupported(settings: MetadataReader, head_dim: int) -> None:
     settings.only("attention.value_length", head_dim)
-    settings.only("rope.dimension_count", head_dim)
     settings.only("attention.causal", True)
-    settings.only("expert_count", 0)
     settings.only("nextn_predict_layers", 0)
 
 
@@ -139,44 +182,6 @@ def _size_of_every_layer(
     return size
 
 
-def _read_rope(
-    settings: MetadataReader,
-    architecture: Architecture,
-    tensors: Mapping[str, Any],
-    head_dim: int,
-    context: int,
-) -> RopeConfig:
-    """The RoPE of the layers that have no sliding window."""
-    base = settings.number("rope.freq_base", architecture.rope_base, least=1)
-    kind = settings.choice(
-        "rope.scaling.type", {k: k for k in ("none", "linear", "yarn")}, "linear"
-    )
-    has_new_key = settings.get("rope.scaling.factor") is not None
-    factor = settings.optional_number("rope.scaling.factor" if has_new_key else "rope.scale_linear")
-
-    factors, amplitude = None, _read_amplitude(settings)
-    if factor and kind == "linear":
-        factors = linear_factors(head_dim, factor)
-    elif factor and kind == "yarn":
-        original = settings.integer("rope.scaling.original_context_length", 0, least=0) or context
-        factors = yarn_factors(head_dim, base, factor, original)
-        amplitude *= yarn_amplitude(factor)
-    if "rope_freqs.weight" in tensors:
-        stored = _check_stored_factors(settings.source, tensors["rope_freqs.weight"], head_dim)
-        factors = stored if factors is None else factors * stored
-    return RopeConfig(base, factors, amplitude)
-
-
-def _read_amplitude(settings: MetadataReader) -> float:
-    return settings.number("rope.scaling.attn_factor", 1.0)
-
-
-def _check_stored_factors(path: Path, stored: Any, head_dim: int) -> Array:
-    if stored.shape != (head_dim // 2,) or not (np.isfinite(stored) & (stored > 0)).all():
-        raise ValueError(f"{path}: 'rope_freqs.weight' must hold {head_dim // 2} positive numbers")
-    return np.array(stored, np.float32)
-
-
 def _read_layers(
     settings: MetadataReader,
     architecture: Architecture,
@@ -185,16 +190,26 @@ def _read_layers(
     rope: RopeConfig,
 ) -> list[LayerAttention]:
     full = LayerAttention(None, rope)
-    if architecture.global_every is None:
+    if period := architecture.nope_every:
+        key = "attention.rope_pattern"
+        has_rope = settings.get(key, [(index + 1) % period != 0 for index in range(count)])
+        if not isinstance(has_rope, list) or len(has_rope) != count:
+            raise settings.refusal(key, f"an array of {count} booleans")
+        return [full if rotates else LayerAttention(None, NO_ROPE) for rotates in has_rope]
+    if architecture.global_every is None and architecture is not PHI3:
         return [full] * count
     window = settings.integer("attention.sliding_window", 0, least=0)
-    if not window:
-        return [full] * count
+    if not window or architecture is PHI3:
+        return [LayerAttention(window or None, rope)] * count
 
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
         settings.only(f"{key}_swa", head_dim)
-    base = settings.number("rope.freq_base_swa", architecture.local_rope_base, least=1)
-    sliding = LayerAttention(window, RopeConfig(base, amplitude=_read_amplitude(settings)))
+    if architecture.local_rope_base is None:
+        settings.only("rope.freq_base_swa", rope.base)
+    else:
+        base = settings.number("rope.freq_base_swa", architecture.local_rope_base, least=1)
+        rope = RopeConfig(base, amplitude=read_amplitude(settings))
+    sliding = LayerAttention(window, rope)
     key = "attention.sliding_window_pattern"
     slides = settings.get(key)
     if not isinstance(slides, list):

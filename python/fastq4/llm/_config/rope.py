@@ -10,8 +10,22 @@ from ..._core.arrays import Array
 
 class RopeConfig(NamedTuple):
     base: float
-    factors: Array | None = None  # (head_dim / 2,); each divides the frequency of one pair
-    amplitude: float = 1.0  # multiplies Q and K, so the attention scores grow by its square
+    factors: Array | None = None  # (dim / 2,); each divides the frequency of one pair
+    amplitude: float = 1.0  # multiplies the rotated elements of Q and K
+    dim: int | None = None  # how many elements of a head are rotated; all by default
+    original_context: int = 1  # the length before scaling, for the next two
+    long_factors: Array | None = None  # LongRoPE's, for a longer context
+    temperature_scale: float = 0.0  # see `Layer`
+
+    def is_long(self, length: int) -> bool:
+        return self.long_factors is not None and length > self.original_context
+
+    def factors_for(self, length: int) -> Array | None:
+        factors = self.long_factors if self.is_long(length) else self.factors
+        return None if factors is None else factors.astype(np.float32)
+
+
+NO_ROPE = RopeConfig(10000.0, dim=0)
 
 
 def linear_factors(head_dim: int, factor: float) -> Array:
@@ -56,6 +70,10 @@ def yarn_factors(
 def yarn_amplitude(factor: float, multiplier: float = 1.0) -> float:
     """YaRN's mscale."""
     return 1 + 0.1 * multiplier * math.log(max(factor, 1))
+
+
+def longrope_amplitude(factor: float, context: int) -> float:
+    return math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(context, 2)))
 
 
 def _interpolate(kept: Array, factor: float) -> Array:

@@ -11,17 +11,20 @@ from ..._files.quantized.settings import check_settings
 from .._metadata import MetadataReader, read_json
 from .._text.tokenizer_files import read_end_tokens
 from . import folder_checks
-from .architectures import BY_MODEL_TYPE, LLAMA, Architecture
+from .architectures import BY_MODEL_TYPE, LLAMA, MISTRAL, MISTRAL3, Architecture, find_architecture
 from .config import (
     MAX_CONTEXT,
+    MAX_EXPERTS,
     MAX_HEAD_DIM,
     MAX_HEADS,
     MAX_LAYERS,
     MAX_WIDTH,
     Config,
     LayerAttention,
+    Mixture,
 )
-from .rope import RopeConfig, linear_factors, llama3_factors, yarn_amplitude, yarn_factors
+from .rope import NO_ROPE
+from .transformers_rope import FULL, SLIDING, read_ropes
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -33,9 +36,8 @@ _ACTIVATIONS = {
     "gelu_accurate": "gelu_tanh",
     "relu2": "relu2",
 }
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 _MLX_READS_ROPE_STYLE = ("llama", "mistral", "qwen2", "bitnet")
-_ROPE_TYPES = {name: name for name in ("default", "linear", "dynamic", "llama3", "yarn")}
+_MISTRAL3_TEXT_MODELS = {"mistral": MISTRAL, "ministral": MISTRAL, "ministral3": MISTRAL3}
 
 
 def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool = False) -> Config:
@@ -44,8 +46,11 @@ def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool 
     path = folder / "config.json"
     values = read_json(path)
     outer = MetadataReader(path, values)
-    architecture = outer.choice("model_type", BY_MODEL_TYPE)
-    is_multimodal = values["model_type"] == "gemma3"
+    architecture = find_architecture(outer, "model_type", BY_MODEL_TYPE)
+    if values["model_type"] == "mistral3":
+        text = outer.section("text_config", {"model_type": "mistral"})
+        architecture = find_architecture(text, "model_type", _MISTRAL3_TEXT_MODELS)
+    is_multimodal = values["model_type"] in ("gemma3", "mistral3")
     if is_multimodal:  # the keys outside text_config are for the vision tower
         settings = outer.section("text_config", architecture.defaults)
     else:
@@ -57,15 +62,21 @@ def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool 
     heads = settings.integer("num_attention_heads", most=MAX_HEADS)
     head_dim = settings.integer("head_dim", hidden // heads, most=MAX_HEAD_DIM)
     context = settings.integer("max_position_embeddings", 2048, most=MAX_CONTEXT)
-    windows = _read_windows(settings, architecture, is_mlx)
-    sections = _rope_sections(settings, architecture)
-    full, sliding = (_read_rope(settings, *section, head_dim, context) for section in sections)
+    has_rope = _read_layers_with_rope(settings, architecture)
+    windows = _read_windows(settings, architecture, is_mlx, has_rope)
+    full, sliding, has_dynamic_rope = read_ropes(settings, architecture, head_dim, context)
+    layers = [
+        LayerAttention(window, (sliding if window else full) if rotates else NO_ROPE)
+        for window, rotates in zip(windows, has_rope, strict=True)
+    ]
     attn_scale = logit_cap = None
     if "query_pre_attn_scalar" in reads:
         attn_scale = settings.number("query_pre_attn_scalar") ** -0.5
     if "final_logit_softcapping" in reads and not is_multimodal:  # that class never applies it
         logit_cap = settings.optional_number("final_logit_softcapping")
-    activation_key = "hidden_act" if "hidden_act" in reads else "hidden_activation"
+    activation = architecture.activation
+    for key in reads & {"hidden_act", "hidden_activation"}:
+        activation = settings.choice(key, _ACTIVATIONS, architecture.defaults[key])
     has_biases = "attention_bias" in reads and settings.flag("attention_bias")
     # mlx-lm's Llama ties by default and transformers' does not. It matters only without a head.
     may_tie = settings.flag("tie_word_embeddings", is_mlx)
@@ -84,16 +95,16 @@ def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool 
         heads=heads,
         kv_heads=settings.integer("num_key_value_heads", heads, most=MAX_HEADS),
         head_dim=head_dim,
-        layers=[LayerAttention(window, sliding if window else full) for window in windows],
+        layers=layers,
         trained_context=context,
         eps=settings.number("rms_norm_eps", least=0),
-        activation=settings.choice(
-            activation_key, _ACTIVATIONS, architecture.defaults[activation_key]
-        ),
+        activation=activation,
         attn_scale=attn_scale,
         biases="qkvo" if has_biases else architecture.biases,
         logit_cap=logit_cap,
-        has_dynamic_rope=any(_rope_type(rope) == "dynamic" for rope, _ in sections),
+        has_dynamic_rope=has_dynamic_rope,
+        long_rope_by_length=True,
+        mixture=_read_mixture(settings, len(layers), reads) if architecture.has_experts else None,
         rope_style="interleaved" if is_interleaved else "half",
         may_tie=may_tie or (is_multimodal and outer.flag("tie_word_embeddings", True)),
         end_tokens={token for each in with_ends for token in each.token_ids("eos_token_id")}
@@ -112,9 +123,9 @@ def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool 
 def _refuse_unsupported(
     outer: MetadataReader, settings: MetadataReader, architecture: Architecture
 ) -> None:
-    for key in ("mlp_bias", "use_bidirectional_attention"):
+    for key in ("mlp_bias", "use_bidirectional_attention", "swiglu_alpha", "swiglu_limit"):
         if key in architecture.defaults:
-            settings.only(key, False)
+            settings.only(key, architecture.defaults[key])
     settings.only("is_causal", True)
     if settings.get("per_layer_config"):
         raise settings.error("per_layer_config", "is set, but fastq4 needs layers of one kind")
@@ -124,106 +135,63 @@ def _refuse_unsupported(
     outer.choice("transformers_weights", dict.fromkeys(usual_files), usual_files[0])
 
 
+def _read_mixture(settings: MetadataReader, count: int, reads: Collection[str]) -> Mixture:
+    key = "num_local_experts" if settings.get("num_experts") is None else "num_experts"
+    experts = settings.integer(key, most=MAX_EXPERTS)
+    top_k = settings.integer("num_experts_per_tok", most=experts)
+    width_key = "moe_intermediate_size" if "moe_intermediate_size" in reads else "intermediate_size"
+    width = settings.integer(width_key, most=MAX_WIDTH)
+    normalize = "norm_topk_prob" not in reads or settings.flag("norm_topk_prob")
+    layers = set(range(count))
+    if "decoder_sparse_step" in reads:
+        step, plain = settings.integer("decoder_sparse_step"), settings.get("mlp_only_layers", [])
+        if not isinstance(plain, list) or not all(type(index) is int for index in plain):
+            raise settings.refusal("mlp_only_layers", "a list of layer numbers")
+        layers = set(range(step - 1, count, step)).difference(plain)
+    return Mixture(experts, top_k, width, normalize, layers)
+
+
+def _read_layers_with_rope(settings: MetadataReader, architecture: Architecture) -> list[bool]:
+    count = settings.integer("num_hidden_layers", most=MAX_LAYERS)
+    if architecture.nope_every is None:
+        return [True] * count
+    period = settings.integer("no_rope_layer_interval", architecture.nope_every)
+    flags = settings.get("no_rope_layers", [(index + 1) % period != 0 for index in range(count)])
+    if not isinstance(flags, list) or len(flags) < count or any(f not in (0, 1) for f in flags):
+        raise settings.refusal("no_rope_layers", f"a list of {count}, each 0 or 1")
+    return [bool(flag) for flag in flags[:count]]  # despite the key's name, 1 means RoPE
+
+
 def _read_windows(
-    settings: MetadataReader, architecture: Architecture, is_mlx: bool
+    settings: MetadataReader, architecture: Architecture, is_mlx: bool, has_rope: list[bool]
 ) -> list[int | None]:
     """Each layer's sliding window, or `None` if it attends to the whole context."""
-    count = settings.integer("num_hidden_layers", most=MAX_LAYERS)
-    if "sliding_window" not in architecture.defaults and not (is_mlx and architecture is LLAMA):
+    count, reads = len(has_rope), architecture.defaults
+    if "sliding_window" not in reads and not (is_mlx and architecture is LLAMA):
         return [None] * count
-    is_qwen = "max_window_layers" in architecture.defaults
     has_window = settings.get("sliding_window") is not None
-    if is_qwen:
+    if "use_sliding_window" in reads:
         has_window &= settings.flag("use_sliding_window")
 
-    if (types := settings.get("layer_types")) is not None:
-        known = (_FULL, "attention", _SLIDING) if has_window else (_FULL, "attention")
+    if ("layer_types" in reads or is_mlx) and (types := settings.get("layer_types")) is not None:
+        known = (FULL, "attention", SLIDING) if has_window else (FULL, "attention")
         if not isinstance(types, list) or len(types) != count or any(t not in known for t in types):
-            wanted = f"{_FULL} or {_SLIDING}" if has_window else f"{_FULL}, as there is no window"
+            wanted = f"{FULL} or {SLIDING}" if has_window else f"{FULL}, as there is no window"
             raise settings.refusal("layer_types", f"a list of {count}, each {wanted}")
-        slides = [kind == _SLIDING for kind in types]
+        slides = [kind == SLIDING for kind in types]
     elif architecture.global_every:
-        period = settings.integer("sliding_window_pattern", architecture.global_every)
+        period = architecture.global_every
+        if "sliding_window_pattern" in reads:
+            period = settings.integer("sliding_window_pattern", period)
         slides = [(index + 1) % period != 0 for index in range(count)]
-    elif is_qwen and has_window:
+    elif architecture.nope_every:
+        slides = [has_window and not rotates for rotates in has_rope]
+    elif "max_window_layers" in reads and has_window:
         first = settings.integer("max_window_layers", least=0)
         slides = [index >= first for index in range(count)]
     else:
         slides = [has_window and architecture is not LLAMA] * count
     return [settings.integer("sliding_window") if slide else None for slide in slides]
-
-
-def _rope_sections(
-    settings: MetadataReader, architecture: Architecture
-) -> list[tuple[MetadataReader, float]]:
-    """(RoPE settings, base) for the layers with full attention, and for those with a window.
-
-    transformers 4 writes `rope_scaling` and `rope_theta`, and transformers 5 `rope_parameters`.
-    """
-
-    def with_base(
-        rope: MetadataReader, outer_key: str, default: float
-    ) -> tuple[MetadataReader, float]:
-        if rope.get("rope_theta") is not None:
-            return rope, rope.number("rope_theta", least=1)
-        return rope, settings.number(outer_key, default, least=1)
-
-    parameters, has_scaling = settings.section("rope_parameters"), settings.get("rope_scaling")
-    if architecture.local_rope_base is None:
-        rope = settings.section("rope_scaling") if has_scaling else parameters
-        for layer_type in (_FULL, _SLIDING):
-            if rope.get(layer_type) is not None:
-                raise rope.error(layer_type, f"is set, but {architecture.name} has only one RoPE")
-        return [with_base(rope, "rope_theta", architecture.rope_base)] * 2
-
-    full = parameters.section(_FULL)
-    if has_scaling:  # its keys replace those of rope_parameters
-        full = settings.section("rope_scaling", defaults=parameters.get(_FULL))
-    return [
-        with_base(full, "rope_theta", architecture.rope_base),
-        with_base(
-            parameters.section(_SLIDING), "rope_local_base_freq", architecture.local_rope_base
-        ),
-    ]
-
-
-def _rope_type(rope: MetadataReader) -> str:
-    key = "type" if rope.get("rope_type") is None else "rope_type"
-    return rope.choice(key, _ROPE_TYPES, "default")
-
-
-def _read_rope(
-    settings: MetadataReader, rope: MetadataReader, base: float, head_dim: int, context: int
-) -> RopeConfig:
-    kind = _rope_type(rope)
-    if kind == "default":
-        return RopeConfig(base)
-    for where in (settings, rope):  # only the scaled types read this
-        where.only("partial_rotary_factor", 1)
-    if kind == "dynamic":  # it changes nothing within the trained length
-        return RopeConfig(base)
-    if kind == "linear":
-        return RopeConfig(base, linear_factors(head_dim, rope.number("factor")))
-
-    key = "original_max_position_embeddings"
-    original = settings.integer(key, rope.integer(key, context))
-    if kind == "llama3":
-        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        return RopeConfig(
-            base, llama3_factors(head_dim, base, rope.number("factor"), original, low, high)
-        )
-
-    factor = rope.optional_number("factor") or context / original
-    low, high = rope.optional_number("beta_slow") or 1, rope.optional_number("beta_fast") or 32
-    factors = yarn_factors(head_dim, base, factor, original, low, high, rope.flag("truncate", True))
-    mscale, mscale_all = rope.optional_number("mscale"), rope.optional_number("mscale_all_dim")
-    if rope.get("attention_factor") is not None:
-        return RopeConfig(base, factors, rope.number("attention_factor"))
-    if mscale and mscale_all:
-        return RopeConfig(
-            base, factors, yarn_amplitude(factor, mscale) / yarn_amplitude(factor, mscale_all)
-        )
-    return RopeConfig(base, factors, yarn_amplitude(factor))
 
 
 def _read_quantization(outer: MetadataReader, settings: MetadataReader) -> str | None:

@@ -28,9 +28,12 @@ _DEFAULT_TOKENS = {
 _CLASS_OF_MODEL = {
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
 }
+# For these, transformers ignores the class that the folder names.
+_TAKEN_AS_IT_IS = ("mistral", "ministral", "ministral3", "mistral3", "mixtral", "phi3")
 _ADDED_TOKENS_BYTES = 16 << 20  # of that one list in tokenizer.json
 
 
@@ -144,7 +147,7 @@ def _choose_class(config: dict[str, Any], model: dict[str, Any]) -> str:
     """The class that AutoTokenizer would use, or "" for the one that takes the file as it is."""
     model_type = str(model.get("model_type"))
     named = config.get("tokenizer_class") or model.get("tokenizer_class")
-    if model_type == "mistral":
+    if model_type in _TAKEN_AS_IT_IS:
         return ""
     if model_type == "qwen2" or not named:
         return _CLASS_OF_MODEL.get(model_type, "")
