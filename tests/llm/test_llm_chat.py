@@ -10,8 +10,10 @@ from fastq4 import llm
 from fastq4.llm._sequence import CachedSequence
 from support.tiny_models import tiny
 from support.vocabularies import (
+    NORMAL,
     TEMPLATE,
     TEXT,
+    VOCAB,
     byte_level,
     chat,
     metadata_of,
@@ -92,6 +94,15 @@ def test_a_reply_that_is_cut_short_has_no_broken_character(tmp_path):
         assert texts == {"", "é", "é日", "é日🦙"}
 
 
+def test_a_stream_goes_on_if_no_token_ends_a_character(tmp_path):
+    # The new token holds the last byte of one "é" and the first byte of the next.
+    tokenizer = llm.load_tokenizer(write_gguf(tmp_path, byte_level({"©Ã": NORMAL})))
+    first, last = map(trained().token_to_id, "Ã©")
+    for ids in ([first, *[VOCAB] * 99, last], [*[last] * 70, *[0] * 70, first, last]):
+        pieces = list(tokenizer.stream(ids))
+        assert "".join(pieces) == tokenizer.decode(ids) and max(map(len, pieces)) <= 33
+
+
 def test_a_reply_ends_with_the_context(folder, tokenizer):
     model = llm.load(folder, context=30, tokenizer=tokenizer)
     model.end_tokens.clear()
@@ -119,6 +130,7 @@ def test_two_replies_at_once_need_two_models(model, reply_with):
         (chat("Hi")[0], {}, TypeError, "not dict"),
         (["Hi"], {}, ValueError, "role and content"),
         ([], {}, ValueError, "needs messages"),
+        ([{"role": "\udcff", "content": ""}], {}, ValueError, "not valid UTF-8"),
         (chat("Hi"), {"stop": [""]}, ValueError, "must not be empty"),
         (chat("Hi"), {"stop": [2]}, TypeError, "list of strings"),
         (chat("Hi"), {"max_tokens": -1}, ValueError, "max_tokens must be"),

@@ -149,7 +149,7 @@ def _top_p_and_min_p(weights: Floats, top_p: float, min_p: float) -> Ids:
     kept = np.flatnonzero(weights >= max(least, (1 - top_p) / len(weights) * 0.99))
     values = weights[kept]
     descending = np.sort(values)[::-1]
-    last = descending.cumsum(dtype=np.float64).searchsorted(top_p)
+    last = int(descending.cumsum(dtype=np.float64).searchsorted(top_p))
     return kept[values >= descending[min(last, len(values) - 1)]]
 
 

@@ -17,6 +17,7 @@ from .sandbox import SandboxError
 from .stopping import read_stop_strings, until_stop
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MOST_WAITING = 32  # tokens that a stream holds back, since each new one decodes them all again
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
 _FIRST_PREFIX = 1 << 16  # characters of a long text that are tokenized to see whether it can fit
 _PREFIX_MARGIN = 1024  # far more tokens than cutting a text can add
@@ -134,8 +135,15 @@ class Tokenizer:
                 yield piece
                 shown, waiting, ready = waiting, [], ""
                 start = len(self.decode(shown))
-            else:  # some decoders garble a whole run of byte tokens while its end is unfinished
+            elif len(waiting) < _MOST_WAITING:
+                # Some decoders garble a whole run of byte tokens while its end is unfinished.
                 ready = piece.rstrip(_INCOMPLETE) or ready
+            elif len(piece) > 1:  # every token ends inside a character, or the bytes are not UTF-8
+                yield piece[:-1]
+                shown, waiting, ready = waiting, [], ""
+                start = len(self.decode(shown)) - 1
+            else:  # control tokens have no text
+                del waiting[0]
         if ready:  # the last character was cut short, and is left out
             yield ready
 
@@ -186,7 +194,7 @@ def _check_messages(messages: Sequence[Message]) -> str:
             f"a chat needs messages, each with a string as its role and content: {example}"
         )
     text = "".join(message["content"] for message in messages)
-    _check_prompt(text)
+    _check_prompt(text + "".join(message["role"] for message in messages))
     return text
 
 

@@ -56,7 +56,8 @@ class FolderTokenizer:
         tokenizer.add_special_tokens([text for text in special if text not in known])
         self._added = tokenizer.get_added_tokens_decoder()
         self._hidden = {i for i, t in self._added.items() if t.special and t.content not in shown}
-        self._start, self._end = (list(map(tokenizer.token_to_id, texts)) for texts in around)
+        ids = {token.content: i for i, token in self._added.items()}
+        self._start, self._end = ([ids[text] for text in texts] for texts in around)
 
     def _rebuild(self, tokenizer_class: str, options: dict[str, Any], qwen2_pattern: str) -> None:
         """These classes take the file's vocabulary and merges, but not its rules for words."""
@@ -163,7 +164,8 @@ def _from_sentencepiece(
     )
     tokenizer.add_special_tokens(control)
 
-    rules, words = [normalizers.Replace(" ", _SPACE)], []
+    rules: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    words: list[pre_tokenizers.PreTokenizer] = []
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if is_generic and spec.remove_extra_whitespaces:
         rules.insert(0, normalizers.Replace(Regex(r"\A +| +(?= |\z)"), ""))
