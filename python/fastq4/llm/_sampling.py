@@ -50,24 +50,24 @@ class Sampler:
         repetition_penalty: float = 1.0,
         seed: int | None = None,
     ) -> None:
-        self._temperature = number("sampling", "temperature", temperature, least=0)
-        self._top_k = integer("sampling", "top_k", top_k, 0)
-        self._top_p = number("sampling", "top_p", top_p)
-        self._min_p = number("sampling", "min_p", min_p)
-        penalty = number("sampling", "repetition_penalty", repetition_penalty)
+        self._temperature = number("generate", "temperature", temperature, least=0)
+        self._top_k = integer("generate", "top_k", top_k, 0)
+        self._top_p = number("generate", "top_p", top_p)
+        self._min_p = number("generate", "min_p", min_p)
+        penalty = number("generate", "repetition_penalty", repetition_penalty)
         for is_valid, name, value, wanted in (
             (0 < self._top_p <= 1, "top_p", top_p, "above 0 and at most 1"),
             (0 <= self._min_p <= 1, "min_p", min_p, "from 0 to 1"),
             (penalty > 0, "repetition_penalty", repetition_penalty, "above 0"),
         ):
             if not is_valid:
-                raise ValueError(f"sampling: {name} must be {wanted}, not {value}")
+                raise ValueError(f"generate: {name} must be {wanted}, not {value}")
         if seed is not None:
-            seed = integer("sampling", "seed", seed, 0, 2**128)
+            seed = integer("generate", "seed", seed, 0, 2**128)
         self._random = np.random.default_rng(seed)
         self._penalty = np.float32(max(penalty, _LEAST_DIVISOR))
         seen = set(prompt) if self._penalty != 1 else ()
-        ids = [integer("sampling", "each token id", token, 0, 2**31) for token in seen]
+        ids = [integer("generate", "each token id", token, 0, 2**31) for token in seen]
         self._seen: Ids = np.array(sorted(ids), np.int64)
         self._is_seen = np.zeros(0, bool)  # for each id, once the first logits give their number
 
@@ -88,7 +88,7 @@ class Sampler:
             self._is_seen[self._seen] = True
         if logits.shape != self._is_seen.shape or not logits.size:
             raise ValueError(
-                f"sampling: logits has shape {logits.shape}, but must have one value for each id"
+                f"generate: logits has shape {logits.shape}, but must have one value for each id"
             )
         return logits
 
@@ -96,7 +96,7 @@ class Sampler:
         """The ids that may be drawn, or None for all, and their unnormalized probabilities."""
         best = logits.argmax()  # argmax returns a NaN's index if there is one
         if not math.isfinite(logits[best]):
-            raise ValueError("sampling: the logits are not finite; the weights may be damaged")
+            raise ValueError("generate: the logits are not finite; the weights may be damaged")
         if self._temperature == 0:
             first = np.array([best]) if self._penalty == 1 else self._top(logits, 1)[0][:1]
             return first, np.ones(1, np.float32)
