@@ -5,7 +5,7 @@
 
 function(fastq4_check_gpu_formats csrc)
   set(listed ${csrc}/formats/formats.def)
-  set(metal ${csrc}/metal/shaders/formats.metal)
+  file(GLOB metal ${csrc}/metal/shaders/*formats.metal)
   set(glsl ${csrc}/vulkan/shaders/formats.glsl)
   set(compiled ${csrc}/vulkan/spirv/formats.txt)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${listed} ${metal} ${glsl}
@@ -14,7 +14,11 @@ function(fastq4_check_gpu_formats csrc)
   file(READ ${listed} text)
   string(REGEX MATCHALL "\nFQ_FORMAT\\([A-Za-z0-9_]+" formats "${text}")
   list(TRANSFORM formats REPLACE "^.*\\(" "")
-  file(READ ${metal} metal_source)
+  set(metal_source "")
+  foreach(path ${metal})
+    file(READ ${path} part)
+    string(APPEND metal_source "${part}")
+  endforeach()
   file(READ ${glsl} glsl_source)
 
   set(missing "")

@@ -16,6 +16,7 @@ import numpy as np
 
 import fastq4
 from fastq4._core.formats import BY_CODE, Scaling
+from fastq4.testing import weights_like
 
 _F32, _I32 = 0, 26
 TYPES = {f.name: f.ggml_type for f in BY_CODE if f.scaling is Scaling.BLOCK and f.ggml_type}
@@ -219,4 +220,4 @@ class ExpertProducts(_Graph):
 if __name__ == "__main__":  # the child process of `can_repack`
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ones = np.ones((16, 256), np.float32)
-    Product(fastq4.quantize(ones, sys.argv[1]), ones, copies=1, threads=1, repack=True).run()
+    Product(weights_like(ones, sys.argv[1]), ones, copies=1, threads=1, repack=True).run()

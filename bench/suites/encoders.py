@@ -41,7 +41,7 @@ def run(request: Request) -> None:
     if request.model:
         name, floats = _model_matrix(request.model)
     request.report.note(f"The matrix is {len(floats)} x {floats.shape[1]}, from {name}.")
-    for format in filter(request.wants, ggml.TYPES):
+    for format in filter(request.wants, (name for name in fastq4.formats() if name in ggml.TYPES)):
         encoders = {
             "fastq4": fastq4.options(threads=1)(functools.partial(fastq4.quantize, floats, format)),
             "ggml": functools.partial(ggml.quantize, floats, format),

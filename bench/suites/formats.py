@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import fastq4
-from fastq4.testing import Reference
+from fastq4.testing import Reference, weights_like
 from fastq4.testing._case import BoundCall
 from harness import wording
 from harness.limits import Probes
@@ -70,7 +70,7 @@ def run(request: Request) -> None:
         batches = [n for n in request.vectors or _DEFAULT_VECTORS if request.wants(f"{format} {n}")]
         if not batches:
             continue
-        w = fastq4.quantize(floats, format)
+        w = weights_like(floats, format)
         for vectors, threads in itertools.product(batches, request.threads):
             request.report.progress(done, len(_FORMATS), format)
             x = rng.standard_normal((vectors, COLS), dtype=np.float32)

@@ -45,11 +45,11 @@ enum {
   /* Every scale, times any subscale, is below 2^100 and has at most 22 significant bits, as a
    * float16 times a small integer has. It allows a faster int8 product. */
   SHORT_SCALES = 16,
-  RARE = 32, /* saves build time: every int8 product uses the tiled kernel, which formats share */
+  RARE = 32, /* saves build time: the format gets only the small kernels of int8_rare.h */
   /* A matrix may have row factors. `decode_floats` applies them. The int8 kernels leave them out,
    * and the runtime multiplies their results. */
   FACTORED = 64,
-  UNCOMMON = 128, /* like RARE, but one vector at a time keeps its streaming kernels */
+  UNCOMMON = 128, /* saves less: only one vector at a time gets streaming kernels */
 };
 
 /* A group's 32 unsigned codes, one in each byte, as two halves of 16. If the format defines
@@ -76,6 +76,11 @@ typedef struct {
 INLINE cursor at_word(cursor at, int word) {
   at.word = word;
   return at;
+}
+
+/* Which word of the 16 bytes each lane holds. */
+INLINE vu word_numbers(cursor at) {
+  return at.direction == ACROSS_ROWS ? (uint32_t)at.word + (vu){0} : lane_numbers() % 4;
 }
 
 /* Sets a cursor's constant fields again after it has been read from an array, where the compiler
@@ -161,7 +166,7 @@ INLINE codes read_codes(cursor at, int offset) {
 INLINE codes read_fifth_bits(cursor at, int offset) {
   vu words = at.direction == ROW_IN_SEGMENT ? read_bytes(at, offset) : read_integer(at, offset, 4);
   vu lane = lane_numbers() % 4; /* within its segment */
-  vu word = at.direction == ACROSS_ROWS ? (uint32_t)at.word + (vu){0} : lane;
+  vu word = word_numbers(at);
   vu byte = (at.direction == ACROSS_ROWS ? 4 * lane : (vu){0}) + word / 2;
   vu bit = 0x08040201 << word % 2 * 4;
   return (codes){bit_to_sixteen(shuffle_bytes(words, byte * 0x01010101), bit),

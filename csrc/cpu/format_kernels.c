@@ -14,6 +14,7 @@
 #ifndef FLOATS_ONLY
 #include "cpu/int8_activations.h"
 #include "cpu/int8_one_row.h"
+#include "cpu/int8_rare.h"
 #include "cpu/int8_streaming.h"
 #include "cpu/int8_unpack.h"
 #endif
@@ -57,7 +58,7 @@ const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
     .unpack = unpack,
     .int8_kinds = {KIND, COARSE_KIND},
     .multiply[FQ_ACTIVATION_PARALLEL] = IS_UNCOMMON ? NULL : multiply_activation_parallel,
-    .multiply[FQ_WEIGHT_PARALLEL] = IS_RARE ? NULL : multiply_weight_parallel,
-    .multiply[FQ_NO_PARALLEL] = multiply_no_parallel,
+    .multiply[FQ_WEIGHT_PARALLEL] = IS_RARE ? multiply_rare : multiply_weight_parallel,
+    .multiply[FQ_NO_PARALLEL] = IS_RARE ? multiply_rare : multiply_no_parallel,
 #endif
 };

@@ -53,10 +53,10 @@ INLINE void finish_group(int kind, fq_int8_group *out, float scale, int64_t inde
     out->second_initial = initial_value(kind, zero, out, 1);
 }
 
-/* The scale rounds the largest magnitude to 127. For WIDENS_PAIRS that includes the sum of each two
+/* The scale rounds the largest magnitude to 127. For COARSE_KIND that includes the sum of each two
  * values that the dot product pairs, which is then at most 128 after rounding. */
 INLINE float group_scale(int kind, const float *x) {
-  if (!(kind & WIDENS_PAIRS))
+  if (kind == KIND)
     return max_abs(x, FQ_GROUP) / 127;
   float bounds[FQ_GROUP]; /* halved, so that finite values stay finite */
   EACH(i, GROUP_REGISTERS) {

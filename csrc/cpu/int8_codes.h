@@ -7,11 +7,12 @@ enum {
   HAS_HALVES = HAS_SUBSCALES || IS_HALVED,
   /* The widest codes whose centered sum, over a part, fits int16 accumulators. */
   INT16_CODE_BITS = HAS_HALVES ? 6 : 5,
-  SPLITS = !DOT_TAKES_BYTES && (int)CODE_BITS > INT16_CODE_BITS,
-  SUBSCALES_AS_FLOATS = HAS_SUBSCALES && !MULTIPLIES_SUMS,
+  WIDENS = CAN_WIDEN && CODE_BITS == 7 && !HAS_BIAS,
+  SPLITS = !DOT_TAKES_BYTES && !WIDENS && (int)CODE_BITS > INT16_CODE_BITS,
+  SUBSCALES_AS_FLOATS = HAS_SUBSCALES && (!MULTIPLIES_SUMS || WIDENS),
   KEEPS_SUBSCALES = HAS_SUBSCALES && !SUBSCALES_AS_FLOATS,
   KIND = HAS_BIAS * ADDS_BIAS | (IS_HALVED || SUBSCALES_AS_FLOATS) * FLOAT_HALVES |
-      KEEPS_SUBSCALES * INTEGER_HALVES | SPLITS * SPLITS_NIBBLES |
+      KEEPS_SUBSCALES * INTEGER_HALVES | SPLITS * SPLITS_NIBBLES | WIDENS * WIDENS_PAIRS |
       (HAS_SHORT_SCALES && DOT_TAKES_BYTES && !KEEPS_SUBSCALES) * FOLDS_CONVERSION,
   PARTS = 1 + HAS_HALVES,
   /* The kind for coarse activations (precision="fastest"), where those are faster. */
@@ -61,6 +62,19 @@ INLINE vu plane_codes(int kind, codes both, int half, int plane) {
   return HAS_LEVELS ? shuffle_bytes(code_plane(kind, level_codes(), plane), code)
                     : code_plane(kind, code, plane);
 }
+
+#ifndef HAS_GRID /* otherwise formats/grid.h defines these three */
+typedef char grid_indices;
+
+INLINE void store_indices(cursor at, int group, grid_indices *to) {}
+
+/* Reads all four words of a group before any is used, so that they share one transposition. */
+INLINE void decode_words(cursor at, int group, const grid_indices *indices, codes words[4]) {
+  EACH(i, 4) {
+    words[i] = decode_codes(at_word(at, i), group);
+  }
+}
+#endif
 
 INLINE part_scales scales_of_part(scaling decoded, int part) {
   part_scales scales = {decoded.scale, decoded.bias};

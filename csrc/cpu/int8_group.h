@@ -30,7 +30,7 @@ enum {
   FOLDS_CONVERSION = 16,
   /* Replaces SPLITS_NIBBLES for coarse activations, which are rounded so that no two neighbours add
    * up to more than 128. Each pair of products then fits an int16, and is widened at once. That
-   * takes three instructions where two nibbles take four. */
+   * takes three instructions where two nibbles take four. Codes of 7 bits need no such rounding. */
   WIDENS_PAIRS = 32,
 };
 
@@ -167,6 +167,7 @@ INLINE void prefetch_step(fq_prefetcher *ahead) {
   X(split_biased, SPLITS_NIBBLES | ADDS_BIAS)                                                      \
   X(split_subscaled, SPLITS_NIBBLES | INTEGER_HALVES) \
   X(wide, WIDENS_PAIRS) \
+  X(wide_halved, WIDENS_PAIRS | FLOAT_HALVES) \
   X(wide_biased, WIDENS_PAIRS | ADDS_BIAS)
 
 /* The flags that no format has on this instruction set. */

@@ -10,11 +10,10 @@
 
 #include "cpu/int8_repack.h"
 
-INLINE void unpack_group(int kind, cursor at, int group, unpacked_group *restrict to, int strip) {
-  codes words[4]; /* read all four before storing any, so that they share one transposition */
-  EACH(i, 4) {
-    words[i] = decode_codes(at_word(at, i), group);
-  }
+INLINE void unpack_group(int kind, cursor at, int group, const grid_indices *indices,
+                         unpacked_group *restrict to, int strip) {
+  codes words[4];
+  decode_words(at, group, indices, words);
   EACH(half, 2)
     EACH(plane, planes_of(kind)) {
       vu arranged[4];
@@ -28,6 +27,8 @@ INLINE void unpack_group(int kind, cursor at, int group, unpacked_group *restric
     }
 }
 
+enum { UNROLLED_GROUPS = IS_RARE ? 1 : BLOCK_GROUPS };
+
 INLINE void unpack_strip(int kind, cursor at, const fq_unpacking *job, int strip,
                          fq_prefetcher *ahead) {
   unpacked_group *restrict to = job->slice->unpacked;
@@ -36,16 +37,21 @@ INLINE void unpack_strip(int kind, cursor at, const fq_unpacking *job, int strip
   if (SCALING == FQ_GROUP_SCALES)
     memset(scales, 0, sizeof scales);
   for (at.block = job->col / BLOCK_WEIGHTS; at.block < end; at.block++, to += BLOCK_GROUPS) {
-    EACH(group, BLOCK_GROUPS) {
-      if (starts_scale(at) || at.block == job->col / BLOCK_WEIGHTS)
-        decode_part_scales(at, group, scales, 1);
-      EACH(part, PARTS) {
-        copy_scales(KIND, part, &to[group].scales[part][strip], &scales[part]);
+    grid_indices indices[BLOCK_GROUPS];
+  KEEP_ROLLED for (int pass = 0; pass < BLOCK_GROUPS / UNROLLED_GROUPS; pass++) {
+      EACH(g, UNROLLED_GROUPS) {
+        const int group = pass * UNROLLED_GROUPS + g;
+        if (starts_scale(at) || at.block == job->col / BLOCK_WEIGHTS)
+          decode_part_scales(at, group, scales, 1);
+        EACH(part, PARTS) {
+          copy_scales(KIND, part, &to[group].scales[part][strip], &scales[part]);
+        }
+        store_indices(at, group, &indices[group]);
       }
     }
   KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++) {
       prefetch_step(ahead);
-      unpack_group(kind, at, group, &to[group], strip);
+      unpack_group(kind, at, group, &indices[group], &to[group], strip);
     }
   }
 }

@@ -168,10 +168,3 @@ INLINE bool fit_block(const float *x, int lowest, int highest, fitted_block *out
   }
   return true;
 }
-
-/* For each code of a group, copies `count` bits, starting at bit `first`, to bit `place` of its
- * byte. */
-INLINE void insert_bits(uint8_t *bytes, int place, const int8_t *code, int first, int count) {
-  for (int i = 0; i < FQ_GROUP; i++)
-    bytes[i] |= (uint8_t)((code[i] >> first & ((1 << count) - 1)) << place);
-}

@@ -55,10 +55,10 @@ def test_json(path, inspect):
 
 
 def test_unsupported_types_are_listed(path, inspect):
-    records = [record("a", (1, 256), files.Q2_K), record("b", (4,), 999, 96)]
+    records = [record("a", (1, 256), files.Q1_0), record("b", (4,), 999, 96)]
     path.write_bytes(gguf_bytes([], records, bytes(128)))
     assert set(rows(inspect(path))) >= {
-        "a q2_k 1 x 256 84 B 2.62 unsupported",
+        "a q1_0 1 x 256 36 B 1.12 unsupported",
         "b ggml type 999 4 ? ? unsupported",
         "total 2 260 ? ?",
     }

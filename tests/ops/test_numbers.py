@@ -48,6 +48,9 @@ def test_quantize_names_the_first_row_that_is_not_finite(value, cause, writable_
         ("q5_0", 1_048_000, 1_048_400),
         ("q5_1", 65519, 65520),
         ("q8_0", 8_321_000, 8_321_100),
+        ("q2_k", 9e5, 1.2e6),
+        ("q3_k", 6e6, 1e7),
+        ("tq1_0", 65519, 65520),
         ("q4_k", 4e6, 5e6),
         ("q5_k", 4e6, 5e6),
         ("q6_k", 2e8, 3e8),
@@ -105,6 +108,8 @@ AROUND_CODES = {
     "q4_1": (ONE + bytes(2), b""), "q5_1": (ONE + bytes(2), b""), "mxfp4": (bytes([128]), b""),
     "q4_k": (K_ONES, b""), "q5_k": (K_ONES, b""), "q6_k": (b"", bytes([1] * 16) + ONE),
     "iq4_xs": (ONE + bytes([0xAA] * 2 + [0x11] * 4), b""), "nvfp4": (bytes([0x40] * 4), b""),
+    "q2_k": (bytes([1] * 16), ONE + bytes(2)), "q3_k": (b"", bytes([0x11] * 8 + [0xAA] * 4) + ONE),
+    "tq1_0": (b"", ONE), "tq2_0": (b"", ONE),
 }  # fmt: skip
 
 
@@ -133,7 +138,8 @@ def uniform_codes(name, byte, rows, cols):
         ("iq4_xs", 255, 113), ("mxfp4", 0x77, 12), ("mxfp4", 255, -12), ("affine4", 255, 15),
         ("affine8", 255, 255), ("i2_s", 0, -1), ("i2_s", 0xAA, 1), ("i2_s", 255, 2),
         ("affine2", 255, 3), ("affine3", 255, 7), ("affine5", 0, 0), ("affine5", 255, 31),
-        ("affine6", 255, 63), ("nvfp4", 0x77, 12), ("nvfp4", 255, -12),
+        ("affine6", 255, 63), ("nvfp4", 0x77, 12), ("nvfp4", 255, -12), ("q2_k", 255, 3),
+        ("q3_k", 0, -4), ("q3_k", 255, 3), ("tq1_0", 255, 1), ("tq2_0", 0, -1), ("tq2_0", 255, 2),
     ],
 )  # fmt: skip
 def test_extreme_codes_give_the_exact_integer_sum(name, byte, value, strategy, layout, isa):

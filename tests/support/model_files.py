@@ -9,7 +9,7 @@ import numpy as np
 import fastq4
 
 U8, U16, U32, I32, BOOL, STRING, ARRAY, U64 = 0, 2, 4, 5, 7, 8, 9, 10
-F32, Q4_0, Q2_K, BF16, I2_S = 0, 2, 10, 30, 36
+F32, Q4_0, Q2_K, BF16, I2_S, Q1_0 = 0, 2, 10, 30, 36, 41
 
 GGML_FORMATS = [
     name for name in fastq4.formats(readable=True) if name.upper() in dir(gguf.GGMLQuantizationType)

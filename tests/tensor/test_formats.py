@@ -19,7 +19,15 @@ GGML = {
 }
 # gguf has no encoder for these. With each, the relative error of ggml's own on normal values,
 # which a test with llama-cpp-python checks.
-GGML_ERRORS = {"q4_k": 0.0713, "q5_k": 0.0361, "q6_k": 0.0177, "iq4_nl": 0.0760, "iq4_xs": 0.0767}
+GGML_ERRORS = {
+    "q2_k": 0.2964,
+    "q3_k": 0.1509,
+    "q4_k": 0.0713,
+    "q5_k": 0.0361,
+    "q6_k": 0.0177,
+    "iq4_nl": 0.0760,
+    "iq4_xs": 0.0767,
+}
 
 
 def relative_error(data, name, w):

@@ -87,7 +87,7 @@ def test_a_packed_tensor_loads_under_another_instruction_set(isa, normal):
     [
         ({"version": 3, "format": "new"}, "version 3, but .* up to version 2; upgrade fastq4"),
         ({"version": None}, "no known version"),
-        ({"format": "q3_k"}, "unknown format 'q3_k'"),
+        ({"format": "q7_k"}, "unknown format 'q7_k'"),
         ({"shape": [5, 128]}, r"data has 256 bytes, but affine4 of shape \(5, 128\) has 320"),
         ({"shape": [4, 96]}, "multiple of 64 columns"),
         ({"group_size": 32}, "scales has 32 bytes"),

@@ -8,6 +8,8 @@
 
 #include "formats.metal"
 
+#include "low_bit_formats.metal"
+
 #include "lane_dot.metal"
 
 struct ProductArguments {

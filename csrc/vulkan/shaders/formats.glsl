@@ -33,6 +33,17 @@
   X(affine6, decode_stream,  8,  0, true)                                                          \
   X(affine8, decode_affine,  8,  0, true)                                                          \
   X(i2_s,    decode_i2_s,   32,  1, false)                                                         \
+  X(q2_k,    decode_q2_k,    8,  0, true)                                                          \
+  X(q3_k,    decode_q3_k,    8,  4, false)                                                         \
+  X(tq1_0,   decode_tq1_0,   8,  1, false)                                                         \
+  X(tq2_0,   decode_tq2_0,   8,  1, false)                                                         \
+  X(iq1_s,   decode_iq1,     8,  9, false)                                                         \
+  X(iq1_m,   decode_iq1,     8,  9, false)                                                         \
+  X(iq2_xxs, decode_iq2,     8, 128, false)                                                        \
+  X(iq2_xs,  decode_iq2,     8, 128, false)                                                        \
+  X(iq2_s,   decode_iq2,     8, 128, false)                                                        \
+  X(iq3_xxs, decode_iq3,     8, 128, false)                                                        \
+  X(iq3_s,   decode_iq3,     8, 128, false)                                                        \
   X(f32,     decode_dense,   8,  0, false)                                                         \
   X(f16,     decode_dense,   8,  0, false)                                                         \
   X(bf16,    decode_dense,   8,  0, false)                                                         \
@@ -226,6 +237,8 @@ Piece decode_q6_k(Row row, uint piece) {
   const vec2 sub_scales = unpack_i8x4(load_u8(first) | load_u8(first + 4) << 8).xy;
   return Piece(as_codes(codes), load_f16(header_of(row, piece)) * sub_scales, vec2(0));
 }
+
+#include "low_bit_formats.glsl"
 
 // ---- Formats whose scales are in separate arrays ----
 

@@ -1,66 +1,38 @@
 """A NumPy decoder for each format, which shares no code with the native decoders that it checks."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from .._core.arrays import Array
 from .._tensor.qtensor import QTensor
-
-
-def _floats(array: Any) -> Array:
-    """Converts to float32. The input is float32, float16, bfloat16, or bfloat16's bits."""
-    if array.dtype.kind == "f":
-        return np.asarray(array, np.float32)
-    return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-
-
-def _fields(w: QTensor, *sizes: int) -> list[Array]:
-    """Splits the blocks into fields of these byte sizes. Each has the shape (blocks, size)."""
-    return np.split(w.data.reshape(-1, sum(sizes)), np.cumsum(sizes[:-1]), axis=1)
-
-
-def _f16(field: Array) -> Array:
-    return _floats(field.copy().view(np.float16))
-
-
-def _unpack(field: Array, bits: int, span: int) -> Array:
-    """Unpacks codes of `bits` bits, in ggml's order: a run of `span` bytes holds `span` consecutive
-    codes in the lowest bits of its bytes, the next `span` codes in the next bits, and so on."""
-    blocks, size = field.shape
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    codes = field.reshape(blocks, size // span, 1, span) >> shifts & (1 << bits) - 1
-    return codes.reshape(blocks, size * 8 // bits).view(np.int8)
-
-
-def _per_weight(per_group: Array, group_size: int) -> Array:
-    return np.repeat(per_group, group_size, axis=1)
+from ._blocks import f16, fields, floats, per_weight, unpack
+from ._low_bit_decoders import LOW_BIT_DECODERS
 
 
 def _q4_0(w: QTensor) -> Array:
-    scale, nibbles = _fields(w, 2, 16)
-    return _f16(scale) * (_unpack(nibbles, 4, 16) - 8)
+    scale, nibbles = fields(w, 2, 16)
+    return f16(scale) * (unpack(nibbles, 4, 16) - 8)
 
 
 def _q4_1(w: QTensor) -> Array:
-    scale, bias, nibbles = _fields(w, 2, 2, 16)
-    return _f16(scale) * _unpack(nibbles, 4, 16) + _f16(bias)
+    scale, bias, nibbles = fields(w, 2, 2, 16)
+    return f16(scale) * unpack(nibbles, 4, 16) + f16(bias)
 
 
 def _q5_0(w: QTensor) -> Array:
-    scale, high_bits, nibbles = _fields(w, 2, 4, 16)
-    return _f16(scale) * (_unpack(nibbles, 4, 16) + 16 * _unpack(high_bits, 1, 1) - 16)
+    scale, high_bits, nibbles = fields(w, 2, 4, 16)
+    return f16(scale) * (unpack(nibbles, 4, 16) + 16 * unpack(high_bits, 1, 1) - 16)
 
 
 def _q5_1(w: QTensor) -> Array:
-    scale, bias, high_bits, nibbles = _fields(w, 2, 2, 4, 16)
-    return _f16(scale) * (_unpack(nibbles, 4, 16) + 16 * _unpack(high_bits, 1, 1)) + _f16(bias)
+    scale, bias, high_bits, nibbles = fields(w, 2, 2, 4, 16)
+    return f16(scale) * (unpack(nibbles, 4, 16) + 16 * unpack(high_bits, 1, 1)) + f16(bias)
 
 
 def _q8_0(w: QTensor) -> Array:
-    scale, codes = _fields(w, 2, 32)
-    return _f16(scale) * codes.view(np.int8)
+    scale, codes = fields(w, 2, 32)
+    return f16(scale) * codes.view(np.int8)
 
 
 def _k_values(header: Array, codes: Array) -> Array:
@@ -68,26 +40,26 @@ def _k_values(header: Array, codes: Array) -> Array:
     8 groups. Those of groups 4 to 7 keep their top 2 bits in the bytes of groups 0 to 3."""
     factors, first, nibbles = np.split(header, [4, 12], axis=1)
     groups_0_3 = first & 63
-    groups_4_7 = _unpack(nibbles, 4, 4).view(np.uint8) | first >> 6 << 4
-    scales = _f16(factors[:, :2]) * np.hstack([groups_0_3[:, :4], groups_4_7[:, :4]])
-    minimums = _f16(factors[:, 2:]) * np.hstack([groups_0_3[:, 4:], groups_4_7[:, 4:]])
-    return _per_weight(scales, 32) * codes - _per_weight(minimums, 32)
+    groups_4_7 = unpack(nibbles, 4, 4).view(np.uint8) | first >> 6 << 4
+    scales = f16(factors[:, :2]) * np.hstack([groups_0_3[:, :4], groups_4_7[:, :4]])
+    minimums = f16(factors[:, 2:]) * np.hstack([groups_0_3[:, 4:], groups_4_7[:, 4:]])
+    return per_weight(scales, 32) * codes - per_weight(minimums, 32)
 
 
 def _q4_k(w: QTensor) -> Array:
-    header, nibbles = _fields(w, 16, 128)
-    return _k_values(header, _unpack(nibbles, 4, 32))
+    header, nibbles = fields(w, 16, 128)
+    return _k_values(header, unpack(nibbles, 4, 32))
 
 
 def _q5_k(w: QTensor) -> Array:
-    header, high_bits, nibbles = _fields(w, 16, 32, 128)
-    return _k_values(header, _unpack(nibbles, 4, 32) + 16 * _unpack(high_bits, 1, 32))
+    header, high_bits, nibbles = fields(w, 16, 32, 128)
+    return _k_values(header, unpack(nibbles, 4, 32) + 16 * unpack(high_bits, 1, 32))
 
 
 def _q6_k(w: QTensor) -> Array:
-    nibbles, high_bits, scales, factor = _fields(w, 128, 64, 16, 2)
-    codes = _unpack(nibbles, 4, 64) + 16 * _unpack(high_bits, 2, 32)
-    return _per_weight(_f16(factor) * scales.view(np.int8), 16) * (codes - 32)
+    nibbles, high_bits, scales, factor = fields(w, 128, 64, 16, 2)
+    codes = unpack(nibbles, 4, 64) + 16 * unpack(high_bits, 2, 32)
+    return per_weight(f16(factor) * scales.view(np.int8), 16) * (codes - 32)
 
 
 _IQ4_LEVELS = np.array(
@@ -97,19 +69,19 @@ _FP4_MAGNITUDES = np.array([0, 1, 2, 3, 4, 6, 8, 12], np.int8)
 
 
 def _iq4_nl(w: QTensor) -> Array:
-    scale, nibbles = _fields(w, 2, 16)
-    return _f16(scale) * _IQ4_LEVELS[_unpack(nibbles, 4, 16)]
+    scale, nibbles = fields(w, 2, 16)
+    return f16(scale) * _IQ4_LEVELS[unpack(nibbles, 4, 16)]
 
 
 def _iq4_xs(w: QTensor) -> Array:
-    factor, high_bits, low_bits, nibbles = _fields(w, 2, 2, 4, 128)
-    scales = _f16(factor) * (_unpack(low_bits, 4, 1) + 16 * _unpack(high_bits, 2, 1) - 32)
-    return _per_weight(scales, 32) * _IQ4_LEVELS[_unpack(nibbles, 4, 16)]
+    factor, high_bits, low_bits, nibbles = fields(w, 2, 2, 4, 128)
+    scales = f16(factor) * (unpack(low_bits, 4, 1) + 16 * unpack(high_bits, 2, 1) - 32)
+    return per_weight(scales, 32) * _IQ4_LEVELS[unpack(nibbles, 4, 16)]
 
 
 def _mxfp4(w: QTensor) -> Array:
-    exponent, nibbles = _fields(w, 1, 16)
-    levels = np.concatenate([_FP4_MAGNITUDES, -_FP4_MAGNITUDES])[_unpack(nibbles, 4, 16)]
+    exponent, nibbles = fields(w, 1, 16)
+    levels = np.concatenate([_FP4_MAGNITUDES, -_FP4_MAGNITUDES])[unpack(nibbles, 4, 16)]
     return np.ldexp(levels.astype(np.float32), exponent.astype(np.int32) - 128)
 
 
@@ -121,17 +93,17 @@ def _e4m3(field: Array) -> Array:
 
 
 def _nvfp4(w: QTensor) -> Array:
-    scale_bytes, nibbles = _fields(w, 4, 32)
+    scale_bytes, nibbles = fields(w, 4, 32)
     scales = np.where(scale_bytes == 0x7F, np.float32(0), _e4m3(scale_bytes))
     if w.scales is not None:
         factors = np.repeat(w.scales.reshape(-1, 2), w.shape[-1] // 64, axis=0)
         scales = scales * factors[:, :1] / factors[:, 1:]
-    levels = np.concatenate([_FP4_MAGNITUDES, -_FP4_MAGNITUDES])[_unpack(nibbles, 4, 8)]
-    return _per_weight(scales, 16) * (levels / np.float32(2))
+    levels = np.concatenate([_FP4_MAGNITUDES, -_FP4_MAGNITUDES])[unpack(nibbles, 4, 8)]
+    return per_weight(scales, 16) * (levels / np.float32(2))
 
 
 def _mxfp8(w: QTensor) -> Array:
-    exponent, codes = _fields(w, 1, 32)
+    exponent, codes = fields(w, 1, 32)
     values = np.ldexp(_e4m3(codes), exponent.astype(np.int32) - 127)
     values[(codes & 127 == 127) | (exponent == 255)] = np.nan
     return np.where(codes < 128, values, -values)
@@ -149,7 +121,7 @@ _LEVEL_TABLES = {"nf4": (_NF4_LEVELS, 112.03), "fp4": (_BNB_FP4_LEVELS, 12)}
 def _bitsandbytes(w: QTensor, rounded: bool = False) -> Array:
     table, multiplier = _LEVEL_TABLES[w.format]
     levels = np.rint(np.multiply(table, multiplier)) / multiplier if rounded else np.array(table)
-    scales = _floats(w.scales).reshape(-1, 1)
+    scales = floats(w.scales).reshape(-1, 1)
     codes = np.stack([w.data >> 4, w.data & 15], axis=-1).reshape(len(scales), w.group_size or 0)
     return scales * levels.astype(np.float32)[codes]
 
@@ -166,18 +138,18 @@ def _affine(w: QTensor) -> Array:
     eights[:, :bits] = w.data.reshape(-1, bits)
     shifts = np.arange(8, dtype=np.uint64) * np.uint64(bits)
     codes = (eights.view(np.uint64) >> shifts).astype(np.uint8) & (1 << bits) - 1
-    scales, biases = (_floats(a).astype(np.float64).reshape(-1, 1) for a in (w.scales, w.biases))
+    scales, biases = (floats(a).astype(np.float64).reshape(-1, 1) for a in (w.scales, w.biases))
     return scales * codes.reshape(len(scales), w.group_size or 0) + biases
 
 
 def _i2_s(w: QTensor) -> Array:
     shifts = np.array([[6], [4], [2], [0]], np.uint8)
     codes = w.data.reshape(-1, 1, 32) >> shifts & 3
-    return _floats(w.scales) * (codes.view(np.int8) - 1).astype(np.float32)
+    return floats(w.scales) * (codes.view(np.int8) - 1).astype(np.float32)
 
 
 def _dense(dtype: type[np.generic]) -> Callable[[QTensor], Array]:
-    return lambda w: _floats(w.data.reshape(-1).view(dtype))
+    return lambda w: floats(w.data.reshape(-1).view(dtype))
 
 
 _DECODERS = {
@@ -197,6 +169,7 @@ _DECODERS = {
     **dict.fromkeys(_LEVEL_TABLES, _bitsandbytes),
     **{f"affine{bits}": _affine for bits in (2, 3, 4, 5, 6, 8)},
     "i2_s": _i2_s,
+    **LOW_BIT_DECODERS,
     "f32": _dense(np.float32),
     "f16": _dense(np.float16),
     "bf16": _dense(np.uint16),

@@ -15,12 +15,16 @@ _CHUNK_WEIGHTS = 1 << 21
 _SMALL_BLOCK = 32
 # The closest format with blocks of 32, for a width that is not a multiple of the block size.
 _FALLBACKS = {
+    "q2_k": "q4_0",
+    "q3_k": "q4_0",
     "q4_k": "q5_0",
     "q5_k": "q5_1",
     "q6_k": "q8_0",
     "iq4_xs": "iq4_nl",
     "i2_s": "q8_0",
     "nvfp4": "iq4_nl",
+    "tq1_0": "q4_0",
+    "tq2_0": "q4_0",
 }
 
 
