@@ -21,7 +21,7 @@ from fastq4.testing import Reference, weights_like
 from support import ROOT
 from support.columns import with_columns
 from support.cross import runner
-from support.gpus import ALL_FORMATS, BACKENDS
+from support.gpus import ALL_FORMATS, BACKENDS, FEW_FORMATS
 from support.kernels import gpu_kernels
 from support.sampling import EVERYTHING
 
@@ -200,6 +200,13 @@ def gpu_names(backend, *, reading_weights):
 @pytest.mark.parametrize("format", [*ALL_FORMATS, pytest.param("f64", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("gpu", BACKENDS, indirect=True)
 def test_gpu_runs_every_kernel_that_reads_weights(format, normal, gpu):
+    if gpu == "vulkan" and format not in FEW_FORMATS and not EVERYTHING:
+        # Lavapipe takes half a second for each pair of kernel and format. The sample has each
+        # format's decoder in two of the kernels.
+        w = encode(normal(37, 512) / 23, format)
+        check("q4_matvec", w, normal(512))
+        check("dequantize", w)
+        return
     ran = kernel_names(run_weight_kernels, format, normal)
     assert {
         name.format(format=format) for name in gpu_names(gpu, reading_weights=True)

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 from support import builds
+from support.sampling import EVERYTHING
 
 from .compiler import CLANG, HERE, SANITIZER_FLAGS
 
@@ -18,7 +19,9 @@ LANGUAGE_FLAGS = [
     *("-march=x86-64-v3", "-fsigned-char", "-fno-strict-aliasing", "-fno-math-errno"),
     *("-Wall", "-Werror", "-Wno-unused-function", "-Wno-pass-failed"),
 ]
-CODEGEN_FLAGS = ["-O1", "-fPIC", "-fno-sanitize-link-runtime", *SANITIZER_FLAGS]
+CODEGEN_FLAGS = ["-fPIC", "-fno-sanitize-link-runtime", *SANITIZER_FLAGS]
+# Only a few small tests use the other formats, so compiling them takes longer than running them.
+RARE_FORMAT = re.compile(r"#define FORMAT (?!(q4_0|q4_k|affine4|f16|f32)\n)")
 # These pragmas are removed, because unrolling slows the build and does not change the results.
 UNROLL = re.compile(r"#pragma clang loop unroll\(full\)")
 
@@ -31,7 +34,8 @@ THREADGROUP_VARIABLES = re.compile(r"\b__local\s+\w+\s+(\w+(?:\[[^]]*\])*(?:,[^;
 
 def compile_library(source):
     """Returns the path of the cached library, or raises ToolError with the compiler's messages."""
-    path = builds.CACHE / "shaders" / f"{builds.digest(source, CODEGEN_FLAGS, _toolchain())}.so"
+    flags = ["-O0" if RARE_FORMAT.search(source) and not EVERYTHING else "-O1", *CODEGEN_FLAGS]
+    path = builds.CACHE / "shaders" / f"{builds.digest(source, flags, _toolchain())}.so"
     with builds.locked(path):
         if not path.exists():
             unfinished = path.with_suffix(".part")
@@ -39,7 +43,7 @@ def compile_library(source):
             builds.run(
                 CLANG,
                 *LANGUAGE_FLAGS,
-                *CODEGEN_FLAGS,
+                *flags,
                 "-shared",
                 "-nostdlib++",
                 "-",
