@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 SOURCES = Path(__file__).parent.parent / "csrc"
 _ITERATIONS = 200
+_INT16_ISAS = ("avx2", "avx512", "neon")
 _VECTOR_ON_STACK = r"%rsp.*%[xyz]mm|%[xyz]mm.*%rsp|\bq\d.*\[(sp|x29)"
 
 
@@ -28,14 +29,25 @@ class Target(NamedTuple):
 
 _X86, _ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 _AVX2 = "-mavx2 -mfma -mf16c"
+_AVX512 = f"{_AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 TARGETS = {
+    "avx2": Target(
+        _X86, _AVX2, "vpmaddubsw",
+        "vpmaddubsw %ymm14, %ymm14, %ymm15; vpaddw %ymm15, %ymm{0}, %ymm{0}", 32,
+        ("skylake-avx512", "znver3"),
+    ),
     "avxvnni": Target(
         _X86, f"{_AVX2} -mavxvnni", "vpdpbusd", "{{vex}} vpdpbusd %ymm14, %ymm15, %ymm{}", 32,
         ("sapphirerapids", "alderlake"),
     ),
+    "avx512": Target(
+        _X86, _AVX512, "vpmaddubsw",
+        "vpmaddubsw %zmm14, %zmm15, %zmm16; vpaddw %zmm16, %zmm{0}, %zmm{0}", 64,
+        ("skylake-avx512",),
+    ),
     "avx512vnni": Target(
-        _X86, f"{_AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni", "vpdpbusd",
-        "vpdpbusd (%rax){{1to16}}, %zmm15, %zmm{}", 64, ("sapphirerapids", "znver4"),
+        _X86, f"{_AVX512} -mavx512vnni", "vpdpbusd", "vpdpbusd %zmm14, %zmm15, %zmm{}", 64,
+        ("icelake-server", "sapphirerapids"),
     ),
     "neon": Target(
         _ARM, "-march=armv8-a", "sm(lal|ull)", "smlal v{}.8h, v14.8b, v15.8b", 8, ("cortex-a72",)
@@ -57,16 +69,19 @@ def _run(command: str, text: str = "") -> str:
     ).stdout
 
 
-def _inner_loops(assembly: str) -> Iterator[list[str]]:
-    """Yields the tiled kernel's inner loops: the instructions from a label to a jump back to it."""
-    function = re.search(r"^multiply_tiled:.*?\.size", assembly, re.DOTALL | re.MULTILINE)
+def _inner_loops(assembly: str, kernel: str, mnemonic: str) -> Iterator[list[str]]:
+    """Yields the instructions of a function's innermost loops of dot products."""
+    function = re.search(rf"^{kernel}:.*?\.size", assembly, re.DOTALL | re.MULTILINE)
     assert function is not None
-    for label, body in re.findall(r"^(\.L\w+):.*\n((?:(?!\.L).*\n)*)", function[0], re.MULTILINE):
-        lines = [line.split("//")[0].split("# ")[0].strip() for line in body.splitlines()]
-        lines = [line for line in lines if line and not line.startswith(".")]
-        for index, line in enumerate(lines):
-            if line.endswith(label):
-                yield lines[:index]
+    lines = [line.split("//")[0].split("# ")[0].strip() for line in function[0].splitlines()]
+    previous_end = 0
+    for end, line in enumerate(lines):
+        label = re.search(r"\.L\w+$", line)
+        if label and f"{label[0]}:" in lines[previous_end:end]:
+            body = lines[lines.index(f"{label[0]}:") : end]
+            if _count(mnemonic, body):
+                previous_end = end
+                yield [each for each in body if not re.search(r"^$|^[.#]|\.L\w+$", each)]
 
 
 def _cycles(target: Target, cpu: str, lines: list[str]) -> float:
@@ -77,15 +92,18 @@ def _cycles(target: Target, cpu: str, lines: list[str]) -> float:
 
 
 def _tile_loop(isa: str, target: Target, uses_gcc: bool) -> tuple[int, list[str]]:
-    """Finds the loop with the most dot products, and returns their number and its instructions."""
+    """Finds the loop of the largest tile, and returns its number of dot products and the loop."""
     compiler = f"clang-19 --target={target.triple}"
     if uses_gcc:
         compiler = f"{target.triple}-gcc -fno-schedule-insns"
     assembly = _run(
         f"{compiler} -O3 -ffp-contract=off -fno-math-errno -w {target.flags} -I. "
-        f"-DFQ_ISA={isa} -DFQ_FORMAT_NAME=q4_0 -S cpu/format_kernels.c -o -"
+        f"-DFQ_ISA={isa} -S cpu/tiled_kernels.c -o -"
     )
-    return max((_count(target.mnemonic, loop), loop) for loop in _inner_loops(assembly))
+    kernel = "multiply_plain" if isa in _INT16_ISAS else "multiply_folded"  # for Q4_0's kind
+    loops = _inner_loops(assembly, kernel, target.mnemonic)
+    loop = max(loops, key=lambda each: (_count(target.mnemonic, each), len(each)))
+    return _count(target.mnemonic, loop), loop
 
 
 def _count(pattern: str, lines: list[str]) -> int:

@@ -10,10 +10,6 @@
 #include "cpu/block_rows.h"
 #include "cpu/int8_activations.h"
 
-#ifndef IS_COARSE
-#define IS_COARSE 0
-#endif
-
 #if TILED
 #include "cpu/int8_tiled.h"
 #include "cpu/int8_unpack.h"
@@ -21,11 +17,11 @@
 enum { SLICE_ROWS = 64 }; /* as the runtime cuts a product */
 
 static void multiply_kind(const unpacked_product *p, fq_prefetcher *ahead) {
-  multiply_unpacked(IS_COARSE ? COARSE_KIND : KIND, p, ahead);
+  multiply_unpacked(KIND, p, ahead);
 }
 
 static void multiply_slice(const fq_int8_slice *slice) {
-  multiply_bands(slice, &(fq_format_kernels){.unpack = unpack, .int8_kinds = {KIND, COARSE_KIND}},
+  multiply_bands(slice, &(fq_format_kernels){.unpack = unpack, .int8_kinds = {KIND}},
                  multiply_kind);
 }
 #else
@@ -37,7 +33,7 @@ static void multiply_slice(const fq_int8_slice *slice) { multiply_activation_par
 #endif
 
 /* y = x @ w.T on the calling thread. `rows` is a multiple of SLICE_ROWS, and `scratch` has room for
- * FQ_UNPACKED_BYTES, a slice of y, and twice as many bytes as x has values. */
+ * the kernel's buffers, a slice of y, and twice as many bytes as x has values. */
 void multiply(const uint8_t *data, int64_t is_packed, int64_t rows, int64_t cols, const float *x,
               int64_t vectors, float *y, char *scratch) {
   const fq_matrix w = {.packed = is_packed,
@@ -49,10 +45,10 @@ void multiply(const uint8_t *data, int64_t is_packed, int64_t rows, int64_t cols
   char *unpacked = scratch + -(uintptr_t)scratch % 64, *repacked = unpacked + FQ_UNPACKED_BYTES;
   float *sums = (float *)(repacked + FQ_REPACKED_BYTES);
   fq_int8_group *rounded = (fq_int8_group *)(sums + vectors * stride);
-  round_activations(x, vectors * cols / FQ_GROUP, IS_COARSE, rounded);
+  round_activations(x, vectors * cols / FQ_GROUP, false, rounded);
   for (int64_t row = 0; row < rows; row += SLICE_ROWS) {
-    multiply_slice(&(fq_int8_slice){&w, row, SLICE_ROWS, rounded, vectors, sums, stride, unpacked,
-                                    repacked, IS_COARSE});
+    multiply_slice(
+        &(fq_int8_slice){&w, row, SLICE_ROWS, rounded, vectors, sums, stride, unpacked, repacked});
     for (int64_t v = 0; v < vectors; v++)
       memcpy(y + v * rows + row, sums + v * stride, SLICE_ROWS * sizeof(float));
   }

@@ -43,7 +43,7 @@ def read_table(isa: str) -> dict[str, int]:
     return {name: int(value) for name, value in entries}
 
 
-def compile_kernel(isa: str, format: str, table: Table, *, tiled: bool) -> Kernel:
+def compile_kernel(isa: str, table: Table, format: str, *, tiled: bool) -> Kernel:
     header = header_of(isa).read_text()
     for name, value in table.items():
         header = re.sub(rf"(?m)^  {name} = \d+,", f"  {name} = {value},", header)
@@ -56,7 +56,8 @@ def compile_kernel(isa: str, format: str, table: Table, *, tiled: bool) -> Kerne
         edited.parent.mkdir(parents=True)
         edited.write_text(header)
         command = f"{os.environ.get('CC', 'cc')} {_COMPILE} {flags} {defines}".split()
-        subprocess.run([*command, "-I", folder, "-I", SOURCES, _DRIVER, "-o", library], check=True)
+        command += ["-I", folder, "-I", str(SOURCES), str(_DRIVER), "-o", str(library)]
+        subprocess.run(command, check=True, capture_output=True, text=True)
         prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 8)
         return prototype(("multiply", ctypes.CDLL(str(library))))
 

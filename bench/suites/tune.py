@@ -3,11 +3,11 @@
 from harness.plot import Chart
 from harness.report import Row, Summary
 from harness.request import Request, Suite
-from suites import gpu_tuning
+from suites import cpu_tuning, gpu_tuning
 
 # By back end, a module with `sweep(request, backend)` and `summarize(rows)`. Each of its rows has
 # the columns "backend", "setting", "value" and "speed-up".
-_SWEEPS = {"metal": gpu_tuning, "vulkan": gpu_tuning}
+_SWEEPS = {"cpu": cpu_tuning, "metal": gpu_tuning, "vulkan": gpu_tuning}
 
 
 def run(request: Request) -> None:
@@ -26,7 +26,7 @@ def summarize(rows: list[Row]) -> Summary:
 
 
 SUITE = Suite(
-    "sweeps the shapes of a back end's kernels, and saves the fastest for this machine",
+    "sweeps the shapes of a back end's kernels, to find the fastest for this machine",
     run,
     summarize,
     Chart("speed-up", "speed-up over the setting before", ("backend", "setting", "value")),

@@ -70,6 +70,17 @@ def test_each_suite_writes_its_files(suite, words, count, tmp_path):
     assert (tmp_path / f"{suite}.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_tune_compiles_and_checks_each_value_on_the_cpu(tmp_path):
+    flags = ["--backend", "cpu", "--filter", "panel_ahead_bytes", "--json"]
+    printed = run([*BENCH, "tune", *flags], tmp_path)
+    rows = json.loads((tmp_path / "tune.json").read_text())["rows"]
+    assert [row["value"] for row in rows] == [512, 1024, 2048]
+    (chosen,) = [row for row in rows if row["chosen"]]
+    assert chosen["speed-up"] >= 1
+    assert (chosen["value"] == 1024) == ("No other value is faster" in printed)
+
+
 @pytest.mark.llama_cpp
 def test_the_formats_suite(tmp_path):
     pytest.importorskip("llama_cpp")
