@@ -11,9 +11,10 @@ import numpy as np
 
 import fastq4
 from fastq4._backends.gpu import Device, open_device, tuning_file
-from fastq4._backends.gpu.shaders import Shaders
+from fastq4._backends.gpu.shaders import KernelVariant, Shaders
 from fastq4._backends.gpu.tuning import CANDIDATES, Tuning
 from fastq4._info import gpu_check
+from fastq4._info.gpu_probes import all_variants
 from harness import gpu_jobs, weights, wording
 from harness.gpu_jobs import Job
 from harness.report import Row, Summary
@@ -134,6 +135,15 @@ def _choose_threshold(request: Request, device: Device) -> int:
     return work
 
 
+def _usual_variants(device: Device) -> list[KernelVariant]:
+    """Each kernel in each format, head size and type of cache, without the unaligned variants."""
+    usual: dict[object, KernelVariant] = {}
+    for kernel, variant in all_variants(device):  # which lists the aligned ones first
+        kind = kernel, variant._replace(alignment=0, loads_vec4=False)
+        usual.setdefault(kind, (kernel, variant))
+    return list(usual.values())
+
+
 def sweep(request: Request, backend: str) -> None:
     device = open_device(backend)
     order = dict.fromkeys([*JOBS, *sorted(CANDIDATES[backend], key=THRESHOLD.__eq__)])
@@ -154,7 +164,7 @@ def sweep(request: Request, backend: str) -> None:
                 value = _choose_value(request, device, tuning, field)
             tuning = dataclasses.replace(tuning, **{field: value})
         device.retune(tuning)
-        faults = gpu_check.check_all_kernels(device, request.report.progress)
+        faults = gpu_check.check_kernels(device, _usual_variants(device), request.report.progress)
     finally:
         device.retune(original.tuning)
     if wrong := [name for name, fault in faults.items() if fault]:

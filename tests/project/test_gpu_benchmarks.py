@@ -8,7 +8,6 @@ import pytest
 from fastq4._backends.gpu import device, open_device
 from fastq4._backends.gpu.shaders import Variant
 from fastq4._backends.gpu.tuning import CANDIDATES, DEFAULTS
-from fastq4._info import gpu_check
 from fastq4.testing import cases
 from support import ROOT
 from support.gpus import BACKENDS, break_kernels
@@ -111,7 +110,7 @@ class TestBenchmarks:
             monkeypatch.setattr(f"harness.{name}", value)
         monkeypatch.setattr("suites.gpu_tuning.THRESHOLD_SIDE", 32)
         monkeypatch.setattr("harness.timing.time_interleaved.__defaults__", (1,))
-        monkeypatch.setattr(gpu_check, "all_variants", lambda _: [("scale", Variant())])
+        monkeypatch.setattr("suites.gpu_tuning.all_variants", lambda _: [("scale", Variant())])
         monkeypatch.setenv("FASTQ4_TUNING", str(tmp_path / "tuning.json"))
         return tmp_path / "tuning.json"
 

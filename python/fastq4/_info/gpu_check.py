@@ -86,10 +86,11 @@ def _describe(kernel: str, variant: Variant) -> str:
     return f"{kernel}({', '.join(fields)})" if fields else kernel
 
 
-def check_all_kernels(device: Device, progress: Progress) -> dict[str, str | None]:
-    """Runs every kernel variant that the device supports. Returns each one's fault, or None."""
+def check_kernels(
+    device: Device, variants: list[KernelVariant], progress: Progress
+) -> dict[str, str | None]:
+    """Runs the variants that the device supports. Returns each one's fault by name, or None."""
     faults: dict[str, str | None] = {}
-    variants = all_variants(device)
     for done, (kernel, variant) in enumerate(variants):
         progress(done, len(variants), name := _describe(kernel, variant))
         try:
@@ -146,7 +147,7 @@ def _check_device(
         for name, probe in _probes(report["probe_size"], is_quick).items():
             report["probes"][name] = _run_probe(device, probe)
         if progress:
-            report["kernels"] = check_all_kernels(device, progress)
+            report["kernels"] = check_kernels(device, all_variants(device), progress)
     except BackendUnavailable as error:
         report["shaders"]["state"] = "failed"
         raise error.__cause__ or error from None
