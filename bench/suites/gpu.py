@@ -103,7 +103,9 @@ def _bandwidth(request: Request) -> None:
         f"{each.format} matvec": (_many_products(each, x, backend, size), each.nbytes)
         for each in (w, fastq4.quantize(floats, "f32"))
     }
-    makers = {"PyTorch": lambda: (_torch_products(floats, x, size), floats.nbytes // 2)}
+    makers: dict[str, Callable[[], tuple[Workload, int]]] = {
+        "PyTorch": lambda: (_torch_products(floats, x, size), floats.nbytes // 2)
+    }
     if backend == "metal":  # which has no copy command
         makers["MLX"] = lambda: _mlx_products(w, x, size)
     else:

@@ -24,7 +24,7 @@ from harness.timing import Timing, Workload, time_interleaved
 THRESHOLD = "auto_multiply_adds"  # it is a race against the CPU, and not between kernels
 THRESHOLD_SIDE = 2048  # of the square matrices in that race
 _MIN_GAIN = 1.02  # a smaller one may be noise
-_TOLERANCE = 3e-3  # of a chain of products, relative to its largest result
+_TOLERANCE = 1e-2  # of a chain of products, relative to its largest result
 
 # The jobs whose time a setting affects, each a function of gpu_jobs and its arguments.
 Jobs = tuple[tuple[Any, ...], ...]

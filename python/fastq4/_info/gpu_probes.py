@@ -90,8 +90,8 @@ def _matvec_probe(variant: Variant, vectors: int) -> Probe:
         """Each way in which a product may be fused, also with experts."""
         gated = geglu(_matvec(w[:9], x), _matvec(w[9:18], x), "silu")
         others = _matvec(stack[0], x) + bias, _matvec(w[-5:], x), _matvec(w[-9:-5], x)
-        chosen = (_matvec(each, x[:, None], experts=firsts) for each in (stack[:1], stack[1:]))
-        return [gated, *others, _matvec(stack, x[:, None], experts=ids), geglu(*chosen, "silu")]
+        gate, up = (_matvec(each, x[:, None], experts=firsts) for each in (stack[:1], stack[1:]))
+        return [gated, *others, _matvec(stack, x[:, None], experts=ids), geglu(gate, up, "silu")]
 
     return _on_activations(products, variant, vectors, _COLS)
 
@@ -144,12 +144,12 @@ def _attention_probe(variants: Iterable[Variant], queries: int, keys: int) -> Pr
     return lambda: [attend(variant) for variant in variants]
 
 
-# ---- Kernels that have no variants ----
+# ---- Other kernels. Each probe takes an array of shape (3, 4, 320). ----
 
 
 def _append(x: Floats) -> list[Any]:
     return [
-        rows for dtype in ("float16", "float32") for rows in KVCache(*x.shape, dtype).append(x, -x)
+        rows for dtype in ("float16", "float32") for rows in KVCache(3, 4, 320, dtype).append(x, -x)
     ]
 
 
@@ -165,7 +165,7 @@ def _quantized(x: Floats) -> list[Any]:
 
 
 def _append_q8(x: Floats) -> list[Any]:
-    k, v = KVCache(*x.shape, "q8_0").append(x, -x)
+    k, v = KVCache(3, 4, 320, "q8_0").append(x, -x)
     return [causal_attention(x / 8, k, v, backend="cpu")]
 
 
@@ -187,11 +187,10 @@ def _decoding_step(x: Floats) -> list[Any]:
         q, k = (rope(rms_norm(h + v[0], v[0, 0]), cache.position + 9) for h in (q, k))
         return causal_attention(q, *cache.append(k, v))
 
-    heads = x.reshape(3, 2, 10, 64)
-    return [compile(step)(*heads, KVCache(4, 10, 64, dtype)) for dtype in ("float32", "float16")]
+    q, k, v = x.reshape(3, 2, 10, 64)
+    return [compile(step)(q, k, v, KVCache(4, 10, 64, dtype)) for dtype in ("float32", "float16")]
 
 
-# Each takes an array of shape (3, 4, 320).
 _OTHER_PROBES: dict[str, Callable[[Floats], list[Any]]] = {
     "append_q8": _append_q8,
     "combine": lambda x: [add(x, x[0]), multiply(x[:, :1], x)],
