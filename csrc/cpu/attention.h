@@ -85,11 +85,14 @@ INLINE void load_span_of(fq_type type, const uint8_t *rows, int64_t row_bytes, i
                          int64_t first, int64_t count, span_chunk *to) {
   for (int64_t key = first; key < first + count; key++, rows += row_bytes) {
     prefetch((uintptr_t)rows + 8 * (uintptr_t)row_bytes, fq_head_bytes(type, dim));
-    int64_t d = 0;
-    for (; d + LANES <= dim; d += LANES)
-      store(to[d / LANES][key], load_row_part(type, rows, dim, d, LANES));
-    if (d < dim)
-      store(to[d / LANES][key], load_row_part(type, rows, dim, d, dim - d));
+    int64_t group = 0;
+    for (; group < dim / FQ_GROUP; group++)
+      EACH(i, GROUP_REGISTERS) {
+        store(to[group * GROUP_REGISTERS + i][key],
+              load_in_group(type, rows, dim, group, i, LANES));
+      }
+    for (int64_t d = group * FQ_GROUP; type != FQ_Q8_HEAD && d < dim; d += LANES)
+      store(to[d / LANES][key], load_row_part(type, rows, dim, d, fq_min(dim - d, LANES)));
   }
 }
 

@@ -1,4 +1,4 @@
-/* The two register tiles that compute every batched float product, and attention for few queries.
+/* The two register tiles that compute every batched float product. Attention uses the second too.
  *
  *   dot_tiles (x @ w.T)                       outer_tiles (x @ w)
  *     for each few vectors                      for each few registers of columns
@@ -21,9 +21,6 @@ enum {
  * which is faster than copying part of one. */
 INLINE vf load_row_part(fq_type type, const void *row, int64_t cols, int64_t col, int64_t count) {
   const uint8_t *bytes = row;
-  if (type == FQ_Q8_HEAD)
-    return to_floats(load_signed_bytes(bytes + col)) *
-           (vf)(load_u32(bytes + (cols + (col >> 5) * 4)) + (vu){0});
   if (count == LANES || col < LANES)
     return load_part_as(type, bytes + col * fq_type_size(type), count);
   float lanes[2 * LANES];
@@ -32,15 +29,24 @@ INLINE vf load_row_part(fq_type type, const void *row, int64_t cols, int64_t col
   return load(lanes + LANES - count);
 }
 
-INLINE void dot_step(const fq_float_slice *slice, fq_type type, const uint8_t *const *w,
-                     const float *x, int vectors, int64_t col, int64_t count,
+/* Register `i` of a group of 32. The row may also be a head of a q8_0 cache. */
+INLINE vf load_in_group(fq_type type, const uint8_t *row, int64_t cols, int64_t group, int i,
+                        int64_t count) {
+  if (type != FQ_Q8_HEAD)
+    return load_row_part(type, row, cols, group * FQ_GROUP + i * LANES, count);
+  return to_floats(load_signed_bytes(row + group * FQ_GROUP + i * LANES)) *
+         (vf)(load_u32(row + cols + 4 * group) + (vu){0});
+}
+
+INLINE void dot_step(const fq_float_slice *slice, const uint8_t *const *w, const float *x,
+                     int vectors, int64_t col, int64_t count,
                      vf accumulators[DOT_TILE_VECTORS][DOT_TILE_ROWS]) {
   vf activations[DOT_TILE_VECTORS];
   EACH(v, vectors) {
     activations[v] = load_row_part(FQ_F32, x + v * slice->x_stride, slice->cols, col, count);
   }
   EACH(r, DOT_TILE_ROWS) {
-    vf weights = keep_in_register(load_row_part(type, w[r], slice->cols, col, count));
+    vf weights = keep_in_register(load_row_part(FQ_F32, w[r], slice->cols, col, count));
     EACH(v, vectors) {
       accumulators[v][r] = multiply_add(activations[v], weights, accumulators[v][r]);
     }
@@ -52,9 +58,8 @@ typedef struct {
   uintptr_t w, w_step, x;
 } dot_lookahead;
 
-/* Without `ahead`, the tile prefetches nothing, and replaces the sums instead of adding to them. */
-INLINE void dot_tile(const fq_float_slice *slice, fq_type type, int64_t row, int64_t vector,
-                     int vectors, dot_lookahead *ahead) {
+INLINE void dot_tile(const fq_float_slice *slice, int64_t row, int64_t vector, int vectors,
+                     dot_lookahead *ahead) {
   const float *x = slice->x + vector * slice->x_stride;
   const uint8_t *w[DOT_TILE_ROWS];
   EACH(r, DOT_TILE_ROWS) {
@@ -63,22 +68,16 @@ INLINE void dot_tile(const fq_float_slice *slice, fq_type type, int64_t row, int
   vf accumulators[DOT_TILE_VECTORS][DOT_TILE_ROWS] = {0};
   int64_t col = 0;
   for (; col + LANES <= slice->cols; col += LANES) {
-    if (ahead) {
-      prefetch_to_l2(ahead->w), prefetch_to_l2(ahead->x + 4 * (uintptr_t)col);
-      ahead->w += ahead->w_step;
-    }
-    dot_step(slice, type, w, x, vectors, col, LANES, accumulators);
+    prefetch_to_l2(ahead->w), prefetch_to_l2(ahead->x + 4 * (uintptr_t)col);
+    ahead->w += ahead->w_step;
+    dot_step(slice, w, x, vectors, col, LANES, accumulators);
   }
-  if (type != FQ_Q8_HEAD && col < slice->cols)
-    dot_step(slice, type, w, x, vectors, col, slice->cols - col, accumulators);
+  if (col < slice->cols)
+    dot_step(slice, w, x, vectors, col, slice->cols - col, accumulators);
   EACH(v, vectors) {
-    float *to = slice->sums + (vector + v) * slice->sums_stride + row;
-    const four_floats sums = horizontal_sums(accumulators[v][0], accumulators[v][1],
-                                             accumulators[v][2], accumulators[v][3]);
-    if (ahead)
-      add_four(to, sums);
-    else
-      memcpy(to, &sums, sizeof sums);
+    const vf *own = accumulators[v];
+    add_four(slice->sums + (vector + v) * slice->sums_stride + row,
+             horizontal_sums(own[0], own[1], own[2], own[3]));
   }
 }
 
@@ -103,9 +102,32 @@ static void dot_tiles(const fq_float_slice *arguments) {
       }
       const int64_t next = v + count + fq_min(row / DOT_TILE_ROWS, DOT_TILE_VECTORS - 1);
       ahead.x = (uintptr_t)(slice.x + fq_min(next, slice.vectors - 1) * slice.x_stride);
-      WITH_CONSTANT(n, count, DOT_TILE_VECTORS, dot_tile(&slice, FQ_F32, row, v, n, &ahead))
+      WITH_CONSTANT(n, count, DOT_TILE_VECTORS, dot_tile(&slice, row, v, n, &ahead))
     }
   }
+}
+
+/* Adds one row. Of the factors and the weights, whichever are fewer stay in registers. */
+INLINE void outer_step(const fq_float_slice *slice, fq_type type, const float *x, int vectors,
+                       const uint8_t *w, int64_t col, int width, int64_t count,
+                       vf accumulators[OUTER_TILE_VECTORS][OUTER_MAX_WIDTH]) {
+  const int first = width < GROUP_REGISTERS ? (int)(col & (FQ_GROUP - 1)) / LANES : 0;
+  vf weights[OUTER_MAX_WIDTH];
+  EACH(i, width) {
+    weights[i] = load_in_group(type, w, slice->cols, (col >> 5) + i / GROUP_REGISTERS,
+                               first + i % GROUP_REGISTERS, count);
+    if (vectors < width)
+      EACH(v, vectors) {
+        accumulators[v][i] =
+            multiply_add(splat(x[v * slice->x_stride]), weights[i], accumulators[v][i]);
+      }
+  }
+  if (vectors >= width)
+    EACH(v, vectors)
+      EACH(i, width) {
+        accumulators[v][i] =
+            multiply_add(splat(x[v * slice->x_stride]), weights[i], accumulators[v][i]);
+      }
 }
 
 /* A tile of `vectors` by `width` registers. `count` is less than LANES only in a last, partial
@@ -119,24 +141,17 @@ INLINE void outer_tile(const fq_float_slice *slice, fq_type type, int64_t vector
       accumulators[v][i] = load(sums + v * slice->sums_stride + i * LANES);
     }
   }
-  const float *x = slice->x + vector * slice->x_stride;
+  const float *x = slice->x + vector * slice->x_stride, *end = x + slice->rows;
   const uint8_t *w = slice->w;
-  for (int64_t r = 0; r < slice->rows; r++) {
-    if (r < ahead.runs)
-      for (int64_t byte = 0; byte < ahead.bytes; byte += 64)
-        prefetch_to_l2(ahead.address + (uintptr_t)(r * ahead.stride + byte));
-    vf weights[OUTER_MAX_WIDTH];
-    EACH(i, width) {
-      weights[i] =
-          load_row_part(type, w + r * slice->w_row_bytes, slice->cols, col + i * LANES, count);
-    }
-    EACH(v, vectors) {
-      vf factor = splat(x[v * slice->x_stride + r]);
-      EACH(i, width) {
-        accumulators[v][i] = multiply_add(factor, weights[i], accumulators[v][i]);
-      }
-    }
+  for (const float *stop = x + fq_min(ahead.runs, slice->rows); x < stop;
+       x++, w += slice->w_row_bytes) {
+    for (int64_t byte = 0; byte < ahead.bytes; byte += 64)
+      prefetch_to_l2(ahead.address + (uintptr_t)byte);
+    ahead.address += (uintptr_t)ahead.stride;
+    outer_step(slice, type, x, vectors, w, col, width, count, accumulators);
   }
+  for (; x < end; x++, w += slice->w_row_bytes)
+    outer_step(slice, type, x, vectors, w, col, width, count, accumulators);
   EACH(v, vectors) {
     EACH(i, width) {
       store(sums + v * slice->sums_stride + i * LANES, accumulators[v][i]);
@@ -146,6 +161,14 @@ INLINE void outer_tile(const fq_float_slice *slice, fq_type type, int64_t vector
 
 INLINE int outer_width(int64_t vectors) {
   return vectors == 1 ? OUTER_MAX_WIDTH : vectors == 2 ? 4 : OUTER_TILE_WIDTH;
+}
+
+/* A tile cannot start until it has loaded its sums, so the one before prefetches them. */
+INLINE void prefetch_sums(const fq_float_slice *slice, int64_t vector, int64_t col) {
+  EACH(v, OUTER_TILE_VECTORS) {
+    prefetch((uintptr_t)slice->sums + 4 * (uintptr_t)((vector + v) * slice->sums_stride + col),
+             4 * OUTER_TILE_WIDTH * LANES);
+  }
 }
 
 static void outer_tiles(const fq_float_slice *arguments) {
@@ -162,6 +185,8 @@ static void outer_tiles(const fq_float_slice *arguments) {
       count = next_tile_size(slice.vectors - v, OUTER_TILE_VECTORS); /* 1 or 2 only if in all */
       if (ahead.address - slice.ahead.address >= (uintptr_t)slice.ahead.bytes)
         ahead.runs = 0;
+      prefetch_sums(&slice, v + count < slice.vectors ? v + count : 0,
+                    v + count < slice.vectors ? col : col + tile_cols);
       WITH_CONSTANT(n, count, OUTER_TILE_VECTORS,
                     outer_tile(&slice, FQ_F32, v, n, col, outer_width(n), LANES, ahead))
       ahead.address += (uintptr_t)ahead.bytes;

@@ -110,6 +110,8 @@ static void attend_span(const job *in, int64_t query, int64_t span, int64_t head
       .score_stride = SPAN_KEYS + PADDING,
       .output_stride = fq_partial_bytes(s->dim) / (int64_t)sizeof(float),
   };
+  if (s->dim % FQ_GROUP)
+    memset(scratch->queries, 0, (size_t)(heads * part.query_stride) * sizeof(float));
   for (int64_t h = 0; h < heads; h++)
     in->kernels->scale(s->q + (query * s->heads + head + h) * s->dim, (float)s->scale,
                        scratch->queries + h * part.query_stride, s->dim);
