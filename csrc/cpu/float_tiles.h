@@ -174,22 +174,26 @@ INLINE void prefetch_sums(const fq_float_slice *slice, int64_t vector, int64_t c
 static void outer_tiles(const fq_float_slice *arguments) {
   const fq_float_slice slice = *arguments;
   const int64_t tile_cols = outer_width(slice.vectors) * LANES;
-  /* Each tile prefetches the next few lines of every run. */
+  /* Each tile prefetches a patch of the region: a few lines of some runs. A burst would stall. */
   const int64_t tiles =
       fq_max(slice.cols / tile_cols, 1) * fq_ceil_div(slice.vectors, OUTER_TILE_VECTORS);
-  fq_region ahead = slice.ahead;
-  ahead.bytes = fq_round_up(fq_ceil_div(ahead.bytes, tiles), 64);
+  fq_region patch = slice.ahead;
+  patch.bytes = fq_round_up(fq_ceil_div(patch.bytes, tiles), 64);
+  const int64_t patch_runs =
+      fq_ceil_div(patch.runs, fq_max(tiles / (slice.ahead.bytes / 64 + 1), 1));
+  int64_t run = 0, byte = 0;
   int64_t col = 0;
   for (; col + tile_cols <= slice.cols; col += tile_cols)
     for (int64_t v = 0, count; v < slice.vectors; v += count) {
       count = next_tile_size(slice.vectors - v, OUTER_TILE_VECTORS); /* 1 or 2 only if in all */
-      if (ahead.address - slice.ahead.address >= (uintptr_t)slice.ahead.bytes)
-        ahead.runs = 0;
+      patch.address = slice.ahead.address + (uintptr_t)(run * patch.stride + byte);
+      patch.runs = fq_max(fq_min(patch_runs, slice.ahead.runs - run), 0);
       prefetch_sums(&slice, v + count < slice.vectors ? v + count : 0,
                     v + count < slice.vectors ? col : col + tile_cols);
       WITH_CONSTANT(n, count, OUTER_TILE_VECTORS,
-                    outer_tile(&slice, FQ_F32, v, n, col, outer_width(n), LANES, ahead))
-      ahead.address += (uintptr_t)ahead.bytes;
+                    outer_tile(&slice, FQ_F32, v, n, col, outer_width(n), LANES, patch))
+      if ((byte += patch.bytes) >= slice.ahead.bytes)
+        run += patch_runs, byte = 0;
     }
   for (; col < slice.cols; col += LANES)
     for (int64_t v = 0, count; v < slice.vectors; v += count) {
