@@ -36,10 +36,11 @@ INLINE void store_scaling(scaling scales, fq_unpacked_group *to, int row) {
   }
 }
 
-INLINE void store_codes(cursor at, int group, fq_unpacked_group *to, int row) {
+/* Reads a group's codes for a strip. Returns false if each segment has one row's, and true if each
+ * half still needs `transpose_segments` for that. */
+INLINE bool read_strip_codes(cursor at, int group, vu halves[2][4]) {
   bool needs_transposing = at.layout == PACKED;
   at.direction = needs_transposing ? ACROSS_ROWS : ROW_IN_SEGMENT;
-  vu halves[2][4];
   EACH(i, 4) {
     codes code = decode_codes(at_word(at, i), group);
     halves[0][i] = code.low, halves[1][i] = code.high;
@@ -53,6 +54,12 @@ INLINE void store_codes(cursor at, int group, fq_unpacked_group *to, int row) {
       halves[0][i] = interleave_bytes(even, odd, 0), halves[1][i] = interleave_bytes(even, odd, 1);
     }
   }
+  return needs_transposing;
+}
+
+INLINE void store_codes(cursor at, int group, fq_unpacked_group *to, int row) {
+  vu halves[2][4];
+  const bool needs_transposing = read_strip_codes(at, group, halves);
   const bool has_pairs = level_coding() == FQ_NIBBLE_PAIRS;
   EACH(half, stored_halves()) {
     vu bytes[4];

@@ -24,6 +24,9 @@
 #include "cpu/dense_products.h"
 #elif !defined(OWN_FLOATS)
 #include "cpu/float_unpack.h"
+#ifdef STREAMS_FLOATS
+#include "cpu/float_streaming.h"
+#endif
 #endif
 
 const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
@@ -36,6 +39,10 @@ const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
     .decode_row = decode_row,
 #if !defined(DENSE) && !defined(OWN_FLOATS)
     .unpack_rows = IS_RARE ? NULL : unpack_rows,
+#ifdef STREAMS_FLOATS
+    .dot_panel = HAS_FLOAT_STREAMING ? dot_panel : NULL,
+    .add_panel = HAS_FLOAT_STREAMING ? add_panel : NULL,
+#endif
 #endif
 #ifdef DENSE
     .add_rows = add_rows,

@@ -105,6 +105,16 @@ typedef struct {
   uintptr_t ahead[FQ_PANEL_ROWS], group_bytes;
 } fq_unpacked_rows;
 
+/* The arguments of one vector's product with the 16 rows from `row`, and at most FQ_DOT_COLS
+ * columns from `col`. It prefetches as many bytes as row i has from ahead[i]. */
+typedef struct {
+  const fq_matrix *w;
+  int64_t row, col, cols;
+  const float *x;
+  float *sums;
+  const uintptr_t *ahead;
+} fq_float_panel;
+
 typedef struct {
   fq_format format;
 
@@ -120,6 +130,9 @@ typedef struct {
   /* Unpacks the 16 rows from `row`, and `group_count` groups from `col`. If they are packed, they
    * must be one panel. Null for dense and RARE formats. */
   void (*unpack_rows)(const fq_matrix *w, int64_t row, int64_t col, fq_unpacked_rows *);
+  /* `unpack_rows` fused with `dot_unpacked`, and with `add_unpacked` of all 16 rows. May be null.
+   */
+  void (*dot_panel)(const fq_float_panel *), (*add_panel)(const fq_float_panel *);
 
   /* These two are for dense formats only.
    * sums[c] += factors[i] * w[rows[i]][col + c], for i from 0 to count - 1 in that order. `sums`
@@ -169,8 +182,8 @@ typedef struct {
   fq_type type;
   const uint8_t *keys, *values;
   int64_t count, row_bytes, kv_heads, group, dim;
-  const float *queries; /* already scaled */
-  float *scores;        /* padded to a multiple of 4 */
+  const float *queries; /* already scaled, and padded with zeros to whole registers */
+  float *scores;        /* followed by 3 spare floats */
   float *outputs;       /* padded to a multiple of FQ_GROUP */
   int64_t query_stride, score_stride, output_stride;
 } fq_attention_span;

@@ -198,3 +198,13 @@ def test_matvec_over_several_ranges_of_columns(name, layout, normal, isa):
     np.testing.assert_allclose(whole, reference.q4_matvec(w, x), atol=2e-5)
     for count in (1, 2, 3, 5, 7, 12):
         assert_same_bits(fastq4.q4_matvec(w, x[:count]), whole[:count])
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(700, 1120), (8300, 1024)])
+def test_vecmat_of_a_batch_that_goes_band_by_band(rows, cols, normal):
+    """One thread takes that path from 1024 columns. The second shape needs two passes."""
+    data = np.tile(fastq4.quantize(normal(100, cols)).data, (rows // 100, 1))
+    w, a = fastq4.QTensor.from_buffer(data, "q4_0", (rows, cols)), normal(13, rows)
+    a[:, 40:90] = 0
+    with fastq4.options(threads=1, backend="cpu"):
+        np.testing.assert_array_equal(a @ w, [vector @ w for vector in a])

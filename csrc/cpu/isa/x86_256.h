@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define LANES 8
+#define STREAMS_FLOATS /* see float_streaming.h */
 #include "cpu/isa/vectors.h"
 
 enum {

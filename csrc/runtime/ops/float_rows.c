@@ -2,7 +2,8 @@
  *
  *                 one vector                               a batch
  *   dense         the format's dot_rows, add_rows          decode_row, then the tiles
- *   quantized     unpack_rows, then dot_ or add_unpacked   unpack_rows, decode_unpacked, the tiles
+ *   quantized     dot_panel, add_panel; or unpack_rows,    unpack_rows, decode_unpacked, the tiles
+ *                 then dot_unpacked, add_unpacked
  *   RARE          decode_row, then the tiles               the same
  */
 #include "runtime/ops/float_rows.h"
@@ -69,38 +70,43 @@ static fq_matrix gather_rows(fq_listed_rows part, fq_float_scratch *scratch) {
   return copy;
 }
 
-/* Unpacks the first `count` rows, which belong together, and at most FQ_DOT_COLS columns. */
-static void unpack(const fq_kernels *kernels, fq_listed_rows part, int64_t count,
-                   fq_float_scratch *scratch) {
+/* Finds 16 rows that hold the first `count`, which belong together, or gathers such rows. Sets the
+ * scratch buffer's `unpacked` up for them. `part` has at most FQ_DOT_COLS columns. */
+static fq_float_panel find_panel(fq_listed_rows part, int64_t count, fq_float_scratch *scratch) {
   const fq_matrix *w = part.w;
-  const fq_format_kernels *format = fq_kernels_for(kernels, w);
   fq_unpacked_rows *to = &scratch->unpacked;
   to->group_count = part.cols / FQ_GROUP;
   to->group_bytes = (uintptr_t)bytes_of(w, FQ_GROUP);
   to->count = count = fq_min(count, FQ_PANEL_ROWS); /* tells GCC the bound */
   const int64_t offset = bytes_of(w, part.col), first = part.rows[0];
+  fq_float_panel panel = {w, first, part.col, part.cols, .ahead = to->ahead};
   if (w->packed) {
-    const int64_t panel = first - lane_of(w, first), bytes = bytes_of(w, part.cols);
-    const uintptr_t next = fq_row_address(w, panel + FQ_PANEL_ROWS);
+    panel.row -= lane_of(w, first);
+    const int64_t later = count < part.count ? part.rows[count] : first + FQ_PANEL_ROWS;
+    const int64_t bytes = bytes_of(w, part.cols);
+    const uintptr_t next =
+        fq_row_address(w, later - lane_of(w, later)) + (uintptr_t)(FQ_PANEL_ROWS * offset);
     for (int64_t i = 0; i < count; i++) {
-      to->lanes[i] = (uint8_t)(part.rows[i] - panel);
-      to->ahead[i] = next + (uintptr_t)(FQ_PANEL_ROWS * offset + i * bytes);
+      to->lanes[i] = (uint8_t)(part.rows[i] - panel.row);
+      to->ahead[i] = next + (uintptr_t)(i * bytes);
     }
-    format->unpack_rows(w, panel, part.col, to);
-    return;
+    return panel;
   }
   for (int64_t i = 0; i < count; i++) {
     const int64_t next = count + i < part.count ? part.rows[count + i] : part.rows[i] + count;
     to->lanes[i] = (uint8_t)i;
     to->ahead[i] = fq_row_address(w, next) + (uintptr_t)offset;
   }
-  if (part.rows[count - 1] - first == count - 1 && first + FQ_PANEL_ROWS <= w->rows) {
-    format->unpack_rows(w, first, part.col, to);
-  } else {
+  if (part.rows[count - 1] - first != count - 1 || first + FQ_PANEL_ROWS > w->rows) {
     part.count = count;
-    const fq_matrix copy = gather_rows(part, scratch);
-    format->unpack_rows(&copy, 0, 0, to);
+    scratch->gathered = gather_rows(part, scratch);
+    panel.w = &scratch->gathered, panel.row = panel.col = 0;
   }
+  return panel;
+}
+
+static void unpack(const fq_kernels *kernels, fq_float_panel panel, fq_float_scratch *scratch) {
+  fq_kernels_for(kernels, panel.w)->unpack_rows(panel.w, panel.row, panel.col, &scratch->unpacked);
 }
 
 /* Decodes the first `count` rows one at a time, prefetching as many later ones. */
@@ -126,7 +132,7 @@ void fq_decode_rows(const fq_kernels *kernels, fq_listed_rows part, float *y, in
   }
   for (int64_t count; part.count > 0; part.rows += count, part.count -= count) {
     count = rows_together(part);
-    unpack(kernels, part, count, scratch);
+    unpack(kernels, find_panel(part, count, scratch), scratch);
     kernels->decode_unpacked(&scratch->unpacked, y, stride);
     y += count * stride;
   }
@@ -146,8 +152,12 @@ void fq_add_rows(const fq_kernels *kernels, fq_listed_rows part, const float *fa
     for (int64_t c = 0; c < part.cols; c += FQ_DOT_COLS) {
       fq_listed_rows piece = part;
       piece.col += c, piece.cols = fq_min(FQ_DOT_COLS, part.cols - c);
-      if (format->unpack_rows) {
-        unpack(kernels, piece, count, scratch);
+      if (format->add_panel && count == FQ_PANEL_ROWS) {
+        fq_float_panel panel = find_panel(piece, count, scratch);
+        panel.x = factors, panel.sums = sums + c;
+        format->add_panel(&panel);
+      } else if (format->unpack_rows) {
+        unpack(kernels, find_panel(piece, count, scratch), scratch);
         kernels->add_unpacked(&scratch->unpacked, factors, sums + c);
       } else {
         decode_each(kernels, piece, count, scratch->decoded, FQ_DECODED_STRIDE);
@@ -168,6 +178,7 @@ static void list_consecutive(int64_t *rows, int64_t first, int64_t count) {
 
 static void dot_unpacking(const fq_kernels *kernels, const fq_matrix *w, int64_t row, int64_t end,
                           const float *x, float *sums, fq_float_scratch *scratch) {
+  const fq_format_kernels *format = fq_kernels_for(kernels, w);
   int64_t rows[FQ_PANEL_ROWS];
   for (int64_t count; row < end; row += count, sums += count) {
     const int64_t lane = w->packed ? lane_of(w, row) : 0;
@@ -177,9 +188,16 @@ static void dot_unpacking(const fq_kernels *kernels, const fq_matrix *w, int64_t
     float totals[FQ_PANEL_ROWS] = {0};
     for (int64_t col = 0; col < w->cols; col += FQ_DOT_COLS) {
       const int64_t cols = fq_min(FQ_DOT_COLS, w->cols - col);
-      unpack(kernels, (fq_listed_rows){w, rows, count, col, cols}, count, scratch);
-      kernels->dot_unpacked(&scratch->unpacked, x + col, totals,
-                            next + (uintptr_t)(FQ_PANEL_ROWS * bytes_of(w, col)));
+      fq_float_panel panel =
+          find_panel((fq_listed_rows){w, rows, count, col, cols}, count, scratch);
+      if (format->dot_panel && count == FQ_PANEL_ROWS) {
+        panel.x = x + col, panel.sums = totals;
+        format->dot_panel(&panel);
+      } else {
+        unpack(kernels, panel, scratch);
+        kernels->dot_unpacked(&scratch->unpacked, x + col, totals,
+                              next + (uintptr_t)(FQ_PANEL_ROWS * bytes_of(w, col)));
+      }
     }
     memcpy(sums, totals + lane, (size_t)count * sizeof(float));
   }

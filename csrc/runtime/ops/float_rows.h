@@ -11,6 +11,7 @@ enum {
 typedef struct {
   fq_unpacked_rows unpacked;
   /* Rows that are not consecutive are copied here first, at up to 16 bits for each weight. */
+  fq_matrix gathered;
   uint8_t data[FQ_PANEL_ROWS * FQ_DOT_COLS * 2];
   uint8_t scales[2][FQ_PANEL_ROWS * FQ_DOT_COLS / FQ_GROUP * sizeof(float)];
   _Alignas(64) float decoded[FQ_DECODED_ROWS * FQ_DECODED_STRIDE];
