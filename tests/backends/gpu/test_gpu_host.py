@@ -68,7 +68,7 @@ def test_a_repeated_program_submits_one_command_buffer_and_allocates_nothing(
         call()
         change = counter_changes(double, call)
     assert change.pop("command_buffers") == 1 and change.pop("dispatches") >= 1
-    del change["barriers"], change["state_changes"]
+    del change["threads"], change["barriers"], change["state_changes"]
     assert not any(change.values()), change
 
 

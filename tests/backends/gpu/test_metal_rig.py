@@ -327,7 +327,8 @@ def test_counters_and_no_leaks(gpu):
     once = dict.fromkeys(
         ["libraries_compiled", "pipelines_made", "command_buffers", "dispatches"], 1
     )
-    assert rig.double.counters() == before | once | {"buffers_made": 2, "state_changes": 4}
+    others = {"buffers_made": 2, "state_changes": 4, "threads": 64}
+    assert rig.double.counters() == before | once | others
     _held = gpu.allocate(1)
     assert all(rig.double.counters()[name] == before[name] + 1 for name in rig.LIVE_COUNTERS)
 

@@ -21,7 +21,8 @@ add_library(
   double/device.mm
   double/foundation.mm
   double/objc_runtime.cpp
-  emulator/emulator.cpp)
+  emulator/emulator.cpp
+  emulator/loads.cpp)
 target_compile_options(metal_double PRIVATE
                        "$<$<COMPILE_LANGUAGE:OBJCXX>:-fobjc-arc;-Wno-deprecated-declarations>")
 target_include_directories(metal_double PUBLIC include PRIVATE .)

@@ -13,6 +13,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
+
 from support import builds
 
 from . import shaders
@@ -50,6 +52,7 @@ EVENT_COUNTERS = [
     "unfinished_command_buffers",  # committed, and not yet waited for
     "overlapping_command_buffers",  # those that were still to run when the next was committed
     "dispatches",
+    "threads",  # of all dispatches
     "barriers",
     "state_changes",  # calls that set a pipeline, a buffer or arguments
     "repeated_state",  # those of them that changed nothing
@@ -100,7 +103,7 @@ def build():
 @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.c_void_p)
 def _compile(source, result):
     try:
-        text, compiled = shaders.compile_library(source.decode()), True
+        text, compiled = shaders.compile_library(source.decode(), double.traced), True
     except Exception as error:  # an exception cannot propagate through the native caller
         text, compiled = error, False
     double.library.double_reply(ctypes.c_void_p(result), str(text).encode())
@@ -109,6 +112,8 @@ def _compile(source, result):
 
 class Double:
     """Sets the double's limits and injected faults, and reads its counters and API violations."""
+
+    traced = ()  # the kernels whose loads `loads` sees. Set it before the device compiles them.
 
     @functools.cached_property
     def library(self):
@@ -131,11 +136,23 @@ class Double:
     def reset(self):
         """Restores DEFAULTS and zeroes EVENT_COUNTERS. Unread violations are kept."""
         self.configure(**DEFAULTS)
+        self.traced = ()
         for name in EVENT_COUNTERS:
             self._count(name, -self._count(name))
 
     def counters(self):
         return {name: self._count(name) for name in LIVE_COUNTERS + EVENT_COUNTERS}
+
+    def loads(self, array, function):
+        """Calls `function`, and returns how often kernels loaded each byte of `array` in place."""
+        counts = np.zeros(array.nbytes, np.uint32)
+        arguments = array.ctypes.data, array.nbytes, counts.ctypes.data
+        self.library.double_watch(*map(ctypes.c_ulong, arguments))
+        try:
+            function()
+        finally:
+            self.library.double_watch(*map(ctypes.c_ulong, (0, 0, 0)))
+        return counts
 
     def violations(self):
         """Returns and clears the recorded misuses of Metal. Each also fails its command buffer."""

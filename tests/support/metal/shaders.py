@@ -24,6 +24,13 @@ CODEGEN_FLAGS = ["-fPIC", "-fno-sanitize-link-runtime", *SANITIZER_FLAGS]
 RARE_FORMAT = re.compile(r"#define FORMAT (?!(q4_0|q4_k|affine4|f16|f32)\n)")
 # These pragmas are removed, because unrolling slows the build and does not change the results.
 UNROLL = re.compile(r"#pragma clang loop unroll\(full\)")
+# A traced shader reports its loads to emulator/loads.cpp. As on a GPU, its loops are unrolled and
+# its functions inlined, so that the compiler can merge repeated loads.
+TRACING_FLAGS = [
+    *("-O2", "-fPIC", "-fno-vectorize", "-fno-slp-vectorize", "-mllvm", "-inline-threshold=10000"),
+    *("-fsanitize-coverage=func,trace-loads", "-fno-sanitize-link-runtime"),
+    *(f"-Wl,--wrap=__sanitizer_cov_load{size}" for size in (1, 2, 4, 8, 16)),
+]
 
 KERNEL = re.compile(r"\bkernel\s+void\s+(\w+)\s*\(([^{]*)\)\s*\{")
 PARAMETER = re.compile(r"\s*(.*?)\s*(\w+)\s*\[\[(\w+)(?:\((\d+)\))?\]\]\s*", re.DOTALL)
@@ -32,14 +39,20 @@ LINE_MARKER = re.compile(r"^# \d+ .*$", re.MULTILINE)
 THREADGROUP_VARIABLES = re.compile(r"\b__local\s+\w+\s+(\w+(?:\[[^]]*\])*(?:,[^;=(){}]*)?);")
 
 
-def compile_library(source):
-    """Returns the path of the cached library, or raises ToolError with the compiler's messages."""
-    flags = ["-O0" if RARE_FORMAT.search(source) and not EVERYTHING else "-O1", *CODEGEN_FLAGS]
-    path = builds.CACHE / "shaders" / f"{builds.digest(source, flags, _toolchain())}.so"
+def compile_library(source, traced=()):
+    """Returns the path of the cached library, or raises ToolError with the compiler's messages.
+
+    If `traced` names any of the source's kernels, the library has only those, and they are traced.
+    """
+    traced = [kernel for kernel in traced if f"kernel void {kernel}(" in source]
+    level = "-O0" if RARE_FORMAT.search(source) and not EVERYTHING else "-O1"
+    flags = TRACING_FLAGS if traced else [level, *CODEGEN_FLAGS]
+    path = builds.CACHE / "shaders" / f"{builds.digest(source, flags, traced, _toolchain())}.so"
     with builds.locked(path):
         if not path.exists():
             unfinished = path.with_suffix(".part")
-            text = _translate(_preprocess(source))
+            text = _preprocess(source)
+            text = _translate(_only(traced, text) if traced else UNROLL.sub("", text))
             builds.run(
                 CLANG,
                 *LANGUAGE_FLAGS,
@@ -67,11 +80,21 @@ def _preprocess(source):
     return builds.run(CLANG, *LANGUAGE_FLAGS, *includes, "-E", "-", input=named)
 
 
+def _only(kernels, text):
+    """Removes the other kernels, which would take seconds to unroll."""
+    for kernel in reversed([*KERNEL.finditer(text)]):
+        depth, end = int(kernel[1] not in kernels), kernel.end()
+        while depth:
+            depth, end = depth + {"{": 1, "}": -1}.get(text[end], 0), end + 1
+        text = text if kernel[1] in kernels else text[: kernel.start()] + text[end:]
+    return text
+
+
 def _translate(text):
     """Replaces Metal's attributes with generated entry points, and keeps the line numbers."""
     entries = [_entry_points(*kernel) for kernel in KERNEL.findall(LINE_MARKER.sub("", text))]
     text = KERNEL.sub(lambda kernel: ATTRIBUTE.sub("", kernel[0]), text)
-    text = THREADGROUP_VARIABLES.sub(_register_threadgroup_memory, UNROLL.sub("", text))
+    text = THREADGROUP_VARIABLES.sub(_register_threadgroup_memory, text)
     return "\n".join([text, '#line 1 "entry_points"', *entries])
 
 

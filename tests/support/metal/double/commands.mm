@@ -87,6 +87,7 @@ std::string run(const Launch &launch) {
   dispatch.flushes_subnormals = setting("flushes_subnormals");
   dispatch.is_reversed = setting("reversed_order");
   control::count("dispatches");
+  control::count("threads", long(dispatch.groups) * dispatch.group_threads);
   const std::string mistake = emulator::run(dispatch);
   for (int slot = 0; slot < BUFFER_SLOTS; slot++)
     if ([launch.bindings[slot].buffer wasOverrun])

@@ -158,6 +158,7 @@ Lanes simd_group_from(Thread *first) {
 
 bool run_threadgroup(unsigned group) {
   place_threads(group);
+  forget_loads();
   shared_variables.clear();
   shared_bytes = 0;
   do {
@@ -172,6 +173,8 @@ bool run_threadgroup(unsigned group) {
 }
 
 } // namespace
+
+const Place &current_place() { return current->place; }
 
 float emulator_meet(Meeting meeting, float value, unsigned mask, unsigned line) {
   Thread *self = current;

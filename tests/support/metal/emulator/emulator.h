@@ -21,4 +21,8 @@ struct Dispatch {
 // thread may call this at a time.
 std::string run(const Dispatch &dispatch);
 
+// For loads.cpp: the thread that is running, and a call at the start of each threadgroup.
+const Place &current_place();
+void forget_loads();
+
 } // namespace emulator
