@@ -6,20 +6,24 @@
 //       accumulate their product as 8 x 8 matrices
 //
 // With expert ids, the slots are sorted, so that a tile's all have the same expert.
+#include "half_tiles.metal"
 
 enum {
   TILE_DEPTH = 32,
   TILE_THREADS = 128,
-  // The float4s in a row of threadgroup memory. One more than it needs avoids bank conflicts.
+  // The quads in a row of threadgroup memory. One more than it needs avoids bank conflicts.
   DEPTH_QUADS = TILE_DEPTH / 4 + 1,
   OUTPUT_QUADS = TILE_OUTPUTS / 4 + 1,
   // Each simdgroup's results, in 8 x 8 matrices.
   VECTOR_MATRICES = TILE_VECTORS / 16,
   OUTPUT_MATRICES = TILE_OUTPUTS / 16,
+  TILE_PIECES = TILE_OUTPUTS * TILE_DEPTH / 16,
+  THREAD_PIECES = (TILE_PIECES + TILE_THREADS - 1) / TILE_THREADS,
+  FACTORS = TILE_VECTORS + TILE_OUTPUTS,
 };
 
 // Whether any of the tile's vectors has something other than zero at this depth.
-inline bool is_depth_used(threadgroup const float4 *inputs, uint depth) {
+inline bool is_depth_used(threadgroup const Quad *inputs, uint depth) {
   for (uint v = 0; v < TILE_VECTORS; v++)
     if (inputs[v * DEPTH_QUADS + depth / 4][depth % 4] != 0)
       return true;
@@ -30,29 +34,32 @@ inline bool is_depth_used(threadgroup const float4 *inputs, uint depth) {
 // piece at a time. With `skips_zeros`, a row is not read if the tile multiplies it only by zeros.
 template <bool IS_VECMAT>
 void decode_tile(constant ProductArguments &a, thread const Row &top_row, uint first_row,
-                 uint first_col, uint tid, threadgroup const float4 *inputs,
-                 threadgroup float4 *tile) {
+                 uint first_col, uint tid, threadgroup const Quad *inputs, threadgroup Quad *tile,
+                 thread Range *ranges) {
   const uint pieces = (IS_VECMAT ? TILE_OUTPUTS : uint(TILE_DEPTH)) / 16;
-  for (uint i = tid; i < TILE_OUTPUTS * TILE_DEPTH / 16; i += TILE_THREADS) {
+  EACH(turn, THREAD_PIECES) {
+    const uint i = turn * TILE_THREADS + tid;
+    if (i >= TILE_PIECES)
+      continue;
     const uint r = i / pieces, piece = first_col / 16 + i % pieces;
     const bool is_read = first_row + r < a.w.rows && 16 * piece < a.w.cols &&
                          (!IS_VECMAT || !a.skips_zeros || is_depth_used(inputs, r));
     Row row;
     locate_row_below(row, a.w, top_row, min(first_row + r, a.w.rows - 1));
-    threadgroup float4 *to = tile + r * (4 * pieces + 1) + i % pieces * 4;
+    threadgroup Quad *to = tile + r * (4 * pieces + 1) + i % pieces * 4;
     EACH(quad, 4) {
-      to[quad] = is_read ? FORMAT::decode(row, piece, quad) : float4(0.0f);
+      to[quad] = to_tile(is_read ? FORMAT::decode(row, piece, quad) : float4(0.0f), ranges[turn]);
     }
   }
 }
 
 // Adds the product of a simdgroup's vectors and outputs, from `vector` and `output` on.
 template <bool IS_VECMAT>
-void accumulate(thread simdgroup_float8x8 *sums, threadgroup const float *inputs, uint vector,
-                threadgroup const float *tile, uint output) {
+void accumulate(thread simdgroup_float8x8 *sums, threadgroup const Element *inputs, uint vector,
+                threadgroup const Element *tile, uint output) {
   const uint stride = 4 * DEPTH_QUADS, wide_stride = 4 * OUTPUT_QUADS;
   EACH(step, TILE_DEPTH / 8) {
-    simdgroup_float8x8 left[VECTOR_MATRICES], right;
+    simdgroup_matrix<Element, 8, 8> left[VECTOR_MATRICES], right;
     EACH(v, VECTOR_MATRICES) {
       simdgroup_load(left[v], inputs + (vector + 8 * v) * stride + 8 * step, stride);
     }
@@ -70,15 +77,38 @@ void accumulate(thread simdgroup_float8x8 *sums, threadgroup const float *inputs
   }
 }
 
+// Chooses the factors of half tiles, and lists them: the vectors', and then the rows'. Returns
+// whether any is not 1.
+inline bool choose_factors(thread Range *x_ranges, thread Range *w_ranges,
+                           threadgroup float *factors, uint tid) {
+  EACH(i, VECTOR_MATRICES) {
+    choose_factor(x_ranges[i], 8);
+    if (tid % 8 == 0)
+      factors[16 * i + tid / 8] = x_ranges[i].factor;
+  }
+  EACH(turn, THREAD_PIECES) {
+    choose_factor(w_ranges[turn], 2);
+    if (tid % 2 == 0 && turn * TILE_THREADS + tid < TILE_PIECES)
+      factors[TILE_VECTORS + (turn * TILE_THREADS + tid) / 2] = w_ranges[turn].factor;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  float found = 0;
+  for (uint i = tid % LANES; i < FACTORS; i += LANES)
+    found = factors[i] == 1 ? found : 1;
+  return simd_max(found) != 0;
+}
+
 // Stores a simdgroup's results, from `place` in the batch and column `output` on. A matrix store
-// can neither stop at the edge of y nor scatter rows, so such results go through `staging`.
+// can neither stop at the edge of y nor scatter rows nor undo factors, so such results go through
+// `staging`.
 inline void store_results(constant ProductArguments &a, thread simdgroup_float8x8 *sums,
                           device const uint *order, uint place, uint output, uint outputs,
-                          device float *y, uint stride, threadgroup float *staging, uint lane) {
+                          device float *y, uint stride, threadgroup float *staging,
+                          threadgroup const float *factors, bool has_factors, uint lane) {
   const uint width = 8 * OUTPUT_MATRICES;
   EACH(v, VECTOR_MATRICES) {
     const uint first = place + 8 * v;
-    if (!a.has_ids && first + 8 <= a.vectors && output + width <= outputs) {
+    if (!a.has_ids && !has_factors && first + 8 <= a.vectors && output + width <= outputs) {
       EACH(o, OUTPUT_MATRICES) {
         simdgroup_store(sums[v * OUTPUT_MATRICES + o], y + ulong(first) * stride + output + 8 * o,
                         stride);
@@ -93,7 +123,10 @@ inline void store_results(constant ProductArguments &a, thread simdgroup_float8x
       const uint slot = slot_at(a, order, a.has_ids != 0, first + i / width),
                  col = output + i % width;
       if (slot != NO_SLOT && col < outputs)
-        y[ulong(slot) * stride + col] = staging[i];
+        y[ulong(slot) * stride + col] =
+            !has_factors ? staging[i]
+                         : without_factors(staging[i], factors[(first + i / width) % TILE_VECTORS],
+                                           factors[TILE_VECTORS + col % TILE_OUTPUTS]);
     }
     simdgroup_barrier(mem_flags::mem_threadgroup);
   }
@@ -103,7 +136,7 @@ inline void store_results(constant ProductArguments &a, thread simdgroup_float8x
 template <bool IS_VECMAT>
 void multiply_tiles(constant ProductArguments &a, thread const Row &matrix, device const float *x,
                     device const uint *ids, device float *y, device const uint *order, uint id,
-                    threadgroup float4 *inputs, threadgroup float4 *tile) {
+                    threadgroup Quad *inputs, threadgroup Quad *tile, threadgroup float *factors) {
   const uint tile_index = id / TILE_THREADS, tid = id % TILE_THREADS, simdgroup = tid / LANES;
   const uint outputs = IS_VECMAT ? a.w.cols : a.w.rows, depths = IS_VECMAT ? a.w.rows : a.w.cols;
   // Consecutive threadgroups read the same weights, which are then likely to be in cache.
@@ -127,36 +160,52 @@ void multiply_tiles(constant ProductArguments &a, thread const Row &matrix, devi
   const uint vector = simdgroup / 2 * (TILE_VECTORS / 2),
              output = simdgroup % 2 * (TILE_OUTPUTS / 2);
   simdgroup_float8x8 sums[VECTOR_MATRICES * OUTPUT_MATRICES];
-  EACH(i, VECTOR_MATRICES * OUTPUT_MATRICES) {
-    sums[i] = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+  Range ranges[VECTOR_MATRICES + THREAD_PIECES];
+  thread Range *x_ranges = ranges;
+  thread Range *w_ranges = ranges + VECTOR_MATRICES;
+  EACH(i, VECTOR_MATRICES + THREAD_PIECES) {
+    ranges[i].factor = 1;
+    ranges[i].largest = 0;
   }
-  for (uint first = 0; first < depths; first += TILE_DEPTH) {
-    EACH(i, VECTOR_MATRICES) {
-      inputs[(16 * i + tid / 8) * DEPTH_QUADS + tid % 8] =
-          load_padded(vectors[i], first + tid % 8 * 4, depths);
+  bool has_factors = false;
+  for (;; has_factors = true) {
+    EACH(i, VECTOR_MATRICES * OUTPUT_MATRICES) {
+      sums[i] = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
     }
-    if (IS_VECMAT)
+    for (uint first = 0; first < depths; first += TILE_DEPTH) {
+      EACH(i, VECTOR_MATRICES) {
+        inputs[(16 * i + tid / 8) * DEPTH_QUADS + tid % 8] =
+            to_tile(load_padded(vectors[i], first + tid % 8 * 4, depths), x_ranges[i]);
+      }
+      if (IS_VECMAT)
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+      decode_tile<IS_VECMAT>(a, top_row, IS_VECMAT ? first : first_output,
+                             IS_VECMAT ? first_output : first, tid, inputs, tile, w_ranges);
       threadgroup_barrier(mem_flags::mem_threadgroup);
-    decode_tile<IS_VECMAT>(a, top_row, IS_VECMAT ? first : first_output,
-                           IS_VECMAT ? first_output : first, tid, inputs, tile);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    accumulate<IS_VECMAT>(sums, (threadgroup const float *)inputs, vector,
-                          (threadgroup const float *)tile, output);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
+      accumulate<IS_VECMAT>(sums, (threadgroup const Element *)inputs, vector,
+                            (threadgroup const Element *)tile, output);
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+    }
+    if (!HALF_TILES || has_factors || !choose_factors(x_ranges, w_ranges, factors, tid))
+      break;
   }
   store_results(a, sums, order, first_place + vector, first_output + output, outputs, y,
                 IS_VECMAT ? outputs : a.w.total_rows,
-                (threadgroup float *)tile + simdgroup * 4 * TILE_OUTPUTS, tid % LANES);
+                (threadgroup float *)tile + simdgroup * 4 * TILE_OUTPUTS, factors, has_factors,
+                tid % LANES);
 }
 
 #define TILED_BODY(IS_VECMAT)                                                                      \
-  threadgroup float4 inputs[TILE_VECTORS * DEPTH_QUADS];                                           \
-  threadgroup float4 tile[TILE_OUTPUTS * DEPTH_QUADS];                                             \
+  threadgroup Quad inputs[TILE_VECTORS * DEPTH_QUADS];                                             \
+  threadgroup Quad tile[TILE_OUTPUTS * DEPTH_QUADS];                                               \
+  threadgroup float factors[FACTORS];                                                              \
   SHARE_LEVELS;                                                                                    \
   Row matrix;                                                                                      \
   locate_row(matrix, a.w, data, scales, biases, levels, 0);                                        \
-  multiply_tiles<IS_VECMAT>(a, matrix, x, ids, y, order, id, inputs, tile)
+  multiply_tiles<IS_VECMAT>(a, matrix, x, ids, y, order, id, inputs, tile, factors)
 
 kernel void matvec_tiled(PRODUCT_OPERANDS, THREAD_IDS) { TILED_BODY(false); }
 
+#if !HALF_TILES
 kernel void vecmat_tiled(PRODUCT_OPERANDS, THREAD_IDS) { TILED_BODY(true); }
+#endif

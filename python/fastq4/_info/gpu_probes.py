@@ -20,7 +20,7 @@ from .._core import _fastq4
 from .._core.arrays import Floats, aligned_empty
 from .._core.formats import BY_CODE, Format, Scaling
 from .._core.primitives import F16, F32, Q8_HEAD
-from .._core.settings import options
+from .._core.settings import current, options
 from .._ops.attention import causal_attention
 from .._ops.call import begin
 from .._ops.elementwise import add, geglu, multiply, rms_norm, rope, scale
@@ -94,6 +94,17 @@ def _matvec_probe(variant: Variant, vectors: int) -> Probe:
         return [gated, *others, _matvec(stack, x[:, None], experts=ids), geglu(gate, up, "silu")]
 
     return _on_activations(products, variant, vectors, _COLS)
+
+
+def _half_tiles_probe(variant: Variant, vectors: int) -> Probe:
+    w, x = _weights(variant), _normal(vectors, _COLS)
+
+    def products() -> list[Any]:
+        """The second is beyond the range of a float16."""
+        precision = "float32" if current().backend == "cpu" else "fastest"
+        return [q4_matvec(w, x * factor, precision=precision) for factor in (1, 1e6)]
+
+    return products
 
 
 def _vecmat_probe(variant: Variant, vectors: int) -> Probe:
@@ -214,6 +225,8 @@ _OTHER_PROBES: dict[str, Callable[[Floats], list[Any]]] = {
 
 def probe_for(shaders: Shaders, kernel: str, variant: Variant) -> Probe:
     """A test fails until a new kernel has its own probe."""
+    if variant.has_half_tiles:
+        return _half_tiles_probe(variant, _tiled_batch(shaders.tuning))
     if kernel in _WEIGHT_PROBES:
         return _WEIGHT_PROBES[kernel](variant, shaders.tuning)
     if kernel in _ATTENTION_SIZES:
@@ -234,7 +247,9 @@ def _candidates(splits_rows: bool) -> Iterator[KernelVariant]:
             alignments, _WEIGHT_PROBES, (True, False)
         ):
             loads_vec4 &= kernel not in ("vecmat", "dequantize")
-            yield kernel, Variant(format.code, alignment, loads_vec4, is_split=is_split)
+            variant = Variant(format.code, alignment, loads_vec4, is_split=is_split)
+            yield kernel, variant
+            yield kernel, variant._replace(has_half_tiles=kernel == "matvec_tiled")
     for dim in range(32, _fastq4.MAX_HEAD_DIM + 1, 32):
         yield "merge_attention", Variant(dim=dim)
         kernels = ("attention", "attention_tiled") if dim <= MAX_TILED_DIM else ("attention",)

@@ -13,6 +13,7 @@ from .weights import MATRIX_FIELDS, Chunk, expert_chunks, matrix_chunks
 
 _PIECE_WEIGHTS = 16  # what one thread decodes at a time
 _BATCH_VECTORS = 8  # in one work item of the small-batch kernel
+_FASTEST = 2  # the fq_rounding of precision="fastest"
 _MIN_PART_ROWS = 64  # of a split vecmat
 
 
@@ -58,9 +59,12 @@ class _Kernel(NamedTuple):
     outputs: int
 
 
-def _choose_kernel(plan: Plan, variant: Variant, is_batch: bool, may_tile: bool) -> _Kernel:
+def _choose_kernel(
+    plan: Plan, variant: Variant, is_batch: bool, may_tile: bool, rounding: int
+) -> _Kernel:
     shaders, tuning = plan.shaders, plan.shaders.tuning
-    if may_tile and (tiled := shaders.tiled_pipeline("matvec_tiled", variant)):
+    of_tiles = variant._replace(has_half_tiles=rounding == _FASTEST)
+    if may_tile and (tiled := shaders.tiled_pipeline("matvec_tiled", of_tiles)):
         return _Kernel("tiled", tiled, tuning.tile_vectors, tuning.tile_outputs)
     if is_batch:
         pipeline = shaders.pipeline("matvec_batch", variant)
@@ -91,12 +95,15 @@ def _launch_matvec(
     vectors: int,
     *,
     may_tile: bool = False,
+    rounding: int = 0,
     activation: int = 0,
     addend: Binding = UNUSED,
 ) -> None:
     """Multiplies x by up to three chunks of one layout, each with its y. Tiles take only one."""
     w = _least_aligned(chunk for chunk, _ in products)
-    kernel = _choose_kernel(plan, _variant(plan, w, x, w.fields.cols), vectors > 1, may_tile)
+    kernel = _choose_kernel(
+        plan, _variant(plan, w, x, w.fields.cols), vectors > 1, may_tile, rounding
+    )
     w, outputs = products[0][0], kernel.outputs // 2 if activation else kernel.outputs
     rows = [chunk.fields.rows for chunk, _ in products[: 1 if activation else None]]
     items = ceil_div(vectors, kernel.vectors) * sum(ceil_div(n, outputs) for n in rows)
@@ -159,7 +166,7 @@ def matvec(plan: Plan, step: steps.Matvec) -> None:
                 _launch_matvec(plan, alike[first : first + count], x, step.vectors)
     else:
         for matrix, y in zip(step.w, outputs, strict=True):
-            _matvec_in_parts(plan, matrix, x, y, step.vectors)
+            _matvec_in_parts(plan, matrix, x, y, step.vectors, step.rounding)
     if step.gate:
         gate, up = (output.as_input() for output in outputs)
         launch_geglu(plan, size, step.gate, gate, up, plan.bind_result(step.y[0]))
@@ -174,13 +181,16 @@ def product_and_add(plan: Plan, step: ProductAndAdd) -> bool:
     return True
 
 
-def _matvec_in_parts(plan: Plan, w: steps.Matrix, x: Binding, y: Binding, vectors: int) -> None:
+def _matvec_in_parts(
+    plan: Plan, w: steps.Matrix, x: Binding, y: Binding, vectors: int, rounding: int
+) -> None:
     may_tile = vectors > plan.shaders.tuning.max_small_batch  # also for a short last part
     for chunk in matrix_chunks(plan, w) if w.rows and vectors else ():
         for first, count in plan.split_to_fit(vectors, 4 * max(w.rows, w.cols)):
             batch_x = x.slice(4 * first * w.cols, 4 * count * w.cols)
             batch_y = y.slice(4 * first * w.rows, 4 * count * w.rows)
-            _launch_matvec(plan, [(chunk, batch_y)], batch_x, count, may_tile=may_tile)
+            products = [(chunk, batch_y)]
+            _launch_matvec(plan, products, batch_x, count, may_tile=may_tile, rounding=rounding)
 
 
 def _sort_slots(
@@ -215,7 +225,7 @@ def _launch_experts(
     orders: dict[int, tuple[Binding, int]] = {1: (UNUSED, step.slots)}  # by the length of a run
     for chunks in launches:
         variant = _variant(plan, _least_aligned(chunks), x, step.w.cols)
-        kernel, w = _choose_kernel(plan, variant, is_batch, may_tile), chunks[0]
+        kernel, w = _choose_kernel(plan, variant, is_batch, may_tile, step.rounding), chunks[0]
         if kernel.vectors not in orders:
             orders[kernel.vectors] = _sort_slots(plan, step, ids, kernel.vectors)
         (order, runs), rows = orders[kernel.vectors], w.fields.rows

@@ -28,6 +28,7 @@ class Variant(NamedTuple):
     kv_type: int = 0  # of the keys and values: F32, F16 or Q8_HEAD
     is_split: bool = False  # whether the weights have the layout of split_rows.py
     has_short_rows: bool = False  # whether one simdgroup is enough for a row of `rms_norm`
+    has_half_tiles: bool = False  # whether `matvec_tiled` may round its inputs to float16
 
 
 NO_VARIANT = Variant()
@@ -103,9 +104,9 @@ class Shaders(abc.ABC):
     @abc.abstractmethod
     def _create(self, kernel: str, variant: Variant) -> Pipeline | None: ...
 
+    @abc.abstractmethod
     def _relevant_fields(self, variant: Variant) -> Variant:
         """Clears the fields that the back end ignores, so that they cause no extra compiles."""
-        return variant
 
     def _library(self, module: str, defines: str = "") -> Any:
         if (module, defines) not in self.libraries:
@@ -126,12 +127,8 @@ class MetalShaders(Shaders):
         return self.tuning.attention_threads
 
     def _relevant_fields(self, variant: Variant) -> Variant:
-        return Variant(
-            variant.format,
-            min(variant.alignment, 4),
-            dim=variant.dim,
-            has_short_rows=variant.has_short_rows,
-        )
+        alignment = min(variant.alignment, 4)
+        return variant._replace(alignment=alignment, loads_vec4=False, kv_type=0, is_split=False)
 
     def _create(self, kernel: str, variant: Variant) -> Pipeline | None:
         lanes, max_threads = self._LANES, 0
@@ -165,6 +162,7 @@ class MetalShaders(Shaders):
                 "BATCH_ROWS": self.tuning.batch_rows,
                 "TILE_VECTORS": self.tuning.tile_vectors,
                 "TILE_OUTPUTS": self.tuning.tile_outputs,
+                "HALF_TILES": int(variant.has_half_tiles),
             }
         elif variant.dim:
             module = "attention"
@@ -189,6 +187,9 @@ class VulkanShaders(Shaders):
 
     def span_keys(self, pipeline: Pipeline) -> int:
         return pipeline.workgroup_size
+
+    def _relevant_fields(self, variant: Variant) -> Variant:
+        return variant._replace(has_half_tiles=False)
 
     def _create(self, kernel: str, variant: Variant) -> Pipeline | None:
         module, file_variant = self._SHARED_FILES.get(kernel, (kernel, 0))
