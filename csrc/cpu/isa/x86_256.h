@@ -1,7 +1,7 @@
 /* The SIMD operations that `avx2` and `avxvnni` share. scalar.h documents them. */
 #pragma once
 
-#include <immintrin.h>
+#include "cpu/isa/x86_intrinsics.h"
 
 #define LANES 8
 #define STREAMS_FLOATS /* see float_streaming.h */

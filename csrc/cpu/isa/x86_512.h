@@ -1,7 +1,7 @@
 /* The SIMD operations that `avx512` and `avx512vnni` share. scalar.h documents them. */
 #pragma once
 
-#include <immintrin.h>
+#include "cpu/isa/x86_intrinsics.h"
 
 #define LANES 16
 #include "cpu/isa/vectors.h"
