@@ -63,6 +63,7 @@ const fq_format_kernels FQ_KERNELS(FQ_ISA, FQ_FORMAT_NAME) = {
     .round_activations = round_activations,
     .arrange_activations = arrange_activations,
     .unpack = unpack,
+    .stream_vectors = MAX_STREAM_VECTORS,
     .int8_kinds = {KIND, COARSE_KIND},
     .multiply[FQ_ACTIVATION_PARALLEL] = IS_UNCOMMON ? NULL : multiply_activation_parallel,
     .multiply[FQ_WEIGHT_PARALLEL] = IS_RARE ? multiply_rare : multiply_weight_parallel,

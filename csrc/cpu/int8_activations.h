@@ -27,11 +27,12 @@ INLINE uint32_t initial_value(int kind, int zero_point, const fq_int8_group *x, 
   if (zero_point == 0)
     return magic;
   const dot sum = dot_with_code(kind, zero_point, x, part);
-  return magic + IF_WIDE(kind, -sum[0], dot_negated(sum));
+  return magic + IF_FLAG(WIDENS_PAIRS, kind, -sum[0], dot_negated(sum));
 }
 
 INLINE float scaled_sum(const fq_int8_group *x, int part) {
-  return x->scale * (float)dot_finish(dot_with_code(KIND, 1, x, part), dot_multiplier(1))[0];
+  return x->scale *
+         (float)dot_finish(dot_with_code(KIND & ~STARTS_EMPTY, 1, x, part), dot_multiplier(1))[0];
 }
 
 INLINE void finish_group(int kind, fq_int8_group *out, float scale, int64_t index) {

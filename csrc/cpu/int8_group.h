@@ -32,6 +32,8 @@ enum {
    * up to more than 128. Each pair of products then fits an int16, and is widened at once. That
    * takes three instructions where two nibbles take four. Codes of 7 bits need no such rounding. */
   WIDENS_PAIRS = 32,
+  /* There is no zero point, so the int16 accumulators start from the first products. */
+  STARTS_EMPTY = 64,
 };
 
 /* A float whose ulp is 1. Adding an integer below 2^22 to its bits adds that to its value. */
@@ -56,7 +58,7 @@ INLINE bool covers_half(int kind, int part, int half) {
 
 /* A format with a bias for each half has no zero point, so both halves start alike. */
 INLINE uint32_t initial_sum(int kind, const fq_int8_group *x, int part, int plane) {
-  if (plane > 0)
+  if (plane > 0 || (kind & STARTS_EMPTY))
     return 0;
   if ((kind & ADDS_BIAS) && (kind & FLOAT_HALVES))
     return kind & FOLDS_CONVERSION ? MAGIC_BITS : 0;
@@ -81,33 +83,37 @@ INLINE void copy_scales(int kind, int part, part_scales *to, const part_scales *
     to->offset = from->offset;
 }
 
-#ifdef HAS_WIDE_DOT
-enum { CAN_WIDEN = true };
-#define IF_WIDE(kind, wide, otherwise) ((kind) & WIDENS_PAIRS ? (wide) : (otherwise))
+/* `special` if the kind has this flag, which only some instruction sets allow. */
+#ifdef HAS_PAIR_PRODUCTS
+enum { MULTIPLIES_PAIRS = true };
+#define IF_FLAG(flag, kind, special, otherwise) ((kind) & (flag) ? (special) : (otherwise))
 #else
-enum { CAN_WIDEN = false };
-#define IF_WIDE(kind, wide, otherwise) (otherwise)
+enum { MULTIPLIES_PAIRS = false };
+#define IF_FLAG(flag, kind, special, otherwise) (otherwise)
 #endif
 
 /* The `dot` interface of int16_dot.h, on the accumulators that this kind uses. */
 INLINE dot add_dot(int kind, dot sum, vu codes, vu x) {
-  return IF_WIDE(kind, wide_dot_add(sum, codes, x), dot_add(sum, codes, x));
+  return IF_FLAG(
+      WIDENS_PAIRS, kind, wide_dot_add(sum, codes, x),
+      IF_FLAG(STARTS_EMPTY, kind, positive_dot_add(sum, codes, x), dot_add(sum, codes, x)));
 }
 
 INLINE dot add_dot_word(int kind, dot sum, vu codes, const int8_t *x, int word, bool is_shared) {
-  return IF_WIDE(kind, wide_dot_add(sum, codes, load_u32(x + 4 * word) + (vu){0}),
-                 dot_add_word(sum, codes, x, word, is_shared));
+  return MULTIPLIES_PAIRS ? add_dot(kind, sum, codes, load_u32(x + 4 * word) + (vu){0})
+                          : dot_add_word(sum, codes, x, word, is_shared);
 }
 
 INLINE dot reduce_dots(int kind, uint32_t initial, const dot rows[4]) {
-  return IF_WIDE(kind, wide_dot_reduce(initial, rows), dot_reduce(initial, rows));
+  return IF_FLAG(WIDENS_PAIRS, kind, wide_dot_reduce(initial, rows), dot_reduce(initial, rows));
 }
 
 /* An accumulator as an int32, times its multiplier. */
 INLINE vi finish_dot(int kind, dot sum, const part_scales *scales, int plane) {
-  const int shift = (kind & SPLITS_NIBBLES) && plane == 0 ? 16 : 1;
-  return kind & INTEGER_HALVES ? dot_finish(sum, scales->multipliers) * shift
-                               : IF_WIDE(kind, (vi)sum, dot_finish(sum, dot_multiplier(shift)));
+  const int shift = (kind & SPLITS_NIBBLES) && plane == 0 ? 16 : kind & STARTS_EMPTY ? -1 : 1;
+  return kind & INTEGER_HALVES
+             ? dot_finish(sum, scales->multipliers) * shift
+             : IF_FLAG(WIDENS_PAIRS, kind, (vi)sum, dot_finish(sum, dot_multiplier(shift)));
 }
 
 /* Whether the integer sum is scaled after this part, or carried over to the next. */
@@ -157,6 +163,7 @@ INLINE void prefetch_step(fq_prefetcher *ahead) {
 #define EACH_KIND(X)                                                                               \
   X(plain, 0)                                                                                      \
   X(biased, ADDS_BIAS)                                                                             \
+  X(empty_biased, STARTS_EMPTY | ADDS_BIAS) \
   X(halved, FLOAT_HALVES)                                                                          \
   X(subscaled, INTEGER_HALVES)                                                                     \
   X(folded, FOLDS_CONVERSION)                                                                      \
@@ -172,5 +179,5 @@ INLINE void prefetch_step(fq_prefetcher *ahead) {
 
 /* The flags that no format has on this instruction set. */
 enum {
-  UNUSED_FLAGS = (DOT_TAKES_BYTES ? SPLITS_NIBBLES : FOLDS_CONVERSION) | (MULTIPLIES_SUMS ? 0 : INTEGER_HALVES) | (CAN_WIDEN ? 0 : WIDENS_PAIRS),
+  UNUSED_FLAGS = (DOT_TAKES_BYTES ? SPLITS_NIBBLES : FOLDS_CONVERSION) | (MULTIPLIES_SUMS ? 0 : INTEGER_HALVES) | (MULTIPLIES_PAIRS ? 0 : WIDENS_PAIRS | STARTS_EMPTY),
 };

@@ -17,6 +17,11 @@ enum {
    * share their bytes, which each of them would transpose again. */
   DIRECT_VECTORS = IS_LARGE_BLOCK || IS_UNCOMMON ? 1 : IN_PLACE_VECTORS,
   MAX_PACKED_VECTORS = IS_UNCOMMON ? 1 : PACKED_VECTORS,
+  /* Each pass over a few vectors decodes the weights again. Where a code is put together from two
+   * fields, the tiled kernel therefore wins sooner. */
+  IS_SLOW_TO_DECODE = !HAS_LEVELS && (CODE_BITS == 5 || CODE_BITS == 6),
+  MAX_STREAM_VECTORS = IS_SLOW_TO_DECODE && STREAM_VECTORS > 2 * PACKED_VECTORS ? 2 * PACKED_VECTORS
+                                                                                : STREAM_VECTORS,
   RANGE_BLOCKS = FQ_REPACKED_COLS / BLOCK_WEIGHTS,
   PANEL_BLOCK_BYTES = FQ_PANEL_ROWS * BLOCK_BYTES,
   /* A large block is prefetched while the one before it is read. */

@@ -152,7 +152,8 @@ typedef struct {
   /* A strategy whose entry is null runs as `multiply_tiled`, which uses the next two fields. */
   void (*multiply[FQ_STRATEGY_COUNT])(const fq_int8_slice *);
   void (*unpack)(const fq_unpacking *, fq_prefetcher *);
-  int int8_kinds[2]; /* flags from int8_group.h, indexed by `is_coarse` */
+  int stream_vectors; /* the largest batch that does not use FQ_TILED */
+  int int8_kinds[2];  /* flags from int8_group.h, indexed by `is_coarse` */
 } fq_format_kernels;
 
 /* Memory to prefetch: `runs` ranges of `bytes` bytes, which start `stride` bytes apart. */
@@ -234,7 +235,7 @@ typedef struct {
 
 typedef struct {
   const fq_format_kernels *formats[FQ_FORMAT_COUNT];
-  int stream_vectors; /* the largest batch that does not use FQ_TILED */
+  int stream_vectors; /* the largest batch that counts as small */
   int tile_cols;      /* columns in the tile that `outer_tiles` uses for 3 or more vectors */
   int lanes, strip_queries;
 

@@ -18,16 +18,12 @@ enum {
   PREFETCH_LEVEL = 1,
 };
 
-INLINE vu subtract_products(vu sums, vu codes, vu x) {
-  __m256i next = _mm256_sub_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
-  __asm__("" : "+x"(next)); /* stops GCC from reassociating the sums, which spills */
-  return (vu)next;
+#define HAS_PAIR_PRODUCTS
+INLINE vu pair_products(vu codes, vu x) {
+  return (vu)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
 }
 
-#define HAS_WIDE_DOT
-INLINE vu add_wide_products(vu sums, vu codes, vu x) {
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
-  sums += (vu)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+INLINE vu in_order(vu sums) {
   __asm__("" : "+x"(sums));
   return sums;
 }

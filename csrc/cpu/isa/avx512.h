@@ -19,7 +19,11 @@ enum {
   PREFETCH_LEVEL = 1,
 };
 
-/* Stops GCC from reassociating a chain of sums, which spills. */
+#define HAS_PAIR_PRODUCTS
+INLINE vu pair_products(vu codes, vu x) {
+  return (vu)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x);
+}
+
 INLINE vu in_order(vu sums) {
 #ifdef __AVX512F__ /* not when emulated */
   __asm__("" : "+v"(sums));
@@ -27,20 +31,8 @@ INLINE vu in_order(vu sums) {
   return sums;
 }
 
-INLINE vu subtract_products(vu sums, vu codes, vu x) {
-  const __m512i pairs = _mm512_maddubs_epi16((__m512i)codes, (__m512i)x);
-  return in_order((vu)_mm512_sub_epi16((__m512i)sums, pairs));
-}
-
-#define HAS_WIDE_DOT
-INLINE vu add_wide_products(vu sums, vu codes, vu x) {
-  const __m512i pairs = _mm512_maddubs_epi16((__m512i)codes, (__m512i)x);
-  return in_order(sums + (vu)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-}
-
 INLINE vu add_segment_sums(vu sums, vu a, vu b, vu c, vu d) {
-  typedef uint16_t shorts __attribute__((vector_size(64)));
-  return (vu)((shorts)sums + ADD_SEGMENTS(shorts, a, b, c, d));
+  return (vu)((vs)sums + ADD_SEGMENTS(vs, a, b, c, d));
 }
 
 INLINE vu duplicate_low_shorts(vu words) {

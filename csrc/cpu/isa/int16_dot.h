@@ -17,6 +17,14 @@ enum {
 
 typedef vu dot; /* the accumulator of LANES dot products */
 
+/* x86 defines `pair_products`, which is `pmaddubsw`, and `in_order`, which stops GCC from
+ * reassociating a chain of sums. That would spill. */
+#ifdef HAS_PAIR_PRODUCTS
+INLINE vu subtract_products(vu sums, vu codes, vu x) {
+  return in_order((vu)((vs)sums - (vs)pair_products(codes, x)));
+}
+#endif
+
 INLINE dot dot_begin(uint32_t initial) { return initial + (vu){0}; }
 
 /* Each lane adds the dot product of its 4 codes and its 4 activations. */
@@ -43,10 +51,17 @@ INLINE vu dot_multipliers(vi multipliers) { return duplicate_low_shorts((vu)-mul
 /* Returns each lane's sum as an int32, times its multiplier. */
 INLINE vi dot_finish(dot sum, vu multipliers) { return add_short_pairs(sum, multipliers); }
 
-#ifdef HAS_WIDE_DOT
-/* Two more operations, whose accumulators hold one int32 in each lane. They take 8-bit codes, but
- * the two products of each pair must fit an int16 together. */
-INLINE dot wide_dot_add(dot sum, vu codes, vu x) { return add_wide_products(sum, codes, x); }
+#ifdef HAS_PAIR_PRODUCTS
+/* `dot_add` for a sum that is not negated. From zero, its first step needs no addition. */
+INLINE dot positive_dot_add(dot sum, vu codes, vu x) {
+  return in_order((vu)((vs)sum + (vs)pair_products(codes, x)));
+}
+
+/* These accumulators hold one int32 in each lane. They take 8-bit codes, but the two products of
+ * each pair must fit an int16 together. */
+INLINE dot wide_dot_add(dot sum, vu codes, vu x) {
+  return in_order(sum + (vu)add_short_pairs(pair_products(codes, x), 0x10001 + (vu){0}));
+}
 
 INLINE dot wide_dot_reduce(uint32_t initial, const dot rows[4]) {
   return initial + (vu)segment_sums((vi)rows[0], (vi)rows[1], (vi)rows[2], (vi)rows[3]);

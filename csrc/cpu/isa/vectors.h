@@ -25,12 +25,13 @@
 /* A fully unrolled loop. `count` must be a compile-time constant after inlining. */
 #define EACH(index, count) UNROLL for (int index = 0; index < (count); index++)
 
-/* LANES values of float, int32 and uint32; a register of bytes; LANES values of uint16 and
- * double. */
+/* LANES values of float, int32 and uint32; a register of bytes, and one of uint16; LANES values of
+ * uint16 and double. */
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint8_t vb __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
 typedef double vd __attribute__((vector_size(8 * LANES)));
 typedef float four_floats __attribute__((vector_size(16)));

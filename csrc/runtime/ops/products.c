@@ -57,7 +57,9 @@ static fq_strategy choose_strategy(const fq_context *context, const fq_matrix *w
     return context->strategy;
   if (vectors == 1)
     return FQ_WEIGHT_PARALLEL;
-  return is_small_batch(context, vectors) ? FQ_ACTIVATION_PARALLEL : FQ_TILED;
+  return vectors <= fq_kernels_for(context->isa->kernels, w)->stream_vectors
+             ? FQ_ACTIVATION_PARALLEL
+             : FQ_TILED;
 }
 
 const char *fq_product_variant(const fq_context *context, const fq_matrix *w, bool rounded,
