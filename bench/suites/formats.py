@@ -40,6 +40,10 @@ def _measure(w: fastq4.QTensor, x: Any, threads: int) -> tuple[Row, Row]:
     for layout, copied in calls.items():
         workloads[layout] = with_options(in_sequence(copied), backend="cpu", threads=threads)
         results.append(copied[-1](backend="cpu"))
+    fastest = [BoundCall(call.func, *call.args, precision="fastest") for call in calls["packed"]]
+    results.append(fastest[-1](backend="cpu"))
+    if not np.array_equal(results[-1], results[-2]):  # else it runs the same kernel
+        workloads["fastest"] = with_options(in_sequence(fastest), backend="cpu", threads=threads)
     expected = Reference(rounds=False).q4_matvec(w, x)
     for result in results:
         np.testing.assert_allclose(result, expected, atol=_TOLERANCE)
@@ -50,6 +54,7 @@ def _measure(w: fastq4.QTensor, x: Any, threads: int) -> tuple[Row, Row]:
         probes.add_memory(calls["packed"])
     times = time_interleaved(workloads | probes.workloads, 15)
     in_place, packed, limit = times["in place"], times["packed"], probes.limit(times)
+    coarse = times.get("fastest")
     theirs = min((t.seconds for name, t in times.items() if name.startswith("ggml")), default=None)
     return {
         "ggml ms": theirs and theirs * 1e3,
@@ -58,6 +63,7 @@ def _measure(w: fastq4.QTensor, x: Any, threads: int) -> tuple[Row, Row]:
         "spread": packed.spread,
         "speed-up": theirs and theirs / in_place.seconds,
         "packed speed-up": theirs and theirs / packed.seconds,
+        "fastest speed-up": theirs and coarse and theirs / coarse.seconds,
         "packed, of limit": limit.seconds / packed.seconds if limit else None,
         "limit": limit.kind if limit else "-",
     }, {"limit rate": limit.rate if limit else None}
@@ -114,7 +120,8 @@ def summarize(rows: list[Row]) -> Summary:
         heading = wording.counted(vectors, "vector")
         summary[heading] = _result([row for row in rows if row["vectors"] == vectors])
     summary["Columns"] = (
-        f"'ms' and 'speed-up' are for weights in place. {wording.LAYOUTS} {wording.TIMES}"
+        f"'ms' and 'speed-up' are for weights in place. 'fastest speed-up' is for packed "
+        f"weights with precision='fastest', where that differs. {wording.LAYOUTS} {wording.TIMES}"
     )
     return summary
 
