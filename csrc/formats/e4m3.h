@@ -5,14 +5,16 @@
 enum { E4M3_NAN = 127 };
 #define E4M3_LARGEST 448.0f
 
-/* The magnitude of each lane's low byte, times 2^exponent. E4M3_NAN counts as 480.
+/* The magnitude of one of each lane's four bytes, times 2^exponent. E4M3_NAN counts as 480.
  *
- * Below 2^-6 the first formula adds a leading 1 that a subnormal does not have. The second takes it
- * away, and is the smaller of the two only there. */
-INLINE vf from_e4m3(vu bytes, int exponent) {
-  const uint32_t bias = (uint32_t)(127 - 7 + exponent) << 23;
-  const vf least_normal = (vf)(bias + (1 << 23) + (vu){0});
-  vf normal = (vf)((bytes << 20 & 127 << 20) + bias);
+ * Two bytes at a time become bfloat16, so calls for bytes 0 and 2, or 1 and 3, share that work.
+ * Below 2^-6 it adds a leading 1 that a subnormal does not have. The last line takes that away:
+ * its second formula is the smaller of the two only there. */
+INLINE vf from_e4m3(vu words, int byte, int exponent) {
+  const uint32_t bias = (uint32_t)(127 - 7 + exponent) << 7;
+  const vf least_normal = (vf)(((bias + 128) << 16) + (vu){0});
+  vu pair = ((byte % 2 ? words >> 4 : words << 4) & 0x07f007f0) + bias * 0x10001;
+  vf normal = (vf)(byte < 2 ? pair << 16 : pair & 0xffff0000);
   return min_floats(normal, multiply_add(normal, splat(2), -least_normal));
 }
 

@@ -29,7 +29,7 @@ INLINE void decode_floats(cursor at, int group, vf values[GROUP_REGISTERS]) {
   EACH(i, GROUP_REGISTERS) {
     vu byte = (vu)widen_bytes(i < parts ? bytes.low : bytes.high, i % parts),
        magnitude = byte & 127;
-    vu bits = (vu)from_e4m3(byte, 0) | (byte << 24 & 0x80000000) | (vu)(magnitude == E4M3_NAN);
+    vu bits = (vu)from_e4m3(byte, 0, 0) | (byte << 24 & 0x80000000) | (vu)(magnitude == E4M3_NAN);
     values[i] = (vf)bits * scale;
   }
 }

@@ -23,8 +23,8 @@ INLINE int zero_point(int group) { return 12; }
 INLINE scaling decode_scaling(cursor at, int group) {
   vu scales = read_integer(at, AT(scales), 4);
   scales &= ~(vu)((vb)scales == E4M3_NAN);
-  return (scaling){.scale = from_e4m3(scales >> 16 * group, -1),
-                   .second_scale = from_e4m3(scales >> (16 * group + 8), -1)};
+  return (scaling){.scale = from_e4m3(scales, 2 * group, -1),
+                   .second_scale = from_e4m3(scales, 2 * group + 1, -1)};
 }
 
 /* Words 0 and 1 of a half are the low nibbles of its 8 bytes, and words 2 and 3 the high ones. */
@@ -44,16 +44,16 @@ INLINE codes decode_codes(cursor at, int group) {
 }
 
 INLINE void decode_floats(cursor at, int group, vf values[GROUP_REGISTERS]) {
-  static const float levels[] = LEVELS;
-  const int parts = GROUP_REGISTERS / 2;
+  const int parts = GROUP_REGISTERS / 2, zero = zero_point(group);
   scaling scales = decode_scaling(at, group);
   EACH(half, 2) {
-    float scale = (half ? scales.second_scale : scales.scale)[0] * at.factor.scale;
+    vf scale = (half ? scales.second_scale : scales.scale) * at.factor.scale;
     if (at.factor.divisor != 1)
       scale /= at.factor.divisor;
-    vu code = decode_half(at, group, half);
+    vu levels =
+        shuffle_bytes(byte_table((const int8_t[])LEVELS, zero), decode_half(at, group, half));
     EACH(i, parts) {
-      values[half * parts + i] = look_up_floats(levels, widen_bytes(code, i)) * scale;
+      values[half * parts + i] = to_floats(widen_bytes(levels, i) - zero) * scale;
     }
   }
 }
@@ -67,7 +67,7 @@ INLINE bool encode(const float *x, const fq_matrix *w, encoder_output to) {
     if (!(amax <= 6 * E4M3_LARGEST))
       return false;
     vi stored = to_e4m3(splat(amax / 6));
-    float scale = from_e4m3((vu)stored, 0)[0];
+    float scale = from_e4m3((vu)stored, 0, 0)[0];
     if (!isfinite(6 * scale * factor))
       return false;
     int32_t code[16] = {0};
