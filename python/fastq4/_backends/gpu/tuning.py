@@ -21,7 +21,7 @@ class Tuning:
     tile_outputs: int = 64
 
     attention_threads: int = 256  # in a workgroup while decoding, and the keys in one of its spans
-    max_norm_threads: int = 1024  # for one row
+    max_norm_threads: int = 1024  # for a row that is longer than any head
     # A long sum is split until about `target_threads` have work, into at most `max_parts` parts.
     target_threads: int = 32768
     max_parts: int = 64
