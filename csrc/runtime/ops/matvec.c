@@ -232,6 +232,12 @@ fq_status fq_run_expert_matvec(const fq_expert_matvec *step, fq_context *context
     return status;
   sort_slots(step, ids, slots, ends);
 
+  /* One token is prepared only once, if no expert needs it twice. */
+  bool is_shared = step->slots == step->slots_per_vector;
+  for (int64_t s = 1; is_shared && s < step->slots; s++)
+    is_shared = ids[slots[s]] != ids[slots[s - 1]];
+  const int64_t x_step = is_shared ? 0 : bytes_each;
+
   for (int64_t begin = 0, end; begin < step->slots; begin = end) {
     end = fq_min(begin + pass_slots, step->slots);
     /* End the pass between two experts, unless one expert fills all of it. */
@@ -241,12 +247,12 @@ fq_status fq_run_expert_matvec(const fq_expert_matvec *step, fq_context *context
     prepare(context,
             (preparation){context->isa->kernels, &step->w, rounded, coarse, step->x, slots + begin,
                           step->slots_per_vector, prepared},
-            end - begin);
+            is_shared ? 1 : end - begin);
     int64_t count = 0;
     for (int64_t first = begin, vectors; first < end; first += vectors) {
       const int64_t e = ids[slots[first]];
       vectors = fq_min(ends[e], end) - first;
-      fq_operands expert = {step->w, prepared + (first - begin) * bytes_each, rounded, coarse};
+      fq_operands expert = {step->w, prepared + (first - begin) * x_step, rounded, coarse};
       expert.w.first_row += e * step->expert_step;
       fq_product product = {expert, .vectors = vectors, .y = step->y, .slots = slots + first};
       count += split_product(product, products + count);
