@@ -38,6 +38,7 @@ SETTINGS = {
     "PANEL_AHEAD_BYTES": Setting((512, 1024, 2048), (1, 4), formats=("q4_0",)),
     "BLOCK_AHEAD_BYTES": Setting((0, 512, 1024), (1, 4), formats=("q4_k",)),
     "ROW_AHEAD_BYTES": Setting((192, 384, 768), (1,), packed=False),
+    "FOUR_AHEAD_BYTES": Setting((0, 384, 768), (1,), formats=("q4_0",)),
     "PREFETCH_LEVEL": Setting((1, 2), (1, 4)),
     THRESHOLD: Setting((4, 6, 8, 12, 18), ()),
 }

@@ -222,6 +222,37 @@ INLINE void packed_tile(int kind, const stream_job *job, int streams, int vector
     }
 }
 
+/* One vector times four panels, `job->distance` rows apart. A tile of all four would run out of
+ * registers, so two tiles take turns at each block. Blocks must hold their own scales. */
+INLINE void four_stream_tile(const stream_job *job) {
+  cursor at[2][MAX_STRIPS];
+  vf totals[2][1][MAX_STRIPS] = {0};
+  EACH(turn, 2)
+    EACH(s, MAX_STRIPS) {
+      const int64_t row = job->row + (2 * turn + s / STREAM_STRIPS) * job->distance;
+      at[turn][s] = open_rows(job->w, row, PACKED, ACROSS_ROWS);
+      at[turn][s].row_in_panel = s % STREAM_STRIPS * LANES;
+    }
+  for (int64_t block = 0; block < job->end_block; block++)
+    EACH(turn, 2) {
+      stream_job part = {.first_block = block, .end_block = block + 1, .x = job->x + block};
+      EACH(stream, 2) {
+        part.ahead[stream] = (uintptr_t)at[turn][stream * STREAM_STRIPS].data.start +
+                             (uintptr_t)(block * GROUP_BYTES + FOUR_AHEAD_BYTES);
+      }
+      stream_blocks(KIND, PACKED, at[turn], MAX_STRIPS, 1, part, totals[turn]);
+      EACH(s, MAX_STRIPS) {
+        totals[turn][0][s] = force_evaluation(totals[turn][0][s]);
+      }
+      compiler_barrier();
+    }
+  EACH(turn, 2)
+    EACH(s, MAX_STRIPS) {
+      const int64_t row = (2 * turn + s / STREAM_STRIPS) * job->distance;
+      store(job->sums + row + s % STREAM_STRIPS * LANES, totals[turn][0][s]);
+    }
+}
+
 INLINE void in_place_tile(int kind, const stream_job *job, int vectors) {
   cursor at = open_rows(job->w, job->row, IN_PLACE, ACROSS_ROWS);
   at.data.stride *= job->distance;

@@ -1,7 +1,7 @@
 /* Int8 products with one or a few vectors. These are limited by memory bandwidth, so weights are
  * decoded in registers, and memory is read at an even pace throughout.
  *
- *   for each two panels, one from each half of the rows
+ *   for each two panels, one from each half of the rows (for one vector, maybe from each quarter)
  *     for each range of columns
  *       repack the range, if the weights are in place                        (int8_repack.h)
  *       for each few vectors, prefetching the next range throughout
@@ -26,6 +26,10 @@ enum {
   PANEL_BLOCK_BYTES = FQ_PANEL_ROWS * BLOCK_BYTES,
   /* A large block is prefetched while the one before it is read. */
   PANEL_AHEAD = IS_LARGE_BLOCK ? PANEL_BLOCK_BYTES + BLOCK_AHEAD_BYTES : PANEL_AHEAD_BYTES,
+  /* Only codes that are cheap to decode outrun two streams. */
+  HAS_FOUR_STREAMS = FOUR_AHEAD_BYTES > 0 &&
+      (int)STREAM_ROWS == FQ_PANEL_ROWS &&BLOCK_GROUPS == 1 && SCALING != FQ_GROUP_SCALES &&
+      !IS_UNCOMMON && !HAS_LEVELS && CODE_BITS % 4 == 0,
 };
 
 /* Each number of vectors gets its own function, since one large function compiles far more
@@ -155,17 +159,32 @@ static void stream_panels(const fq_int8_slice *slice, int64_t row, int64_t dista
   }
 }
 
-/* Memory delivers two streams faster than one. */
+/* One vector times the first `4 * quarter` rows of packed weights. */
+static void stream_quarters(const fq_int8_slice *slice, int64_t quarter) {
+  for (int64_t row = 0; HAS_FOUR_STREAMS && row < quarter; row += FQ_PANEL_ROWS) {
+    stream_job job = moved(whole_rows(slice), row, row, 0);
+    job.distance = quarter;
+    four_stream_tile(&job);
+  }
+}
+
+/* Memory delivers two streams faster than one, and on some CPUs four faster than two. */
 static void stream(const fq_int8_slice *slice, int max_vectors) {
   if (!slice->w->packed && (max_vectors == 1 || slice->vectors <= DIRECT_VECTORS)) {
     stream_in_place(slice, max_vectors == 1 ? 1 : DIRECT_VECTORS);
     return;
   }
-  const int64_t half = slice->rows / (2 * FQ_PANEL_ROWS) * FQ_PANEL_ROWS;
-  for (int64_t row = 0; row < half; row += FQ_PANEL_ROWS)
+  int64_t first = 0;
+  if (HAS_FOUR_STREAMS && slice->w->packed && slice->vectors == 1 &&
+      !(HAS_COARSE_KIND && slice->is_coarse)) {
+    first = slice->rows - slice->rows % (4 * FQ_PANEL_ROWS);
+    stream_quarters(slice, first / 4);
+  }
+  const int64_t half = (slice->rows - first) / (2 * FQ_PANEL_ROWS) * FQ_PANEL_ROWS;
+  for (int64_t row = first; row < first + half; row += FQ_PANEL_ROWS)
     stream_panels(slice, row, half, max_vectors);
-  if (2 * half < slice->rows)
-    stream_panels(slice, 2 * half, 0, max_vectors);
+  if (first + 2 * half < slice->rows)
+    stream_panels(slice, first + 2 * half, 0, max_vectors);
 }
 
 static void multiply_activation_parallel(const fq_int8_slice *slice) {

@@ -18,6 +18,7 @@ enum {
   PANEL_AHEAD_BYTES = 1024, /* how far the streaming kernel prefetches in a panel */
   BLOCK_AHEAD_BYTES = 512,  /* the same for blocks of 256, beyond the next block */
   ROW_AHEAD_BYTES = 384,    /* the same in each row, in place */
+  FOUR_AHEAD_BYTES = 0,     /* the same if one vector reads four streams; 0 keeps it to two */
   PREFETCH_LEVEL = 1,       /* the cache that it prefetches into */
   UNROLLS_BLOCKS = false,   /* whether one-vector tiles unroll the loop over a block's groups */
   DOT_TILE_VECTORS = 3,     /* vectors in a tile of `dot_tiles`, which has four rows */
