@@ -9,6 +9,7 @@ import pytest
 
 import fastq4
 from fastq4 import QTensor
+from fastq4._tensor import stacks
 from fastq4.testing import reference
 from support.model_files import is_mapped, write_with_gguf
 
@@ -146,6 +147,12 @@ def test_one_compiled_function_takes_weights_with_and_without_factors(stack, nor
     product, x = fastq4.compile(lambda w, x: w[1, 3:] @ x), normal(128)
     for w in (stack, with_factors(stack, scale=3), with_factors(stack, divisor=7), stack):
         np.testing.assert_array_equal(product(layout(w), x), w[1, 3:] @ x)
+
+
+def test_experts_with_and_without_factors_form_a_stack(stack):
+    experts = [stack[0], with_factors(stack[1], scale=3)]
+    expected = [fastq4.dequantize(w) for w in experts]
+    np.testing.assert_array_equal(fastq4.dequantize(stacks.stack(experts)), expected)
 
 
 def test_gguf_stores_the_factor_as_a_sibling_tensor(stack, layout, tmp_path):

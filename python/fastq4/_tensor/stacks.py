@@ -16,6 +16,8 @@ def reshape(w: QTensor, shape: Shape) -> QTensor:
 
 def stack(matrices: Sequence[QTensor]) -> QTensor:
     """Copies matrices of one shape into a stack."""
+    if any(w._matrix.scales is not None for w in matrices):
+        matrices = [_with_row_factors(w) for w in matrices]
     first = matrices[0]
     if any(_encoding(w) != _encoding(first) for w in matrices):
         raise ValueError("the experts of a stack must all have the same format and group size")
@@ -32,6 +34,14 @@ def stack(matrices: Sequence[QTensor]) -> QTensor:
     joined = {name: np.concatenate([each[name] for each in planes]) for name in planes[0]}
     matrix = first._matrix._replace(rows=len(joined["data"]), **joined)
     return wrap(matrix, (len(matrices), *first.shape), columns=first._columns)
+
+
+def _with_row_factors(w: QTensor) -> QTensor:
+    """Factors are optional, so that one `nvfp4` expert may have them and another not."""
+    if not w._format.has_factors or w._matrix.scales is not None:
+        return w
+    ones = np.ones((w._matrix.rows, 2), np.float32)
+    return wrap(w._matrix._replace(scales=ones), w.shape, columns=w._columns)
 
 
 def _encoding(w: QTensor) -> object:

@@ -69,7 +69,7 @@ def quantize_to_fit(matrix: QTensor, format: str) -> QTensor:
     def joined(attribute: str) -> Any:
         return np.concatenate([getattr(part, attribute) for part in parts])
 
-    if not kind.has_biases:
+    if group_size is None or not kind.has_biases:
         data, scale = joined("data"), joined("scales") if group_size else None
         return QTensor.from_buffer(data, format, matrix.shape, scale=scale, group_size=group_size)
     arrays = joined("data").view(np.uint32), joined("scales"), joined("biases")
