@@ -56,7 +56,7 @@ class LlamaCppSequences(LlamaCpp):
         super().__init__(make_file, threads)
         internals = importlib.import_module("llama_cpp._internals")
         settings, (count, self._length) = self._model.context_params, prompts.shape
-        settings.n_seq_max, settings.n_ctx = count, count * (self._length + spare + 256)
+        settings.n_seq_max, settings.n_ctx = count, count * 256 * -(-(self._length + spare) // 256)
         self._context = internals.LlamaContext(model=self._model._model, params=settings)
         self._batch = internals.LlamaBatch(n_tokens=self._CHUNK, embd=0, n_seq_max=1)
         for sequence, prompt in enumerate(prompts.tolist()):

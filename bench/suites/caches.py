@@ -9,7 +9,7 @@ import numpy as np
 
 import fastq4
 from fastq4 import llm
-from fastq4.llm._sequence import forward_batch
+from fastq4.llm._sequence import _BatchStep, forward_batch
 from harness import wording
 from harness.plot import Chart
 from harness.report import Row, Summary, format_number
@@ -96,6 +96,9 @@ def _measure(request: Request, name: str, options: dict[str, Any], folder: Path)
     expected, *others = (np.array(workload.run())[0] for workload in workloads.values())
     for logits in others:
         check_logits(logits, expected, _TOLERANCE)
+    for workload in workloads.values():
+        for _ in range(_BatchStep.STEPS_BEFORE_COMPILING // STEPS):
+            workload.run()
     first = None
     for key, (seconds, spread) in time_interleaved(workloads).items():
         speed = rows[key]["sequences"] * STEPS / seconds
@@ -119,7 +122,8 @@ def summarize(rows: list[Row]) -> Summary:
         "Measured": (
             f"Generating {STEPS} tokens for each sequence, after a prompt of 64 or 8000 tokens. "
             "The prompt and sampling are not timed, and tokens a second are those of all "
-            "sequences together. The engines' logits were compared first. llama.cpp uses flash "
+            "sequences together, once a batch has lasted long enough to be compiled. "
+            "The engines' logits were compared first. llama.cpp uses flash "
             "attention and a float16 cache."
         )
     }

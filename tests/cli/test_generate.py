@@ -74,6 +74,13 @@ def test_generate(flags, prompt, format, sampling, folder, generate):
     assert re.search(rf"prompt: {len(ids)} tokens.*reply: 9 tokens at [\d.]+ tokens/s", printed.err)
 
 
+def test_generate_with_a_q8_0_cache(folder, generate, monkeypatch):
+    models, load = [], llm.load
+    monkeypatch.setattr(llm, "load", lambda *a, **k: models.append(load(*a, **k)) or models[-1])
+    generate(folder, "Hi", "-n", 2, "--cache-dtype", "q8_0")
+    assert models[0]._sequence.decoder.caches[0].dtype == "q8_0"
+
+
 def test_generate_from_gguf(folder, generate, tmp_path, monkeypatch):
     expected = generate(folder, "Hi", "-n", 5).out
     metadata = metadata_of(byte_level(), TEMPLATE)

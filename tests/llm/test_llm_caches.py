@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastq4 import KVCache, llm
-from fastq4.llm._sequence import CachedSequence, forward_batch
+from fastq4.llm._sequence import CachedSequence, _BatchStep, forward_batch
 from support.tiny_models import VOCAB, Tiny, tiny
 
 IDS = np.random.default_rng(0).integers(VOCAB, size=1400)
@@ -45,7 +45,11 @@ def test_truncating_a_window(n, recomputes, windowed, unslid_logits, monkeypatch
     assert len(calls) == 1 + recomputes
 
 
-def test_a_batch_gives_each_sequence_its_own_bits(windowed, unslid_logits):
+@pytest.mark.parametrize("uncompiled_steps", [1, 9])
+def test_a_batch_gives_each_sequence_its_own_bits(
+    uncompiled_steps, windowed, unslid_logits, monkeypatch
+):
+    monkeypatch.setattr(_BatchStep, "STEPS_BEFORE_COMPILING", uncompiled_steps)
     lengths = np.array([0, 678, 130])
     sequences = [windowed.empty(len(IDS)) for _ in lengths]
     for sequence, length in zip(sequences[1:], lengths[1:], strict=True):

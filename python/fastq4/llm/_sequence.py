@@ -3,27 +3,50 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from .. import compile
+from .. import KVCache, compile
 from .._core.arrays import Floats
 from .._ops.kv_cache import CacheOverflow
 from ._decoder import Decoder, Ids
 
 
+class _BatchStep:
+    """A decoder's step for several sequences, which it compiles once a batch has proved lasting.
+
+    One program for the whole model is faster than one for each layer, but each batch size needs
+    its own trace. That costs about as much as `STEPS_BEFORE_COMPILING` steps save.
+    """
+
+    STEPS_BEFORE_COMPILING = 32
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._by_layer = decoder.batch_logits
+        self._compiled = compile(decoder.batch_logits, backend=decoder.backend)
+        self._steps: Counter[int] = Counter()  # for each batch size
+
+    def __call__(self, ids: Ids, caches: Sequence[Sequence[KVCache]]) -> Floats:
+        self._steps[len(ids)] += 1
+        is_lasting = self._steps[len(ids)] > self.STEPS_BEFORE_COMPILING
+        return (self._compiled if is_lasting else self._by_layer)(ids, caches)
+
+
 class _Runner(NamedTuple):
-    """A decoder with its compiled step. They are one value, so that they are replaced together."""
+    """A decoder with its compiled steps. They are one value, so that they are replaced together."""
 
     decoder: Decoder
     step: Callable[[Ids], Floats]
+    batch_step: _BatchStep
 
     @classmethod
     def of(cls, decoder: Decoder) -> _Runner:
-        return cls(decoder, compile(decoder.next_logits, backend=decoder.backend))
+        step = compile(decoder.next_logits, backend=decoder.backend)
+        return cls(decoder, step, _BatchStep(decoder))
 
     def run(self, ids: Ids, all_logits: bool) -> Floats:
         # Only single tokens use the whole-model program, since each new length needs a new trace.
@@ -126,9 +149,9 @@ def forward_batch(sequences: Sequence[CachedSequence], ids: Ids) -> Floats:
         for sequence in sequences:
             sequence._begin_call(1)
             sequence.decoder.make_room(1)
-        decoder = sequences[0].decoder
+        decoder, _, batch_step = sequences[0]._runner
         try:
-            logits = decoder.batch_logits(ids, [sequence.decoder.caches for sequence in sequences])
+            logits = batch_step(ids, [sequence.decoder.caches for sequence in sequences])
         except CacheOverflow:
             pass  # below, only the sequence that overflowed changes to float32
         else:

@@ -43,6 +43,14 @@ def test_a_q8_0_cache(route, normal, gpu):
     run_on_gpu_only(lambda: check_q8_cache(normal, ATTEND_ROUTES[route], 64, [20, 1, 1]))
 
 
+def test_a_layer_with_a_q8_0_cache(normal, gpu):
+    weights = {name: normal(64, 64) / 8 for name in ("q", "k", "v", "o", "gate", "up", "down")}
+    layer, cache = fastq4.Layer(**weights, heads=2, kv_heads=2), KVCache(4, 2, 32, "q8_0")
+    for x in (normal(3, 64), normal(1, 64)):
+        expected = exact.full_layer(layer, x, cache)
+        np.testing.assert_allclose(fastq4.full_layer(layer, x, cache), expected, atol=0.01)
+
+
 @pytest.mark.parametrize("case", EACH_SIZE, ids=str)
 def test_case(case, gpu_in_any_order):
     call = case.call()
