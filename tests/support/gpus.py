@@ -24,6 +24,11 @@ ALL_FORMATS = [
     pytest.param(name, marks=[] if name in FEW_FORMATS else pytest.mark.slow)
     for name in fastq4.formats(readable=True)
 ]
+# For a test that needs another compilation of each format: plain pytest takes only the first.
+SAMPLED_FORMATS = [
+    FEW_FORMATS[0],
+    *(pytest.param(n, marks=pytest.mark.slow) for n in FEW_FORMATS[1:]),
+]
 
 # Devices stay open between tests, so that their kernels are compiled once.
 _shared_devices = collections.defaultdict(dict)

@@ -4,6 +4,7 @@
 // A piece is 16 consecutive weights of a row, the amount that one thread decodes at a time.
 // `decode(row, piece, i)` returns weights 4i to 4i + 3 of a piece, and zeros past the end of a
 // dense row. Callers unroll i from 0 to 3, so the compiler merges the loads that those calls share.
+// Metal's specification has no derived classes, so formats that are alike share a macro.
 //
 // `decode` is all that a format needs. Where a piece has one scale, the struct can instead define
 // `levels(row, piece, i)`, `scale(row, piece)` and perhaps `bias(row, piece)`, and end with one of
@@ -194,9 +195,9 @@ inline float4 k_scales_and_mins(device const uchar *block, uint pair) {
   return float4(scale, scale, min_scale, min_scale) * unpack_u8x4(sub_scales);
 }
 
-inline float k_scale_or_min(device const uchar *block, uint group, uint is_min) {
-  const float4 all = k_scales_and_mins(block, group / 2);
-  return group % 2 ? (is_min ? all.w : all.y) : (is_min ? all.z : all.x);
+inline float k_scale_or_min(device const uchar *block, uint piece, uint is_min) {
+  const float4 all = k_scales_and_mins(block, piece / 4 % 4);
+  return piece / 2 % 2 ? (is_min ? all.w : all.y) : (is_min ? all.z : all.x);
 }
 
 struct q4_k {
@@ -204,7 +205,7 @@ struct q4_k {
     device const uchar *block = block_of(row, piece);
     uint group = piece / 2 % 8, within = piece % 2 * 16 + 4 * i;
     uint codes = load_nibbles(block + 16 + group / 2 * 32 + within, group % 2);
-    return k_scale_or_min(block, group, 0) * unpack_u8x4(codes) - k_scale_or_min(block, group, 1);
+    return k_scale_or_min(block, piece, 0) * unpack_u8x4(codes) - k_scale_or_min(block, piece, 1);
   }
 };
 
@@ -216,10 +217,10 @@ struct q5_k {
                        (load_u32(block + 16 + within) >> group & 0x01010101u) << 4);
   }
   static float scale(thread const Row &row, uint piece) {
-    return k_scale_or_min(block_of(row, piece), piece / 2 % 8, 0);
+    return k_scale_or_min(block_of(row, piece), piece, 0);
   }
   static float bias(thread const Row &row, uint piece) {
-    return -k_scale_or_min(block_of(row, piece), piece / 2 % 8, 1);
+    return -k_scale_or_min(block_of(row, piece), piece, 1);
   }
   SCALED_AND_BIASED(2)
 };
@@ -281,41 +282,48 @@ struct affine8 {
 
 // The affine formats whose codes may straddle bytes. A piece starts at an even byte, and four codes
 // lie within two of its 16-bit words.
-template <uint bits> struct AffineStream {
-  static float4 levels(thread const Row &row, uint piece, uint i) {
-    device const uchar *words = row.data + 2 * bits * piece;
-    const uint first = 4 * bits * i, last = first + 4 * bits - 1, mask = (1 << bits) - 1;
-    const uint four =
-        (load_u16(words + first / 16 * 2) | load_u16(words + last / 16 * 2) << 16) >> first % 16;
-    return float4(float(four & mask), float(four >> bits & mask), float(four >> 2 * bits & mask),
-                  float(four >> 3 * bits & mask));
-  }
-  static float scale(thread const Row &row, uint piece) {
-    return affine_parameter(row, row.scales, piece);
-  }
-  static float bias(thread const Row &row, uint piece) {
-    return affine_parameter(row, row.biases, piece);
-  }
+#define AFFINE_STREAM(bits)                                                                        \
+  static float4 levels(thread const Row &row, uint piece, uint i) {                                \
+    device const uchar *words = row.data + 2 * bits * piece;                                       \
+    const uint first = 4 * bits * i, last = first + 4 * bits - 1, mask = (1 << bits) - 1;          \
+    const uint four =                                                                              \
+        (load_u16(words + first / 16 * 2) | load_u16(words + last / 16 * 2) << 16) >> first % 16;  \
+    return float4(float(four & mask), float(four >> bits & mask), float(four >> 2 * bits & mask),  \
+                  float(four >> 3 * bits & mask));                                                 \
+  }                                                                                                \
+  static float scale(thread const Row &row, uint piece) {                                          \
+    return affine_parameter(row, row.scales, piece);                                               \
+  }                                                                                                \
+  static float bias(thread const Row &row, uint piece) {                                           \
+    return affine_parameter(row, row.biases, piece);                                               \
+  }                                                                                                \
   SCALED_AND_BIASED(0)
-};
 
-struct affine2 : AffineStream<2> {};
-struct affine3 : AffineStream<3> {};
-struct affine5 : AffineStream<5> {};
-struct affine6 : AffineStream<6> {};
+struct affine2 {
+  AFFINE_STREAM(2)
+};
+struct affine3 {
+  AFFINE_STREAM(3)
+};
+struct affine5 {
+  AFFINE_STREAM(5)
+};
+struct affine6 {
+  AFFINE_STREAM(6)
+};
 
 // nf4 and fp4, which differ only in their levels.
-struct Bitsandbytes {
-  static float4 levels(thread const Row &row, uint piece, uint i) {
-    const uint codes = load_u16(row.data + 8 * piece + 2 * i);
-    return float4(row.levels[codes >> 4 & 15], row.levels[codes & 15], row.levels[codes >> 12],
-                  row.levels[codes >> 8 & 15]);
-  }
-  static float scale(thread const Row &row, uint piece) {
-    return load_f32(row.scales + 4 * (piece >> (row.group_log2 - 4)));
-  }
+#define BITSANDBYTES(table)                                                                        \
+  LEVEL_TABLE(table)                                                                               \
+  static float4 levels(thread const Row &row, uint piece, uint i) {                                \
+    const uint codes = load_u16(row.data + 8 * piece + 2 * i);                                     \
+    return float4(row.levels[codes >> 4 & 15], row.levels[codes & 15], row.levels[codes >> 12],    \
+                  row.levels[codes >> 8 & 15]);                                                    \
+  }                                                                                                \
+  static float scale(thread const Row &row, uint piece) {                                          \
+    return load_f32(row.scales + 4 * (piece >> (row.group_log2 - 4)));                             \
+  }                                                                                                \
   SCALED(0)
-};
 
 constant float nf4_levels[16] = {-1,           -0.6961928f,  -0.52507305f,  -0.3949175f,
                                  -0.28444138f, -0.18477343f, -0.091050036f, 0,
@@ -325,12 +333,12 @@ constant float bnb_fp4_levels[16] = {0,         1 / 192.0f, 2 / 3.0f,  1,       
                                      1 / 6.0f,  0.25f,      0,         -1 / 192.0f, -2 / 3.0f, -1,
                                      -1 / 3.0f, -0.5f,      -1 / 6.0f, -0.25f};
 
-struct nf4 : Bitsandbytes {
-  LEVEL_TABLE(nf4_levels)
+struct nf4 {
+  BITSANDBYTES(nf4_levels)
 };
 
-struct fp4 : Bitsandbytes {
-  LEVEL_TABLE(bnb_fp4_levels)
+struct fp4 {
+  BITSANDBYTES(bnb_fp4_levels)
 };
 
 struct i2_s {

@@ -51,13 +51,32 @@ template <class Format, class = void> struct LaneDot {
   static float dot(thread const WRegisters &w, thread const XRegisters &x) { return dot16(w, x); }
 };
 
+template <class Format>
+inline void load_scaling(thread WRegisters &w, thread const Row &row, uint piece, uint part) {
+  w.scales[part] = Format::scale(row, piece);
+  w.biases[part] = Format::bias(row, piece);
+}
+
+// The first part unpacks the scales and mins of both.
+template <>
+inline void load_scaling<q5_k>(thread WRegisters &w, thread const Row &row, uint piece, uint part) {
+  if (part > 0)
+    return;
+  const float4 scales_and_mins = k_scales_and_mins(block_of(row, piece), piece / 4 % 4);
+  EACH(i, 2) {
+    w.scales[i] = scales_and_mins[i];
+    w.biases[i] = -scales_and_mins[2 + i];
+  }
+}
+
 // For a SCALED format. A unit is one piece, or the two that share their bytes.
 template <class Format> struct LaneDot<Format, typename Format::IsScaled> {
   enum { PIECES = Format::PAIR_DISTANCE != 0 ? 2 : 1, WEIGHTS = 16 * PIECES };
 
   static uint piece_of(uint unit, uint part) {
     const uint distance = max(uint(Format::PAIR_DISTANCE), 1u);
-    return (unit / distance * PIECES + part) * distance + unit % distance;
+    // With `|`, the compiler sees that both parts have the same bytes, and loads them once.
+    return (unit / distance * PIECES * distance + unit % distance) | part * distance;
   }
 
   static void load_x(thread XRegisters &x, device const float *from, uint unit, uint) {
@@ -76,8 +95,7 @@ template <class Format> struct LaneDot<Format, typename Format::IsScaled> {
       EACH(i, 4) {
         w.values[4 * part + i] = Format::levels(row, piece_of(unit, part), i);
       }
-      w.scales[part] = Format::scale(row, piece_of(unit, part));
-      w.biases[part] = Format::bias(row, piece_of(unit, part));
+      load_scaling<Format>(w, row, piece_of(unit, part), part);
     }
   }
 

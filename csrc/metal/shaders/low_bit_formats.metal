@@ -52,8 +52,9 @@ struct tq2_0 {
 struct tq1_0 {
   static float4 levels(thread const Row &row, uint piece, uint i) {
     uint place = piece % 16, digit = place < 10 ? place / 2 : place < 15 ? place - 10 : i;
-    uint offset = place < 10 ? place % 2 * 16 + 4 * i : place < 15 ? 32 + 4 * i : 48;
-    uint bytes = load_u32(block_of(row, piece) + offset);
+    device const uchar *block = block_of(row, piece);
+    uint own = load_u32(block + (place < 10 ? place % 2 * 16 : 32) + 4 * i);
+    uint last = load_u32(block + 48), bytes = place < 15 ? own : last;
     uint power = digit == 4 ? 81 : 0x1b090301u >> 8 * digit & 255;
     uint even = ((bytes & 0x00ff00ffu) * power & 0x00ff00ffu) * 3;
     uint odd = ((bytes >> 8 & 0x00ff00ffu) * power & 0x00ff00ffu) * 3;
@@ -131,9 +132,10 @@ struct iq1_m {
   }
   static float scale(thread const Row &row, uint piece) {
     device const uchar *words = block_of(row, piece) + 48;
-    uint nibbles = (load_u32(words) >> 12 & 0x000f000fu) | (load_u32(words + 4) >> 4 & 0x0f000f00u);
+    uint low = load_u32(words), high = load_u32(words + 4);
+    uint nibbles = (low >> 12 & 0x000f000fu) | (high >> 4 & 0x0f000f00u);
     return float(as_type<half>(ushort(nibbles | nibbles >> 12))) * 0.125f *
-           odd_scale(load_u16(words + piece / 4 % 4 * 2) >> piece % 4 * 3 & 7);
+           odd_scale((piece % 16 < 8 ? low : high) >> (piece / 4 % 2 * 16 + piece % 4 * 3) & 7);
   }
   SCALED(0)
 };
@@ -153,7 +155,7 @@ struct iq2_xxs {
   }
   static float scale(thread const Row &row, uint piece) {
     device const uchar *block = block_of(row, piece);
-    return load_f16(block) * 0.125f * odd_scale(block[9 + piece / 2 % 8 * 8] >> 4);
+    return load_f16(block) * 0.125f * odd_scale(load_u32(block + 2 + piece / 2 % 8 * 8 + 4) >> 28);
   }
   SCALED(0)
 };
@@ -187,14 +189,14 @@ struct iq3_xxs {
   // Rank r stands for 8r + 4, except that 7 stands for 62.
   static float4 levels(thread const Row &row, uint piece, uint i) {
     device const uchar *block = block_of(row, piece);
-    uint run = run_of(piece, i), signs = load_u32(block + 66 + run / 4 * 4) >> run % 4 * 7;
+    uint run = run_of(piece, i), signs = load_u32(block + 66 + piece / 2 % 8 * 4) >> run % 4 * 7;
     uint ranks = grid_nibbles(iq3_xxs_grid, block[2 + piece % 16 * 4 + i]);
     uint magnitudes = 8 * ranks + 0x04040404u + ((ranks + 0x01010101u) >> 2 & 0x02020202u);
     return with_signs(magnitudes, with_eighth_sign(signs), i);
   }
   static float scale(thread const Row &row, uint piece) {
     device const uchar *block = block_of(row, piece);
-    return load_f16(block) * 0.25f * odd_scale(block[69 + piece / 2 % 8 * 4] >> 4);
+    return load_f16(block) * 0.25f * odd_scale(load_u32(block + 66 + piece / 2 % 8 * 4) >> 28);
   }
   SCALED(0)
 };

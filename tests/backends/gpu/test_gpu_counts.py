@@ -9,7 +9,7 @@ from fastq4._backends.gpu import open_device
 from fastq4._backends.gpu.plan import Plan
 from fastq4._core.formats import find_format
 from fastq4.testing import weights_like
-from support.gpus import ALL_FORMATS, BACKENDS
+from support.gpus import BACKENDS, SAMPLED_FORMATS
 from support.tiny_models import tiny
 
 each_back_end = pytest.mark.parametrize("gpu", BACKENDS, indirect=True)
@@ -108,12 +108,7 @@ def test_every_launch_of_a_token_has_256_threads(heads, kv_heads, dim, gpu, monk
     assert len(threads) == 9 and min(threads.values()) >= 256, threads
 
 
-def heavy(*values):
-    """For a test that compiles a traced shader for each value."""
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
-
-
-@pytest.mark.parametrize("name", ["q4_0", *heavy(*(p.values[0] for p in ALL_FORMATS[1:]))])
+@pytest.mark.parametrize("name", SAMPLED_FORMATS)
 def test_a_batch_of_up_to_eight_loads_each_weight_byte_once(name, normal, double):
     double.traced = "matvec", "matvec_batch"
     w = weights_like(normal(8, 2048), name)

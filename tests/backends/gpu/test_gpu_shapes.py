@@ -9,7 +9,8 @@ import fastq4
 from fastq4._backends.gpu import open_device
 from fastq4._backends.gpu.tuning import CANDIDATES, DEFAULTS
 from fastq4.testing import Reference, weights_like
-from support.gpus import ALL_FORMATS, BACKENDS
+from support.gpus import BACKENDS, SAMPLED_FORMATS
+from support.sampling import EVERYTHING
 
 exact = Reference(rounds=False)
 
@@ -26,9 +27,7 @@ def check_half_tiles(w, x, **experts):
     return y
 
 
-@pytest.mark.parametrize("name", ALL_FORMATS[:1] + [
-    pytest.param(*each.values, marks=pytest.mark.slow) for each in ALL_FORMATS[1:]
-])  # fmt: skip
+@pytest.mark.parametrize("name", SAMPLED_FORMATS)
 def test_only_fastest_rounds_tiles_to_halves(name, normal, metal):
     w, x = weights_like(normal(70, 256), name), normal(41, 256)
     y, unrounded = check_half_tiles(w, x), fastq4.q4_matvec(w, x, precision="float32")
@@ -56,9 +55,9 @@ def test_half_tiles_keep_the_range_of_each_vector_and_row(normal, rng, metal):
     np.testing.assert_array_equal(y[7:], usual[7:])
 
 
-@pytest.fixture(params=range(4))
+@pytest.fixture(params=range(4 if EVERYTHING else 1))
 def retuned(request, gpu):
-    """Between them, the four tunings have every candidate value of every shape."""
+    """Between them, four tunings have every candidate value of every shape."""
     device, turn = open_device(gpu), request.param
     candidates = enumerate(CANDIDATES[gpu].items())
     values = {name: each[(turn + shift) % len(each)] for shift, (name, each) in candidates}
