@@ -50,3 +50,5 @@ typedef int8_t sixteen_bytes __attribute__((vector_size(16)));
   ((__m256i) __builtin_convertvector((sixteen_ints)(v), sixteen_shorts))
 #define _mm512_cvtepi32_epi8(v)                                                                    \
   ((__m128i) __builtin_convertvector((sixteen_ints)(v), sixteen_bytes))
+#undef _mm512_madd_epi16 /* older SIMDe gives this alias the wrong parameters */
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
