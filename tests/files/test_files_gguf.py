@@ -143,7 +143,7 @@ def test_the_table_of_types_agrees_with_gguf():
 
 
 @pytest.mark.parametrize(
-    ("type_id", "name"), [(15, "q8_k"), (41, "q1_0"), (4, "q4_2"), (999, "ggml type 999")]
+    ("type_id", "name"), [(42, "q2_0"), (41, "q1_0"), (4, "q4_2"), (999, "ggml type 999")]
 )
 def test_an_unsupported_type_raises_only_for_its_own_tensor(type_id, name, path):
     records = [record("rare", (1, 256), type_id), record("norm", (8,), offset=96)]

@@ -50,7 +50,7 @@ def test_a_round_trip_gives_the_bytes_that_gguf_wrote(alignment, path, normal):
         if alignment:
             gguf_writer.add_custom_alignment(alignment)
 
-    tensors = {format: fastq4.quantize(normal(3, 256), format) for format in files.GGML_FORMATS}
+    tensors = {format: weights_like(normal(3, 256), format) for format in files.GGML_FORMATS}
     original = write_with_gguf(path, tensors | {"norm": normal(5)}, prepare).read_bytes()
     model = fastq4.load(path)
     for metadata in (model.metadata, dict(model.metadata) | {"u32": 7}):

@@ -51,8 +51,9 @@ def test_without_mmap_each_tensor_is_freed_once_it_is_packed(tmp_path):
     assert 1 < peak / path.stat().st_size < 1.5
 
 
-def test_quantizing_while_loading(format, tmp_path, monkeypatch):
+def test_quantizing_while_loading(writable_format, tmp_path, monkeypatch):
     """Compares with a float model that holds the same values. Each matrix takes several chunks."""
+    format = writable_format
     monkeypatch.setattr(_convert, "_CHUNK_WEIGHTS", 10000)
     source = tiny("llama", hidden_size=256, num_hidden_layers=1)
     path = source.write_folder(tmp_path / "floats")

@@ -167,10 +167,10 @@ def test_bad_arrays_leave_the_result_unwritten(make):
     assert (memory == 1).all()
 
 
-def test_each_thread_has_its_own_last_error(format):
+def test_each_thread_has_its_own_last_error(writable_format):
     values, tensor = np.ones((4, 256), "f4"), c_void_p(1)
     values[2, 9] = np.nan
-    assert c.quantize(format.encode(), 0, *floats(values), 256, tensor) == UNQUANTIZABLE
+    assert c.quantize(writable_format.encode(), 0, *floats(values), 256, tensor) == UNQUANTIZABLE
     other = threading.Thread(target=c.set_threads, args=[-1])
     other.start(), other.join()
     assert c.last_error().startswith(b"fastq4_quantize: row 2 holds NaN") and not tensor

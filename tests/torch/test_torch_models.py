@@ -35,11 +35,11 @@ def quantize_with_reference(model, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_single_layer_is_quantized_in_place_and_keeps_its_hooks(dtype, format):
+def test_a_single_layer_is_quantized_in_place_and_keeps_its_hooks(dtype, writable_format):
     layer, seen = nn.Linear(256, 5, dtype=dtype).eval(), []
     layer.register_forward_hook(lambda module, inputs, y: seen.append(y))
-    w, bias = fastq4.quantize(layer.weight, format), layer.bias
-    assert quantize_(layer, format.upper()) == {}
+    w, bias = fastq4.quantize(layer.weight, writable_format), layer.bias
+    assert quantize_(layer, writable_format.upper()) == {}
     assert type(layer) is Linear and not layer.training and layer.weight.dtype == dtype
     assert layer.qtensor.is_packed and layer.qtensor.data.tobytes() == w.data.tobytes()
     assert [id(parameter) for parameter in layer.parameters()] == [id(bias)]
