@@ -16,6 +16,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import fastq4
+from fastq4 import llm
 from fastq4._cli import main
 from fastq4.llm._sources import locate
 
@@ -56,8 +57,7 @@ def check(source, capsys):
         capsys.readouterr()
         assert main(["generate", str(folder), "What is the capital of France?", "-n", "20"]) == 0
         answer = capsys.readouterr().out
-        print(answer)
-        assert "Paris" in answer if answers else answer
+        assert "Paris" in answer or not answers
         shutil.rmtree(folder)
 
     return check
@@ -74,20 +74,21 @@ def test_mlx(mode, bits, source, check, tmp_path):
     folder = tmp_path / "model"
     mlx_lm.convert(str(source), folder, quantize=True, q_mode=mode, q_bits=bits)
 
-    modules = mlx_lm.load(folder, lazy=True)[0].named_modules()
-    layers = {name: layer for name, layer in modules if "scales" in layer}
+    model, tokens = mlx_lm.load(folder)[0], [504, 3575]
+    model.set_dtype(mx.float32)
+    logits = llm.load(folder, precision="float32").forward(tokens)
+    np.testing.assert_allclose(logits, model(mx.array([tokens]))[0, -1], atol=0.01)
+    layers = {name: layer for name, layer in model.named_modules() if "scales" in layer}
 
     def values_of(name):
         layer = layers[name]
         planes = [layer[key] for key in ("scales", "biases") if layer.get(key) is not None]
-        planes = [plane.astype(mx.float32) if mode == "affine" else plane for plane in planes]
         sizes = {"group_size": layer.group_size, "bits": bits, "dtype": mx.float32}
         return mx.dequantize(layer.weight, *planes, mode=mode, **sizes)
 
-    # With 3 bits or fewer, rounding to nearest leaves little of so small a model.
-    check(
-        folder, layers, values_of, f"affine{bits}" if mode == "affine" else mode, answers=bits > 3
-    )
+    # Little is left of so small a model with 3 bits or fewer, or with an embedding in mxfp4.
+    answers = bits > 3 and mode != "mxfp4"
+    check(folder, layers, values_of, f"affine{bits}" if mode == "affine" else mode, answers)
 
 
 @pytest.mark.parametrize(("format", "nested"), [("nf4", True), ("fp4", False)])
@@ -114,7 +115,7 @@ def test_bitsandbytes(format, nested, source, check, tmp_path):
     [
         ("W4A16", 32, "affine4"),
         ("W4A16_ASYM", 64, "affine4"),
-        ("W8A16", None, "affine8"),
+        ("W8A16", 64, "affine8"),
         ("W8A8", None, "affine8"),
         ("NVFP4A16", None, "nvfp4"),
         ("MXFP4A16", None, "mxfp4"),
@@ -184,15 +185,16 @@ def round_with_auto_round(source, folder, format, **scheme):
         ("auto_gptq", 4, 32, True),
         ("auto_gptq", 3, 64, True),
         ("auto_round", 4, 128, True),  # 576 columns leave a short last group
-        ("auto_round", 8, -1, False),
-        ("auto_round", 5, 64, True),
+        ("auto_round", 8, -1, True),
+        ("auto_round", 5, 64, False),  # with zero points, it writes version 2
     ],
 )
 def test_auto_round_and_gptq(format, bits, group_size, sym, source, check, tmp_path):
     from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
     scheme = {"bits": bits, "group_size": group_size, "sym": sym}
-    overrides = {"model.layers.3.mlp.up_proj": {"bits": 8, "group_size": 64}}
+    other_bits = 8 if sym else 4
+    overrides = {"model.layers.3.mlp.up_proj": {"bits": other_bits, "group_size": 64}}
     folder, tensors = round_with_auto_round(
         source, tmp_path, format, layer_config=copy.deepcopy(overrides), **scheme
     )
@@ -205,7 +207,7 @@ def test_auto_round_and_gptq(format, bits, group_size, sym, source, check, tmp_p
         return values_by_auto_round(layer_class, tensors, name, own["bits"], own["group_size"])
 
     names = layers_with(".qweight", tensors)
-    check(folder, names, values_of, f"affine{bits} affine8", answers=bits > 3)
+    check(folder, names, values_of, f"affine{bits} affine{other_bits}", answers=bits > 3)
 
 
 def test_auto_round_mxfp4(source, check, tmp_path):
