@@ -21,7 +21,7 @@ _OWNER_ROWS = 512
 _TOLERANCE = 0.1  # Results are about 1, and x is rounded to int8 or bfloat16.
 
 
-def _workload(w: fastq4.QTensor, x: Any, threads: int) -> Workload:
+def product_workload(w: fastq4.QTensor, x: Any, threads: int) -> Workload:
     copies = copies_to_overflow_cache(w.nbytes) if len(x) <= _MEMORY_BOUND_VECTORS else 1
     calls = with_copied_weights(BoundCall(fastq4.q4_matvec, w, x), copies)
     return with_options(in_sequence(calls), backend="cpu", threads=threads)
@@ -42,7 +42,9 @@ def _measure(w: fastq4.QTensor, q4_0: fastq4.QTensor, x: Any, threads: int) -> R
         result = fastq4.q4_matvec(weights, x, backend="cpu")
         np.testing.assert_allclose(result, expected, atol=_TOLERANCE)
     timed = layouts | {"q4_0": q4_0}
-    times = time_interleaved({name: _workload(t, x, threads) for name, t in timed.items()}, 9)
+    times = time_interleaved(
+        {name: product_workload(t, x, threads) for name, t in timed.items()}, 9
+    )
     packed = times["packed"].seconds
     size = w.nbytes / q4_0.nbytes if len(x) <= _MEMORY_BOUND_VECTORS else 1
     try:

@@ -17,8 +17,10 @@ from harness.plot import Chart
 from harness.report import Row, Summary
 from harness.request import Request, Suite
 from harness.timing import Workload, time_interleaved
+from harness.weights import COLS, ROWS, random_matrix
+from suites.downloads import product_workload
 
-_ROWS, _COLS, _GROUP = 10240, 2560, 128
+_GROUP = 128
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 Parts = dict[str, NDArray[Any]]
@@ -40,41 +42,41 @@ def _scales(*shape: int) -> NDArray[np.float16]:
 
 
 def _integers(method: str, desc_act: bool = False) -> Layer:
-    groups, g_idx = _COLS // _GROUP, np.arange(_COLS, dtype=np.int32) // _GROUP
-    parts: Parts = {"qzeros": _random(groups, _ROWS // 8), "scales": _scales(groups, _ROWS)}
+    groups, g_idx = COLS // _GROUP, np.arange(COLS, dtype=np.int32) // _GROUP
+    parts: Parts = {"qzeros": _random(groups, ROWS // 8), "scales": _scales(groups, ROWS)}
     settings = {"quant_method": method, "bits": 4, "group_size": _GROUP}
     if method == "awq":
-        parts["qweight"] = _random(_COLS, _ROWS // 8)
+        parts["qweight"] = _random(COLS, ROWS // 8)
         codes = (parts["qweight"][:, 0] & 15).astype(np.int64)
     else:
         parts["g_idx"] = g_idx = np.random.default_rng(0).permutation(g_idx) if desc_act else g_idx
-        parts["qweight"], settings["format"] = _random(_COLS // 8, _ROWS), "gptq_v2"
+        parts["qweight"], settings["format"] = _random(COLS // 8, ROWS), "gptq_v2"
         codes = _nibbles(parts["qweight"][:, 0])
     return settings, parts, parts["scales"][g_idx, 0] * (codes - (parts["qzeros"][g_idx, 0] & 15))
 
 
 def _compressed_integers() -> Layer:
-    codes, scales = _random(_ROWS, _COLS // 8).view(np.int32), _scales(_ROWS, _COLS // _GROUP)
-    parts = {
+    codes, scales = _random(ROWS, COLS // 8).view(np.int32), _scales(ROWS, COLS // _GROUP)
+    parts: Parts = {
         "weight_packed": codes,
         "weight_scale": scales,
-        "weight_shape": np.array([_ROWS, _COLS]),
+        "weight_shape": np.array([ROWS, COLS]),
     }
     values = scales[0].repeat(_GROUP) * (_nibbles(codes[0]) - 8)
     return {"quant_method": "compressed-tensors"}, parts, values
 
 
 def _mxfp4() -> Layer:
-    codes = _random(_ROWS, _COLS // 2, dtype=np.uint8)
-    scales = _random(_ROWS, _COLS // 32, dtype=np.uint8, low=120, high=128)
+    codes = _random(ROWS, COLS // 2, dtype=np.uint8)
+    scales = _random(ROWS, COLS // 32, dtype=np.uint8, low=120, high=128)
     values = _E2M1[_nibbles(codes[0])] * 2.0 ** (scales[0].repeat(32) - 127.0)
     parts = {"weight_packed": codes, "weight_scale": scales}
     return {"quant_method": "compressed-tensors"}, parts, values
 
 
 def _nvfp4() -> Layer:
-    codes = _random(_ROWS, _COLS // 2, dtype=np.uint8)
-    scales = _random(_ROWS, _COLS // 16, dtype=np.uint8, low=8, high=127)
+    codes = _random(ROWS, COLS // 2, dtype=np.uint8)
+    scales = _random(ROWS, COLS // 16, dtype=np.uint8, low=8, high=127)
     floats = (1 + scales[0] % 8 / 8) * 2.0 ** (scales[0] // 8 - 7.0)
     parts = {"weight": codes, "weight_scale": scales, "weight_scale_2": np.array(0.25, np.float32)}
     values = _E2M1[_nibbles(codes[0])] * floats.repeat(16) / 4
@@ -82,9 +84,9 @@ def _nvfp4() -> Layer:
 
 
 def _bitsandbytes() -> Layer:
-    codes, blocks = _random(_ROWS * _COLS // 2, 1, dtype=np.uint8), _ROWS * _COLS // 64
+    codes, blocks = _random(ROWS * COLS // 2, 1, dtype=np.uint8), ROWS * COLS // 64
     levels = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3, 0, -0.0625, -8, -12, -4, -6, -2, -3]) / 12
-    state = {"shape": [_ROWS, _COLS], "blocksize": 64, "nested_blocksize": 256, "nested_offset": 1}
+    state = {"shape": [ROWS, COLS], "blocksize": 64, "nested_blocksize": 256, "nested_offset": 1}
     parts: Parts = {
         "weight": codes,
         "weight.absmax": _random(blocks, dtype=np.uint8),
@@ -93,8 +95,8 @@ def _bitsandbytes() -> Layer:
         "weight.nested_absmax": np.full(blocks // 256, 0.5, np.float32),
         "weight.quant_state.bitsandbytes__fp4": np.frombuffer(json.dumps(state).encode(), np.uint8),
     }
-    values = levels[_nibbles(codes[: _COLS // 2]).reshape(-1, 2)[:, ::-1].ravel()]
-    absmax = parts["weight.absmax"][: _COLS // 64] / 2 + 1
+    values = levels[_nibbles(codes[: COLS // 2]).reshape(-1, 2)[:, ::-1].ravel()]
+    absmax = parts["weight.absmax"][: COLS // 64] / 2 + 1
     return {"quant_method": "bitsandbytes"}, parts, values * absmax.repeat(64)
 
 
@@ -126,21 +128,27 @@ def _write(folder: Path, settings: dict[str, Any], parts: Parts) -> int:
 
 
 def run(request: Request) -> None:
-    request.report.note(f"Each folder holds one {_ROWS} x {_COLS} layer, in the page cache.")
+    request.report.note(f"Each folder holds one {ROWS} x {COLS} layer, in the page cache.")
     request.report.reserve("layout", list(_LAYERS))
+    q4_0 = fastq4.quantize(random_matrix()).pack()
     for name in filter(request.wants, _LAYERS):
         settings, parts, first_row = _LAYERS[name]()
         with tempfile.TemporaryDirectory() as folder:
             size = _write(Path(folder), settings, parts)
             for threads in request.threads:
                 row = _measure(folder, size, first_row, threads)
+                row |= _race(_layer(folder).pack(), q4_0, threads)
                 request.report.add({"layout": name, "threads": threads, **row})
+
+
+def _layer(folder: str) -> Any:
+    return fastq4.load(folder)["up.weight"]
 
 
 def _measure(folder: str, size: int, first_row: NDArray[Any], threads: int) -> Row:
     @fastq4.options(threads=threads)
     def load() -> Any:
-        return fastq4.load(folder)["up.weight"]
+        return _layer(folder)
 
     np.testing.assert_allclose(fastq4.dequantize(load(), 0, backend="cpu"), first_row, rtol=1e-6)
     tracemalloc.start()
@@ -156,6 +164,16 @@ def _measure(folder: str, size: int, first_row: NDArray[Any], threads: int) -> R
     }
 
 
+def _race(w: fastq4.QTensor, q4_0: fastq4.QTensor, threads: int) -> Row:
+    row = {}
+    for vectors, size in ((1, w.nbytes / q4_0.nbytes), (128, 1)):
+        x = np.random.default_rng(1).standard_normal((vectors, COLS), dtype=np.float32)
+        both = {"w": product_workload(w, x, threads), "q4_0": product_workload(q4_0, x, threads)}
+        times = time_interleaved(both, 9)
+        row[f"x{vectors}, of Q4_0"] = size * times["q4_0"].seconds / times["w"].seconds
+    return row
+
+
 def summarize(rows: list[Row]) -> Summary:
     speeds = [row["GB/s"] for row in rows]
     return {
@@ -166,7 +184,9 @@ def summarize(rows: list[Row]) -> Summary:
         ),
         "Columns": (
             "'GB/s' counts the layer's bytes in the file. Where 'memory / file' is well under 1, "
-            f"the codes are used in place, and only the scales are converted. {wording.TIMES}"
+            "the codes are used in place, and only the scales are converted. 'of Q4_0' compares "
+            "the packed layer's products with Q4_0's: in bytes a second for 1 vector, and in "
+            f"products a second for 128. {wording.TIMES}"
         ),
     }
 

@@ -205,6 +205,7 @@ def test_gpt_oss_experts(rng, tmp_path):
     [
         (lambda *shape: build.gptq(*shape, desc_act=True), gptq()),
         (build.awq, AWQ),
+        (lambda *shape: build.compressed(*shape, actorder=True, dtype=np.float16), compressed()),
         (lambda *shape: build.compressed_fp4(*shape, "nvfp4"), compressed()),
     ],
 )

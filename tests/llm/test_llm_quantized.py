@@ -72,10 +72,10 @@ def test_zero_biases_and_the_scales_of_a_kv_cache_are_skipped(mmap, tmp_path):
 
 
 def test_a_setting_that_fastq4_lacks_is_refused_before_any_weights_are_read(tmp_path):
-    config = tiny("llama").config | {"quantization_config": gptq()}
+    config = tiny("llama").config | {"quantization_config": gptq(rotation=None)}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "quantize_config.json").write_text('{"rotation": "hadamard"}')
-    with pytest.raises(ValueError, match="'rotation' in"):
+    with pytest.raises(ValueError, match=r"'rotation' in config.json or quantize_config.json"):
         llm.load(tmp_path)
 
 

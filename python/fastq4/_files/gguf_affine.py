@@ -36,7 +36,7 @@ def to_blocks(w: QTensor, format: str) -> Array:
     codes = unpack(w.data, bits, w.shape[1]).reshape(-1, _BLOCK)
     if not biased:  # moves the zero point to the middle, or to 0 for Q8_0's signed codes
         codes += np.uint8(((0 if width == 8 else 1 << width - 1) - (1 << bits - 1)) % 256)
-    fields = [
+    fields: list[Array] = [
         plane.astype(np.float16).repeat(w._matrix.group_size // _BLOCK)[:, None].view(np.uint8)
         for plane in _planes(w)[: 1 + biased]
     ]

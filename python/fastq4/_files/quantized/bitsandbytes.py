@@ -42,7 +42,8 @@ def _plan(format: str, parts: Parts) -> Plan:
         raise ValueError(f"its type is {quoted(format)}, but fastq4 reads nf4 and fp4")
     text = parts.array(_STATE + format, ["u8"]).reshape(-1)
     state = read_json(ArrayFile(parts[_STATE + format].path, text), "its quant_state")
-    shape, block = state.get("shape"), _size(state, "blocksize")
+    shape: Any = state.get("shape")
+    block = _size(state, "blocksize")
     is_shape = isinstance(shape, list) and 2 <= len(shape) <= limits.DIMENSIONS
     if not (is_shape and all(is_count(length) and length for length in shape)):
         raise ValueError(f"its quant_state has the shape {quoted(shape)}, but needs a matrix's")
@@ -77,7 +78,8 @@ def _size(state: dict[str, Any], key: str) -> int:
 def _absmax(parts: Parts, state: dict[str, Any], blocks: int) -> Floats:
     if ".nested_absmax" not in parts:
         return parts.floats(".absmax", blocks)
-    block, offset = _size(state, "nested_blocksize"), state.get("nested_offset")
+    offset: Any = state.get("nested_offset")
+    block = _size(state, "nested_blocksize")
     if type(offset) not in (int, float) or not abs(offset) < 1e38:
         raise ValueError(f"its quant_state has the nested_offset {quoted(offset)}")
     codes = parts.array(".absmax", ["u8"], (blocks,))

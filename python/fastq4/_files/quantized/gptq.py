@@ -92,5 +92,5 @@ def _check_symmetric(settings: Settings, points: Array, bits: int) -> None:
     if abs(first - middle) == 1 and settings.every("sym") == [True] and (points == first).all():
         raise ValueError(
             f"'sym' is set, but its zero points are {first} and not {middle}; "
-            f"{settings.path.name} probably has the wrong 'checkpoint_format'"
+            f"{settings.source} probably has the wrong 'checkpoint_format'"
         )

@@ -57,12 +57,12 @@ def _plan(settings: tuple[str, int, int] | None, parts: Parts) -> Plan:
     mode, bits, group_size = settings
     codes = parts.array("weight", ["u32"])
     if small_floats.BITS_AND_GROUP.get(mode) == (bits, group_size):
-        factors = {}
+        scale = None
         if "global_scale" in parts and mode == "nvfp4":
             largest = parts.floats("global_scale", math.prod(codes.shape[:-2]))
-            factors["scale"] = (largest / np.float32(_LARGEST_NVFP4)).reshape(codes.shape[:-2])
+            scale = (largest / np.float32(_LARGEST_NVFP4)).reshape(codes.shape[:-2])
         scales = parts.array("scales", ["u8"])
-        return small_floats.plan(mode, codes.view(np.uint8), scales, **factors)
+        return small_floats.plan(mode, codes.view(np.uint8), scales, scale=scale)
     if mode != "affine" or bits not in _AFFINE_BITS or group_size not in GROUP_SIZES:
         raise ValueError(
             f"it has mode {quoted(mode)} with {bits} bits in groups of {group_size}, "

@@ -52,8 +52,8 @@ _MODELOPT_ALGORITHMS = ("nvfp4", "w4a16_nvfp4", "nvfp4_awq", "mixed_precision")
 class Settings:
     """A folder may override them for each of 50,000 layers, so they are scanned only once."""
 
-    def __init__(self, path: Path, method: str, values: dict[str, Any]) -> None:
-        self.path, self.method, self._values = path, method, values
+    def __init__(self, source: str, method: str, values: dict[str, Any]) -> None:
+        self.source, self.method, self._values = source, method, values
         self._distinct = defaultdict[str, dict[str, Any]](dict)
         for scope in self._scopes():
             for key, value in scope.items():
@@ -94,7 +94,7 @@ class Settings:
         for value in values:
             if type(value) not in (int, float) or not (abs(value) < 2**31 and value == int(value)):
                 raise ValueError(
-                    f"{key!r} in {self.path.name} must be an integer, not {quoted(value)}"
+                    f"{key!r} in {self.source} must be an integer, not {quoted(value)}"
                 )
         return sorted(set(map(int, values)))
 
@@ -131,7 +131,7 @@ class Settings:
         for key in filter(_TRANSFORM_KEY.search, self._distinct):
             if any(map(_is_set, self.every(key))):
                 raise ValueError(
-                    f"{quoted(key)} in {self.path.name} says that the weights need a "
+                    f"{quoted(key)} in {self.source} says that the weights need a "
                     "transform or an adapter at run time, which fastq4 does not support"
                 )
 
@@ -159,14 +159,15 @@ class Settings:
             raise self._refusal(key, value, f"reads only {', '.join(choices)}")
 
     def _refusal(self, key: str, value: object, limit: str) -> ValueError:
-        return ValueError(f"{key!r} is {quoted(value)} in {self.path.name}, but fastq4 {limit}")
+        return ValueError(f"{key!r} is {quoted(value)} in {self.source}, but fastq4 {limit}")
 
 
 def read_settings(folder: Path) -> Settings | None:
     """Returns None if the folder names no quantization method."""
     path = folder / "config.json"
     values = _in_config(path, read_json_file(path)) if path.exists() else {}
-    method = values.get("quant_method")
+    values = {key: value for key, value in values.items() if value is not None}
+    method, sources = values.get("quant_method"), [path.name] if values else []
     if method is None and (values.get("load_in_4bit") or values.get("load_in_8bit")):
         method = "bitsandbytes"  # its early folders name no method
     method = None if method is None else _method_name(method)
@@ -176,15 +177,16 @@ def read_settings(folder: Path) -> Settings | None:
             beside = read_json_file(folder / name)
             if isinstance(beside.get("quantization"), dict):
                 beside = beside["quantization"]
-            key = "checkpoint_format"
-            if key in beside and values.get(key, beside[key]) != beside[key]:
-                raise file_error(folder / name, f"its {key!r} differs from that in config.json")
-            path, values = path if values else folder / name, beside | values
+            for key in ("checkpoint_format", "format"):
+                if beside.get(key) and values.get(key, beside[key]) != beside[key]:
+                    raise file_error(folder / name, f"its {key!r} differs from that in config.json")
+            sources, values = [*sources, name], beside | values
             method = _method_name(values.get("quant_method") or implied)
             break
     if method is None:
         return None
-    return Settings(path, method, {_OLD_KEYS.get(key, key): v for key, v in values.items()})
+    values = {_OLD_KEYS.get(key, key): value for key, value in values.items()}
+    return Settings(" or ".join(sources), method, values)
 
 
 def check_settings(folder: Path) -> None:

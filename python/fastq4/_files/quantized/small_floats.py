@@ -23,9 +23,10 @@ def plan(
     scales: Array,
     *,
     input_scales: Floats | None = None,
-    **factors: Floats,
+    scale: Floats | None = None,
+    divisor: Floats | None = None,
 ) -> Plan:
-    """`factors` are nvfp4's `scale` and `divisor`, as `QTensor.from_buffer` takes them."""
+    """`scale` and `divisor` are nvfp4's, as `QTensor.from_buffer` takes them."""
     bits, group = BITS_AND_GROUP[format]
     if codes.ndim < 2:
         raise ValueError(f"its codes have shape {codes.shape}, but must be a matrix")
@@ -53,7 +54,8 @@ def plan(
             _fastq4.join_blocks(*planes, blocks, format == "nvfp4", settings.current())
         else:
             blocks[:, 0], blocks[:, 1:] = scales.reshape(-1), codes.reshape(-1, group)
-        stored = QTensor.from_buffer(blocks, format, (*lead, cols + padding), **factors)
+        shape = (*lead, cols + padding)
+        stored = QTensor.from_buffer(blocks, format, shape, scale=scale, divisor=divisor)
         return wrap(stored._matrix, (*lead, cols), columns=make_columns(cols, order, input_scales))
 
     return Plan(format, (*lead, cols), convert)
