@@ -73,7 +73,7 @@ fq_status fq_transpose_codes(const fq_transposition *job, fq_context *context) {
 typedef uint32_t quad __attribute__((vector_size(16)));
 enum { QUADS = FQ_PANEL_ROWS / 4 };
 
-/* Builds the `bits` words of 32 codes. `bits` is a constant wherever this is inlined. */
+/* Builds the `bits` words of 32 codes. It is fastest where `bits` is a constant. */
 static inline __attribute__((always_inline)) void
 gather_codes(const quad *panel, const int32_t *order, int bits, quad words[][QUADS]) {
   const uint32_t mask = (1u << bits) - 1;
@@ -84,6 +84,7 @@ gather_codes(const quad *panel, const int32_t *order, int bits, quad words[][QUA
       continue;
     const int from = order[j] * bits % 32, to = j * bits % 32;
     const quad *source = panel + order[j] * bits / 32 * QUADS;
+#pragma GCC unroll 4
     for (int q = 0; q < QUADS; q++) {
       quad code = source[q] >> from;
       if (32 % bits && from + bits > 32)
@@ -97,9 +98,9 @@ gather_codes(const quad *panel, const int32_t *order, int bits, quad words[][QUA
 }
 
 /* Each panel is transposed into the scratch buffer, so that one shift serves all of its rows. */
-static void reorder_rows(const void *argument, int64_t begin, int64_t end, void *scratch) {
-  const fq_reordering job = *(const fq_reordering *)argument;
-  const int64_t to_bytes = job.count * job.bits / 8;
+static inline __attribute__((always_inline)) void
+reorder_rows_of(fq_reordering job, int64_t begin, int64_t end, void *scratch, int bits) {
+  const int64_t to_bytes = job.count * bits / 8;
   for (int64_t row = begin; row < end; row += FQ_PANEL_ROWS) {
     const int64_t rows = fq_min(FQ_PANEL_ROWS, end - row);
     for (int64_t word = 0; word < job.from_words; word += TILE_WORDS)
@@ -110,16 +111,21 @@ static void reorder_rows(const void *argument, int64_t begin, int64_t end, void 
 
     for (int64_t first = 0; first < job.count; first += 32) {
       quad words[8][QUADS];
-      if (job.bits == 4)
-        gather_codes(scratch, job.order + first, 4, words);
-      else
-        gather_codes(scratch, job.order + first, job.bits, words);
-      uint8_t *to = job.to + row * to_bytes + first * job.bits / 8;
+      gather_codes(scratch, job.order + first, bits, words);
+      uint8_t *to = job.to + row * to_bytes + first * bits / 8;
       for (int64_t r = 0; r < rows; r++)
-        for (int i = 0; i < job.bits; i++)
+        for (int i = 0; i < bits; i++)
           memcpy(to + r * to_bytes + 4 * i, (uint8_t *)words[i] + 4 * r, 4);
     }
   }
+}
+
+static void reorder_rows(const void *argument, int64_t begin, int64_t end, void *scratch) {
+  const fq_reordering *job = argument;
+  if (job->bits == 4)
+    reorder_rows_of(*job, begin, end, scratch, 4);
+  else
+    reorder_rows_of(*job, begin, end, scratch, job->bits);
 }
 
 fq_status fq_reorder_codes(const fq_reordering *job, fq_context *context) {
