@@ -99,9 +99,9 @@ INLINE dot add_dot(int kind, dot sum, vu codes, vu x) {
       IF_FLAG(STARTS_EMPTY, kind, positive_dot_add(sum, codes, x), dot_add(sum, codes, x)));
 }
 
-INLINE dot add_dot_word(int kind, dot sum, vu codes, const int8_t *x, int word, bool is_shared) {
+INLINE dot add_dot_word(int kind, dot sum, vu codes, const int8_t *x, int word) {
   return MULTIPLIES_PAIRS ? add_dot(kind, sum, codes, load_u32(x + 4 * word) + (vu){0})
-                          : dot_add_word(sum, codes, x, word, is_shared);
+                          : dot_add_word(sum, codes, x, word);
 }
 
 INLINE dot reduce_dots(int kind, uint32_t initial, const dot rows[4]) {

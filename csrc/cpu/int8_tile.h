@@ -32,8 +32,7 @@ INLINE void add_word(tile size, tile_weights w, int first_plane, int word, int h
       EACH(v, size.vectors) {
         const int8_t *values = x[v * x_stride + g].values + 16 * half;
         EACH(s, size.strips) {
-          sums[p][g][v][s] = add_dot_word((int)size.kind, sums[p][g][v][s], code[s], values, word,
-                                          size.strips > 1);
+          sums[p][g][v][s] = add_dot_word((int)size.kind, sums[p][g][v][s], code[s], values, word);
         }
       }
     }

@@ -35,7 +35,7 @@ INLINE void arrange_words(vu words[4], int zero_point) {
 #endif
 }
 
-INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word, bool is_shared) {
+INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word) {
   return add_lane_products(sums, codes, broadcast_bytes(x), word);
 }
 

@@ -25,17 +25,7 @@ INLINE vi add_products(vi sums, vu codes, vu x) {
   return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
 }
 
-INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word, bool is_shared) {
-#if defined(__AVX512VNNI__) && !defined(__clang__)
-  /* GCC does not fold the broadcast into the memory operand by itself. */
-  if (!is_shared) {
-    typedef int32_t __attribute__((may_alias, aligned(1))) four_bytes;
-    __asm__("vpdpbusd %2%{1to16%}, %1, %0"
-            : "+v"(sums)
-            : "v"(codes), "m"(((const four_bytes *)x)[word]));
-    return sums;
-  }
-#endif
+INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word) {
   return add_products(sums, codes, load_u32(x + 4 * word) + (vu){0});
 }
 

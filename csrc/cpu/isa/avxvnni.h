@@ -24,7 +24,7 @@ INLINE vi add_products(vi sums, vu codes, vu x) {
   return (vi)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)x);
 }
 
-INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word, bool is_shared) {
+INLINE vi add_word_products(vi sums, vu codes, const int8_t *x, int word) {
   return add_products(sums, codes, (vu)broadcast_u32((const uint8_t *)x + 4 * word));
 }
 

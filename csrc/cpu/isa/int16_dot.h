@@ -30,9 +30,8 @@ INLINE dot dot_begin(uint32_t initial) { return initial + (vu){0}; }
 /* Each lane adds the dot product of its 4 codes and its 4 activations. */
 INLINE dot dot_add(dot sum, vu codes, vu x) { return subtract_products(sum, codes, x); }
 
-/* The same, but every lane uses the same word of the 16 activations at `x`. `is_shared`
- * says that other calls use that word too, so that it is worth a register. */
-INLINE dot dot_add_word(dot sum, vu codes, const int8_t *x, int word, bool is_shared) {
+/* The same, but every lane uses the same word of the 16 activations at `x`. */
+INLINE dot dot_add_word(dot sum, vu codes, const int8_t *x, int word) {
   return dot_add(sum, codes, load_u32(x + 4 * word) + (vu){0});
 }
 

@@ -10,8 +10,8 @@ INLINE dot dot_begin(uint32_t initial) { return (vi)(initial + (vu){0}); }
 
 INLINE dot dot_add(dot sum, vu codes, vu x) { return add_products(sum, codes, x); }
 
-INLINE dot dot_add_word(dot sum, vu codes, const int8_t *x, int word, bool is_shared) {
-  return add_word_products(sum, codes, x, word, is_shared);
+INLINE dot dot_add_word(dot sum, vu codes, const int8_t *x, int word) {
+  return add_word_products(sum, codes, x, word);
 }
 
 INLINE dot dot_reduce(uint32_t initial, const dot rows[4]) {

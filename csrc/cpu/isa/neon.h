@@ -37,7 +37,7 @@ INLINE dot dot_add(dot sum, vu codes, vu x) {
   return sum;
 }
 
-INLINE dot dot_add_word(dot sum, vu codes, const int8_t *x, int word, bool is_shared) {
+INLINE dot dot_add_word(dot sum, vu codes, const int8_t *x, int word) {
   return dot_add(sum, codes, load_u32(x + 4 * word) + (vu){0});
 }
 
