@@ -59,7 +59,7 @@ INLINE vf add_words(int kind, const codes words[4], const part_scales *scales, c
       EACH(half, 2)
         EACH(word, 4 * covers_half(kind, part, half)) {
           sum = add_dot_word(kind, sum, plane_codes(kind, words[word], half, plane),
-                                x->values + 16 * half, word, false);
+                                x->values + 16 * half, word);
         }
       int_sum += finish_dot(kind, sum, &scales[part], plane);
     }

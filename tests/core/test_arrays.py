@@ -250,7 +250,7 @@ BAD_CALLS = [
     (lambda: fastq4.q4_matvec(bytes(36), X), TypeError, "from_buffer"),
     (lambda: fastq4.matmul(X, W.data), TypeError, "from_buffer"),
     (lambda: fastq4.q4_matvec(np.ones((8, 64), int), X), TypeError, "float array, not int64"),
-    (lambda: fastq4.q4_matvec(W, X, precision="slow"), ValueError, "'float32', 'fastest', not 'slow'"),
+    (lambda: fastq4.q4_matvec(W, X, precision="slow"), ValueError, "'fastest', not 'slow'"),
     (lambda: fastq4.q4_matvec(W, Q8(X, X[:2])), TypeError, "x.values must be int8"),
     (lambda: fastq4.q4_matvec(W, Q8(X.astype("i1"), X[:3])), ValueError, "one scale for each 32"),
     (lambda: fastq4.q4_matvec(STACK, X), ValueError, "pass experts"),
