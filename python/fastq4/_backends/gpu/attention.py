@@ -61,6 +61,6 @@ def attention(plan: Plan, step: Attention) -> None:
     )
     if parts > 1:
         merge = shaders.pipeline("merge_attention", Variant(dim=dim))
-        arguments = "4I", step.dim, parts, step.heads, has_sinks
+        of_merge = "4I", step.dim, parts, step.heads, has_sinks
         operands = sums.as_input(), y, sinks
-        plan.launch("attention/merge", merge, step.y.size, arguments, operands)
+        plan.launch("attention/merge", merge, step.y.size, of_merge, operands)
