@@ -68,7 +68,8 @@ def _load(source: str, scenario: _Scenario) -> llm.Model:
 
 
 def _measure(request: Request, name: str, options: dict[str, Any], folder: Path) -> None:
-    source, workloads, rows = request.model or DEFAULT_MODEL, {}, {}
+    source, workloads = request.model or DEFAULT_MODEL, {}
+    rows: dict[str, Row] = {}
     for scenario in _GROUPS[name]:
         with fastq4.options(**options):
             model = _load(source, scenario)
