@@ -48,6 +48,8 @@ def test_llama_cpp_reads_the_tiny_files_as_we_do(name, tmp_path):
     settings = {"vocab_size": VOCAB}
     if name == "phi3":  # llama.cpp ignores its window
         settings["attention.sliding_window"] = 0
+    if name == "gpt-oss":  # and these two of its YaRN settings
+        settings |= {"rope.scaling.yarn_truncate": True, "rope.scaling.yarn_beta_fast": 32.0}
     if count := getattr(tiny(name).model.config, "num_experts", None):
         settings["expert_used_count"] = count  # or rounding would change some tokens' experts
     no_vocabulary = {"tokenizer.ggml.model": "none"}

@@ -1,6 +1,7 @@
 """Rearranges stacks of experts, in any format. The weights must not be packed."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,9 @@ def stack(matrices: Sequence[QTensor]) -> QTensor:
             "quantizing with desc_act, actorder or pre_quant_scale gives each its own"
         )
     planes = [row_planes(w._matrix) for w in matrices]
-    joined = {name: np.concatenate([each[name] for each in planes]) for name in planes[0]}
+    joined: dict[str, Any] = {
+        name: np.concatenate([each[name] for each in planes]) for name in planes[0]
+    }
     matrix = first._matrix._replace(rows=len(joined["data"]), **joined)
     return wrap(matrix, (len(matrices), *first.shape), columns=first._columns)
 

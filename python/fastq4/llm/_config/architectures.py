@@ -172,7 +172,7 @@ SMOLLM3 = replace(
     name="SmolLM3",
     rope_base=2e6,
     nope_every=4,
-    defaults=LLAMA.defaults
+    defaults=dict(LLAMA.defaults)
     | {
         "hidden_size": 2048,
         "num_hidden_layers": 36,

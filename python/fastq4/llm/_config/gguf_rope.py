@@ -45,7 +45,7 @@ def read_rope(
         amplitude *= yarn_amplitude(factor) / yarn_amplitude(factor, multiplier)
 
     def times_stored(name: str) -> Array:
-        stored = tensors.get(name)
+        stored: Any = tensors.get(name)
         is_array = isinstance(stored, np.ndarray) and stored.shape == (dim // 2,)
         if not (is_array and (np.isfinite(stored) & (stored > 0)).all()):
             raise ValueError(f"{settings.source}: {name!r} must hold {dim // 2} positive numbers")

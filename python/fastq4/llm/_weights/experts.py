@@ -51,8 +51,8 @@ class ExpertsBuilder:
             for part in PARTS[:2]:
                 parts |= self._read({part: _ALL}, (inner, hidden), format)
         parts |= self._read({"down": _ALL}, (hidden, inner), format)
-        settings = {"top_k": mixture.top_k, "normalize": mixture.normalize}
-        return Experts(**parts, **settings, activation=self._config.activation)
+        parts |= {"top_k": mixture.top_k, "normalize": mixture.normalize}
+        return Experts(**parts, activation=self._config.activation)
 
     def _names(self, pattern: str) -> list[str]:
         """The names of a stack's tensors. A missing one is reported before any is converted."""
