@@ -91,7 +91,8 @@ def _measure(router: Any, stacks: list[fastq4.QTensor], x: Any, threads: int) ->
 
 def run(request: Request) -> None:
     ggml.require("experts")
-    router, rng = random_matrix(_COUNT, _HIDDEN), np.random.default_rng(1)
+    rng = np.random.default_rng(1)
+    router = rng.standard_normal((_COUNT, _HIDDEN), dtype=np.float32) / _HIDDEN**0.5
     for done, format in enumerate(_FORMATS):
         batches = [n for n in _TOKENS if request.wants(f"{format} {n}")]
         if not batches:
