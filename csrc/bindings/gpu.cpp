@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <cstring>
+#include <map>
 #include <memory>
 #include <optional>
 #include <tuple>
@@ -11,6 +12,7 @@
 
 #include "bindings/gil.h"
 #include "bindings/no_memory.h"
+#include "formats/grids.h"
 #include "runtime/gpu.h"
 
 namespace py = pybind11;
@@ -107,6 +109,16 @@ Owned wrap(const Handle &device, uintptr_t pages, int64_t bytes) {
       [&] { return fq_gpu_wrap(device.get(), reinterpret_cast<void *>(pages), bytes); }));
 }
 
+// By format, for shaders that read the grid from a buffer.
+std::map<std::string, std::vector<uint32_t>> grids() {
+#define WORD(word) word,
+  return {{"iq1_s", {IQ1_S_GRID(WORD)}},     {"iq1_m", {IQ1_S_GRID(WORD)}},
+          {"iq2_xxs", {IQ2_XXS_GRID(WORD)}}, {"iq2_xs", {IQ2_XS_GRID(WORD)}},
+          {"iq2_s", {IQ2_S_GRID(WORD)}},     {"iq3_xxs", {IQ3_XXS_GRID(WORD)}},
+          {"iq3_s", {IQ3_S_GRID(WORD)}}};
+#undef WORD
+}
+
 using BufferView = std::pair<Owned, int64_t>;                                // buffer, offset
 using Transfer = std::optional<std::tuple<BufferView, BufferView, int64_t>>; // from, to, bytes
 using Operands = std::vector<std::tuple<size_t, int64_t, int64_t>>; // resource, offset, bytes
@@ -201,6 +213,7 @@ PYBIND11_MODULE(FQ_GPU_MODULE, module, py::mod_gil_not_used()) {
                     const Transfer &, bool>())
       .def("run", &Recording::run);
   module.def("devices", devices);
+  module.def("grids", grids);
   module.def("open", open_device);
   module.def("compile", compile);
   module.def("pipeline", pipeline);

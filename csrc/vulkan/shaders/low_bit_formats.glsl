@@ -44,25 +44,9 @@ Piece decode_tq1_0(Row row, uint piece) {
 
 // ---- Formats with a grid: see csrc/formats/grid.h ----
 
-#include "../../formats/grids.h"
-
-#define WORD(word) word,
-#define GRID_WORD(grid)                                                                            \
-  {                                                                                                \
-    const uint words[] = {grid(WORD)};                                                             \
-    return words[index];                                                                           \
-  }
-
-uint grid_word(uint index) {
-  // clang-format off
-  if (IS(iq2_xxs)) GRID_WORD(IQ2_XXS_GRID)
-  if (IS(iq2_xs)) GRID_WORD(IQ2_XS_GRID)
-  if (IS(iq2_s)) GRID_WORD(IQ2_S_GRID)
-  if (IS(iq3_xxs)) GRID_WORD(IQ3_XXS_GRID)
-  if (IS(iq3_s)) GRID_WORD(IQ3_S_GRID)
-  GRID_WORD(IQ1_S_GRID)
-  // clang-format on
-}
+// The format's grid is bound in place of the biases. As a constant array, it would be copied into
+// each inlined decoder of every format, and a driver would take seconds to compile a kernel.
+uint grid_word(uint index) { return IN_SET(biases)[BASE(OF_SET(2)) + index]; }
 
 // The four nibbles of two entries, each nibble in a byte of the result.
 uvec2 grid_nibbles(uvec2 indices) {

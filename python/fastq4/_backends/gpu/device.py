@@ -55,6 +55,8 @@ class Device:
         self.shaders = self.make_shaders(tuning_for(backend))
         # Weights that have to be uploaded anyway can take the layout of split_rows.py.
         self.splits_rows = backend == "vulkan" and not self.properties.page_bytes
+        # The IQ formats' tables. Metal's shaders have their own.
+        self.grids: dict[str, list[int]] = self.native.grids() if backend == "vulkan" else {}
         self.single_step_programs: dict[Any, Any] = {}  # for direct calls
         self.passed_self_check: bool | None = None
 

@@ -160,7 +160,7 @@ class Plan:
     ) -> None:
         self.shaders, self.placement = device.shaders, placement
         self.max_binding_bytes = device.memory.max_binding_bytes
-        self.splits_rows = device.splits_rows
+        self.splits_rows, self.grids = device.splits_rows, device.grids
         self.commands = device.native.Commands()
         self.launches: list[Launch] = []
         self.resources: dict[Resource, int] = {SCRATCH: 0}  # with the index that `commands` uses

@@ -49,7 +49,9 @@ class SplitRows(NamedTuple):
         size, blocks = self.format.block_bytes, self.cols // self.format.block_weights
         address = address_of(array) + self.start + first * self.stride
         span = (ctypes.c_uint8 * ((count - 1) * self.stride + blocks * size)).from_address(address)
-        stored = np.ndarray((count, blocks, size), np.uint8, span, 0, (self.stride, size, 1))
+        stored = np.ndarray(
+            (count, blocks, size), np.uint8, memoryview(span), 0, (self.stride, size, 1)
+        )
         code_bytes = size - size % 16
         if HEADER_IS_LAST[self.format.name]:
             codes, headers = np.split(stored, [code_bytes], axis=2)

@@ -136,6 +136,9 @@ def _chunk(
         scales = bind_rows(w.scales, scale_row_bytes, scale_row_bytes)
     if format.has_biases:
         biases = bind_rows(w.biases, scale_row_bytes, scale_row_bytes)
+    elif grid := plan.grids.get(format.name):
+        biases = plan.bind_table(format.name, lambda: np.array(grid, np.uint32))
+        biases = biases._replace(moved_bytes=0)
 
     block_bytes = 0 if format.scaling is Scaling.NONE else format.block_bytes
     alignment = math.gcd(plan.alignment(data), stride, block_bytes)
