@@ -12,6 +12,7 @@ namespace {
 constexpr VkPipelineStageFlags COMPUTE = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
 constexpr VkPipelineStageFlags TRANSFER = VK_PIPELINE_STAGE_TRANSFER_BIT;
 constexpr int64_t MAX_PARTS = 16384; // of one launch, so that its rows fit along y
+constexpr uint32_t DUMMY_SLOTS = 64, SLOT_BYTES = 256; // of the buffer for unused operands
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -162,12 +163,13 @@ private:
                            uint8_t *bases) {
     const auto alignment =
         std::max<VkDeviceSize>(device->gpu.limits.minStorageBufferOffsetAlignment, 16);
+    // Launches take turns at the dummy's slots, so that validation sees no hazard between them.
+    const VkDescriptorBufferInfo unused{dummy_buffer.handle,
+                                        described_++ % DUMMY_SLOTS * SLOT_BYTES, SLOT_BYTES};
     VkDescriptorBufferInfo ranges[FQ_GPU_MAX_OPERANDS];
     for (int i = 0; i < FQ_GPU_MAX_OPERANDS; i++) {
       const fq_gpu_operand &operand = launch.operands[i];
-      // An unused element repeats the one before, so that validation sees no hazard on the dummy.
-      ranges[i] = i < BINDINGS ? VkDescriptorBufferInfo{dummy_buffer.handle, 0, VK_WHOLE_SIZE}
-                               : ranges[i - BINDINGS];
+      ranges[i] = i < BINDINGS ? unused : ranges[i - BINDINGS];
       if (i >= launch.operand_count || operand.bytes == 0)
         continue;
       bases[i] = uint8_t(VkDeviceSize(operand.offset) % alignment);
@@ -232,7 +234,7 @@ private:
   std::vector<VkCommandBuffer> submissions_;
   VkCommandBuffer commands_ = VK_NULL_HANDLE; // the last of them
   VkPipeline bound_pipeline_ = VK_NULL_HANDLE;
-  uint32_t timestamp_count_ = 0;
+  uint32_t timestamp_count_ = 0, described_ = 0;
 };
 
 } // namespace
@@ -248,7 +250,7 @@ bool fq_gpu_run(void *handle, const fq_gpu_program *program, void **recording, i
       check(VK_ERROR_DEVICE_LOST, "run the program");
     if (!*recording) {
       if (!opened.dummy_buffer)
-        opened.dummy_buffer = allocate(opened.device, 256, false);
+        opened.dummy_buffer = allocate(opened.device, DUMMY_SLOTS * SLOT_BYTES, false);
       auto made = std::make_unique<Recording>(opened.device);
       made->record(*program, *opened.dummy_buffer);
       *recording = to_handle(std::move(made));

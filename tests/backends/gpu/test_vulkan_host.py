@@ -199,7 +199,7 @@ class TestMemory:
         del keys, values
         assert counter_changes(stand_in, held.clear) == {"live_allocations": -2}
 
-    @pytest.mark.parametrize(("carve_out", "local"), [(1 << 20, 3), (2048, 2)])
+    @pytest.mark.parametrize(("carve_out", "local"), [(1 << 20, 3), (2048, 1)])
     def test_an_integrated_gpu_uses_its_local_memory_while_it_has_room(
         self, carve_out, local, stand_in, w
     ):
