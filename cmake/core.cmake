@@ -39,7 +39,7 @@ endif()
 
 find_package(Threads REQUIRED)
 set(runtime context cpu_count isa machine_limits pool program ops/attention ops/combine
-            ops/elementwise ops/float_rows
+            ops/calibration ops/elementwise ops/float_rows
             ops/layouts ops/matvec ops/products ops/rows ops/top_k
             ops/vecmat ops/weights)
 list(TRANSFORM runtime REPLACE ".+" "${fastq4_root}/csrc/runtime/\\0.c")

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "fastq4.h"
+#include "runtime/ops/calibration.h"
 #include "runtime/ops/layouts.h"
 #include "runtime/program.h"
 
@@ -18,6 +19,7 @@ typedef struct {
   fq_status (*run_step)(const fq_step *, fq_context *);
   fq_status (*run_program)(const fq_program *, void *const *buffers, fq_context *);
   fq_status (*encode)(const fq_matrix *, const float *, fq_context *);
+  fq_status (*calibrate)(const fq_calibration *, fq_context *);
   fq_status (*repack)(const fq_matrix *from, const fq_matrix *to, fq_context *);
   fq_status (*transpose_codes)(const fq_transposition *, fq_context *);
   fq_status (*reorder_codes)(const fq_reordering *, fq_context *);

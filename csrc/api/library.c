@@ -31,6 +31,7 @@ const fq_internals *fastq4_internals(void) {
       .run_step = fq_run_step,
       .run_program = fq_run_program,
       .encode = fq_encode,
+      .calibrate = fq_calibrate,
       .repack = fq_repack,
       .transpose_codes = fq_transpose_codes,
       .reorder_codes = fq_reorder_codes,

@@ -157,6 +157,33 @@ void repack(py::handle source, py::handle target, const py::tuple &settings) {
 
 uint8_t *bytes_of(py::handle array) { return static_cast<uint8_t *>(address_of(array)); }
 
+float *floats_of(py::handle array) {
+  return array.is_none() ? nullptr : static_cast<float *>(address_of(array));
+}
+
+fq_storage read_storage(const py::tuple &fields) {
+  return {int(read_integer(fields[0])), fields[1].cast<float>(), fields[2].cast<float>(),
+          fields[3].cast<float>()};
+}
+
+// `codebook` is a Codebook. `arrays` are those of fq_calibration, in order.
+void calibrate(const py::tuple &codebook, const py::tuple &arrays, const py::tuple &settings) {
+  const py::array levels = codebook[0], w = arrays[0];
+  const fq_calibration job{{floats_of(levels), int(levels.size()), int(read_integer(codebook[1])),
+                            codebook[2].cast<float>(), codebook[3].cast<float>(),
+                            read_storage(codebook[4]), read_storage(codebook[5])},
+                           w.shape(0),
+                           w.shape(1),
+                           floats_of(w),
+                           floats_of(arrays[1]),
+                           floats_of(arrays[2]),
+                           floats_of(arrays[3]),
+                           floats_of(arrays[4]),
+                           bytes_of(arrays[5])};
+  fq_context context = read_settings(settings);
+  compute(context, [&](fq_context *c) { return runtime->calibrate(&job, c); });
+}
+
 void transpose_codes(py::handle from, const py::array &to, bool is_awq, const py::tuple &settings) {
   const fq_transposition job{bytes_of(from), bytes_of(to), to.shape(0), to.shape(1), is_awq};
   fq_context context = read_settings(settings);
@@ -247,6 +274,7 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
   module.def("set_threads", [](int threads) { raise_unless_ok(fastq4_set_threads(threads)); });
   module.def("relabel_bfloat16", relabel_bfloat16);
   module.def("encode", encode);
+  module.def("calibrate", calibrate);
   module.def("repack", repack);
   module.def("transpose_codes", transpose_codes);
   module.def("reorder_codes", reorder_codes);

@@ -6,6 +6,7 @@ import typing as _typing
 from . import _fastq4, _released
 from ._backends.dispatch import BackendUnavailable
 from ._backends.profiler import profile
+from ._calibration import quantize
 from ._compiler.compile import compile
 from ._core import imports as _imports
 from ._core import threadpoolctl as _threadpoolctl
@@ -18,7 +19,7 @@ from ._ops.dense import matmul, matmul_transb
 from ._ops.elementwise import add, geglu, multiply, rms_norm, rope, scale
 from ._ops.kv_cache import KVCache
 from ._ops.products import q4_matvec, q4_vecmat
-from ._ops.quantize import dequantize, quantize, quantize_q8
+from ._ops.quantize import dequantize, quantize_q8
 from ._ops.rows import concatenate, softmax, top_k
 from ._tensor.q8 import Q8
 from ._tensor.qtensor import QTensor

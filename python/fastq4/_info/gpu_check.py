@@ -24,7 +24,7 @@ from .._ops.attention import causal_attention
 from .._ops.dense import matmul
 from .._ops.elementwise import rms_norm, rope
 from .._ops.products import q4_matvec
-from .._ops.quantize import quantize
+from .._ops.quantize import round_to_nearest
 from .gpu_probes import all_variants, probe_for
 
 TOLERANCE = 1e-3  # relative to the largest result; a different order of summation changes far less
@@ -43,7 +43,7 @@ def _probes(size: int, is_quick: bool) -> dict[str, _Probe]:
         return rng.standard_normal(shape, dtype=np.float32)
 
     width = -(-size // 32) * 32
-    w, x = quantize(normal(size, width)), normal(6, width)
+    w, x = round_to_nearest(normal(size, width)), normal(6, width)
 
     def quantized(backend: str) -> Floats:
         batches = [x[:1]] if is_quick else [x[:1], x, np.tile(x, (6, 1))]  # one for each kernel
@@ -59,7 +59,7 @@ def _probes(size: int, is_quick: bool) -> dict[str, _Probe]:
 
     dense = functools.partial(matmul, normal(size, size), normal(size, size))
     # Its float16 scales are subnormal, which a driver may flush to zero.
-    faint = quantize(normal(size, width) * np.float32(1e-5))
+    faint = round_to_nearest(normal(size, width) * np.float32(1e-5))
     subnormal = functools.partial(q4_matvec, faint, x[:1], precision="float32")
     return {"matmul": dense, "quantized": quantized, "subnormal": subnormal, "attention": attention}
 

@@ -26,7 +26,7 @@ from .._ops.call import begin
 from .._ops.elementwise import add, geglu, multiply, rms_norm, rope, scale
 from .._ops.kv_cache import KVCache
 from .._ops.products import q4_matvec, q4_vecmat
-from .._ops.quantize import dequantize, quantize, quantize_q8
+from .._ops.quantize import dequantize, quantize_q8, round_to_nearest
 from .._ops.rows import concatenate, softmax, top_k, weighted_sum
 from .._tensor.columns import make_columns
 from .._tensor.matrix import standard_matrix
@@ -53,7 +53,7 @@ def _random_weights(format: Format) -> QTensor:
     if format.name == "f64":
         return wrap(standard_matrix(format, _COLS, values.astype("f8").view("u1")), values.shape)
     if format.has_encoder:
-        return quantize(values, format.name)
+        return round_to_nearest(values, format.name)
     # Random bytes are valid blocks, but only some have a moderate scale.
     blocks = np.random.default_rng(0).integers(256, size=(4096, format.block_bytes), dtype="u1")
     w = QTensor.from_buffer(blocks, format.name, (len(blocks), format.block_weights))
@@ -165,7 +165,7 @@ def _append(x: Floats) -> list[Any]:
 
 
 def _with_reversed_columns(x: Floats) -> list[Any]:
-    w = quantize(x[0], "f32")
+    w = round_to_nearest(x[0], "f32")
     order = np.arange(x.shape[-1])[::-1]
     return [_matvec(wrap(w._matrix, w.shape, False, make_columns(len(order), order, None)), x)]
 

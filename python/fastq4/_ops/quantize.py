@@ -36,21 +36,13 @@ from .weights import Weight, Weights, read_weights
 _RowReader = Callable[[int, int], Floats]
 
 
-def quantize(
+def round_to_nearest(
     w: QTensor | ArrayLike, format: str = "q4_0", *, group_size: int | None = None
 ) -> QTensor:
-    """Quantizes floats of shape `(..., rows, cols)`, or another QTensor's values, to `format`.
-
-    `cols` must be a multiple of the format's block. `group_size` (32, 64 or 128; default 64) is
-    only for `nf4`, `fp4` and the affine formats. The affine formats' scales and biases get the
-    float type of `w`, as in MLX.
-
-    `i2_s` keeps weights that are already ternary. It rounds others to multiples of their mean
-    magnitude, as BitNet b1.58 does.
-    """
+    """`quantize` without statistics of the inputs."""
     kind = find_writable_format("quantize", format)
     group_size = optional_group_size("quantize", kind, group_size)
-    shape, dtype, read_rows = _open_source(w)
+    shape, dtype, read_rows = open_source(w)
     rows, cols = math.prod(shape[:-1]), shape[-1]
     check_columns("quantize", kind, cols, group_size or kind.block_weights)
 
@@ -78,7 +70,7 @@ def quantize(
     return wrap(matrix, shape)
 
 
-def _open_source(w: Any) -> tuple[Shape, np.dtype[Any], _RowReader]:
+def open_source(w: Any) -> tuple[Shape, np.dtype[Any], _RowReader]:
     """Returns the shape, the type, and a function that converts some rows to float32."""
     if isinstance(w, QTensor):
 

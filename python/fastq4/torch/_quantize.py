@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from .._calibration import quantize
 from .._core.checks import choice
 from .._core.formats import find_writable_format
 from .._ops.products import ROUNDINGS
-from .._ops.quantize import quantize
 from .._tensor.qtensor import QTensor
 from .._tensor.stored import header_of
 from ._linear import Linear
