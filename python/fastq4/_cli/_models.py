@@ -47,6 +47,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     context_help = f"default: the trained length, up to {DEFAULT_CONTEXT}"
     add("--context", type=_count, metavar="N", help=context_help)
+    add_precision_options(parser, "fastest")
+    add("--tokenizer", metavar="SOURCE", help="a tokenizer.json, its folder or a Hugging Face name")
+    group = parser.add_argument_group("sampling")
+    for name, (kind, metavar, help) in _SAMPLING.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=help)
+
+
+def add_precision_options(parser: argparse.ArgumentParser, precision: str) -> None:
+    add = parser.add_argument
     add(
         "--cache-dtype",
         type=str.lower,
@@ -56,13 +65,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--precision",
         choices=["fastest", "fast", "float32"],
-        default="fastest",
-        help="how finely activations are rounded (default: fastest)",
+        default=precision,
+        help=f"how finely activations are rounded (default: {precision})",
     )
-    add("--tokenizer", metavar="SOURCE", help="a tokenizer.json, its folder or a Hugging Face name")
-    group = parser.add_argument_group("sampling")
-    for name, (kind, metavar, help) in _SAMPLING.items():
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=help)
 
 
 def read_sampling(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,7 +37,10 @@ class Request:
 
 
 def run_batch(
-    requests: Sequence[Request], model: CachedSequence, end_tokens: Collection[int]
+    requests: Sequence[Request],
+    model: CachedSequence,
+    end_tokens: Collection[int],
+    progress: Callable[[int], None] | None,
 ) -> None:
     """Completes each request's reply, on the weights of `model` but with caches of their own."""
     waiting = deque(request for request in requests if request.max_tokens)
@@ -65,6 +68,8 @@ def run_batch(
             rows = forward_batch([sequence for _, sequence in batch], ids)
             for (request, sequence), logits in zip(batch, rows, strict=True):
                 advance(request, sequence, logits)
+            if progress:
+                progress(len(batch))
 
 
 def start_over(sequence: CachedSequence, prompt: Ids) -> Floats:

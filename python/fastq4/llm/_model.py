@@ -101,13 +101,19 @@ class Model:
         return self._continue("generate", lambda: self.forward(prompt), count, sampler)
 
     def generate_batch(
-        self, prompts: Iterable[Iterable[int]], max_tokens: int, **sampling: Any
+        self,
+        prompts: Iterable[Iterable[int]],
+        max_tokens: int,
+        *,
+        progress: Callable[[int], None] | None = None,
+        **sampling: Any,
     ) -> list[list[int]]:
         """Returns a list of up to `max_tokens` new ids for each prompt, generated all at once.
 
         Each list is what `generate` gives for that prompt from an empty cache, and ends early if
         the context is full. `sampling` are `generate`'s options, and `seed` may be a list with one
-        for each prompt. The model's own cache is not used.
+        for each prompt. The model's own cache is not used. `progress(n)` is called after each step,
+        in which `n` sequences ran.
         """
         count = integer("generate_batch", "max_tokens", max_tokens, 0)
         if isinstance(prompts, str) or not np.iterable(prompts):
@@ -125,7 +131,7 @@ class Model:
             Request(ids, min(count, self.context - len(ids)), Sampler(ids, seed=own, **sampling))
             for ids, own in zip(checked, seeds, strict=True)
         ]
-        run_batch(requests, self._sequence, self.end_tokens)
+        run_batch(requests, self._sequence, self.end_tokens, progress)
         return [request.reply for request in requests]
 
     def chat(

@@ -16,7 +16,7 @@ _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+\.gguf))?")
 # The code is never run. The loader only needs to know whether there is any.
 _SETTINGS = ["config.json", "generation_config.json", "adapter_config.json", "modeling*.py"]
 _SETTINGS += SETTINGS_FILES
-_TOKENIZER = [
+TOKENIZER_FILES = [
     *VOCABULARY_FILES,
     "merges.txt",
     "tokenizer_config.json",
@@ -50,8 +50,8 @@ def locate(source: Source, *, weights: bool = True) -> Path:
         shards = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-*\1", glob.escape(file))
         return _download(repo, [shards], file) / file
     if not weights:
-        return _download(repo, [*_TOKENIZER, "config.json"], *VOCABULARY_FILES)
-    folder = _download(repo, _SETTINGS + _TOKENIZER, "config.json")
+        return _download(repo, [*TOKENIZER_FILES, "config.json"], *VOCABULARY_FILES)
+    folder = _download(repo, _SETTINGS + TOKENIZER_FILES, "config.json")
     transformers.read_config(folder)  # refuses an unsupported model before the large download
     return _download(repo, _WEIGHTS, "config.json")
 

@@ -37,7 +37,7 @@ _TAKEN_AS_IT_IS = ("mistral", "ministral", "ministral3", "mistral3", "mixtral", 
 _ADDED_TOKENS_BYTES = 16 << 20  # of that one list in tokenizer.json
 
 
-class _Folder:
+class FolderSettings:
     """The settings in the files beside the one that holds the vocabulary."""
 
     def __init__(self, vocabulary: Path) -> None:
@@ -86,7 +86,7 @@ def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
         if not file.is_file():
             raise FileNotFoundError(f"{file.parent} has no {file.name}")
         _check_size(file, limits.TOKENIZER_BYTES)
-    folder = _Folder(path)
+    folder = FolderSettings(path)
     around: list[list[str]] = [[], []]  # a tokenizer.json has these itself
     for texts, kind in zip(around, ("bos_token", "eos_token"), strict=True):
         if layout != "tokenizer.json" and folder.config.get(f"add_{kind}"):
@@ -110,7 +110,7 @@ def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
         seconds=limits.TOKENIZER_LOAD_SECONDS,
         memory=limits.TOKENIZER_MEMORY,
     )
-    source = _find_template(path.parent, folder.config)
+    source = find_template(path.parent, folder.config)
     template = ChatTemplate(source, folder.variables, llama_cpp=False) if source else None
     return sandbox, template, read_end_tokens(path)
 
@@ -122,7 +122,7 @@ def read_end_tokens(path: Path) -> set[int]:
     """
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         path = find_vocabulary(path)
-        folder = _Folder(path)
+        folder = FolderSettings(path)
         text = folder.variables["eos_token"]
         ids = {token for token, added in folder.added.items() if added["content"] == text}
         return ids or _search_tokenizer(path, text)
@@ -154,7 +154,7 @@ def _choose_class(config: dict[str, Any], model: dict[str, Any]) -> str:
     return str(named).removesuffix("Fast")
 
 
-def _find_template(folder: Path, config: dict[str, Any]) -> str | None:
+def find_template(folder: Path, config: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
         _check_size(file, limits.TEMPLATE_BYTES)
         try:

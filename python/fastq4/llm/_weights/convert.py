@@ -1,7 +1,7 @@
 """Quantizes float weights while loading, a few rows at a time to keep memory use low."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,22 +43,33 @@ def slices_of_rows(matrix: Any) -> Iterator[tuple[int, Any]]:
     release_pages(matrix)  # this also releases the pages that straddle two chunks
 
 
-def quantize_to_fit(matrix: QTensor, format: str) -> QTensor:
-    """Quantizes to `format` or its fallback, or not at all if no block size divides the width."""
-    cols = matrix.shape[1]
+class Encoding(NamedTuple):
+    format: str
+    group_size: int | None = None
+
+
+def fitting_encoding(format: str, cols: int) -> Encoding | None:
+    """`format` or its fallback, or `None` if no block size divides the width."""
     if format not in FLOAT_FORMATS and cols % _SMALL_BLOCK:
-        return matrix
+        return None
     if cols % find_format("load", format).block_weights:
         format = _FALLBACKS.get(format, format)
+    if find_format("load", format).scaling is not Scaling.GROUP:
+        return Encoding(format)
+    return Encoding(format, _SMALL_BLOCK if cols % DEFAULT_GROUP_SIZE else DEFAULT_GROUP_SIZE)
+
+
+def quantize_to_fit(matrix: QTensor, format: str) -> QTensor:
+    """Quantizes to `format` or its fallback, or not at all if no block size divides the width."""
+    if (encoding := fitting_encoding(format, matrix.shape[1])) is None:
+        return matrix
+    format, group_size = encoding
     kind = find_format("load", format)
     if kind.scaling is Scaling.TENSOR or kind.has_factors:  # one scale depends on all the rows
         whole = quantize(matrix, format)
         release_pages(matrix)
         return whole
 
-    group_size = None
-    if kind.scaling is Scaling.GROUP:
-        group_size = _SMALL_BLOCK if cols % DEFAULT_GROUP_SIZE else DEFAULT_GROUP_SIZE
     parts = []
     for first, chunk in slices_of_rows(matrix):
         try:
