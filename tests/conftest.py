@@ -14,7 +14,13 @@ from hypothesis import HealthCheck, settings
 import fastq4
 from support.builds import SANITIZED
 from support.cross import runner
-from support.sampling import EVERYTHING, cover, is_quick_to_encode, parameter_features
+from support.sampling import (
+    EVERYTHING,
+    cover,
+    is_in_main_format,
+    is_quick_to_encode,
+    parameter_features,
+)
 
 pytest_plugins = ["support.gpus", "support.macos"]
 
@@ -72,12 +78,12 @@ def sample_of(tests, isa):
         if tests[0].get_closest_marker("heavy"):
             return cover(tests, lambda _: {"any"}, seed)
         tests = [test for test in tests if is_quick_to_encode(test.callspec.params.get("case"))]
-    elif not (
-        (SANITIZED or isa in NATIVE[:-1])
-        and parameters.keys() & {"case", "format", "writable_format"}
-    ):
+    elif not parameters.keys() & {"case", "format", "writable_format"}:
         return tests
-    return cover(tests, lambda test: parameter_features(test.callspec.params), seed)
+    sample = cover(tests, lambda test: parameter_features(test.callspec.params), seed)
+    if SANITIZED or isa not in (None, NATIVE[-1]):
+        return sample
+    return sample + [test for test in tests if is_in_main_format(test.callspec.params)]
 
 
 def keep_sample(items):

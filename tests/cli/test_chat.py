@@ -53,7 +53,7 @@ def asked(monkeypatch):
 
 
 def test_the_replies_are_the_models(talk, folder, tokenizer):
-    model = llm.load(folder, format="q4_0", tokenizer=tokenizer)
+    model = llm.load(folder, format="q4_0", precision="fastest", tokenizer=tokenizer)
     options = {"temperature": 2, "top_k": 9, "min_p": 0.1, "repetition_penalty": 1.2, "seed": 1}
     first = "".join(model.chat(chat("Hi", system="Be"), 9, **options))
     second = "".join(model.chat(chat("Hi", first, "Why?", system="Be"), 9, **options))

@@ -68,7 +68,7 @@ def generate(capsys):
 )
 def test_generate(flags, prompt, format, sampling, folder, generate):
     ids = trained().encode(prompt).ids
-    reply = list(llm.load(folder, format=format).generate(ids, 9, **sampling))
+    reply = list(llm.load(folder, format=format, precision="fastest").generate(ids, 9, **sampling))
     printed = generate(folder, "Hi", "-n", 9, *flags)
     assert printed.out == trained().decode(reply).rstrip("\ufffd") + "\n"  # no cut characters
     assert re.search(rf"prompt: {len(ids)} tokens.*reply: 9 tokens at [\d.]+ tokens/s", printed.err)

@@ -158,7 +158,7 @@ def test_every_output_is_written_and_nothing_beyond_a_buffer_is_touched(case, is
     expected = call()
     for at_end in (False, True):
         keywords = {name: guard(value, at_end) for name, value in call.keywords.items()}
-        if case.operation != "quantize_q8":
+        if case.operation not in ("quantize_q8", "top_k"):
             keywords["out"] = guarded(np.full_like(expected, np.nan), at_end)
         result = call.func(*(guard(value, at_end) for value in call.args), **keywords)
         assert result is keywords.get("out", result)

@@ -10,7 +10,7 @@ from fastq4._core import _fastq4
 @pytest.mark.parametrize(
     ("struct", "fields", "message"),
     [
-        ("top_k", ("x", "y"), r"TopK with the fields \('x', 'y'\).*fq_top_k, but there is none"),
+        ("arg_min", ("x",), r"ArgMin with the fields \('x',\).*fq_arg_min, but there is none"),
         ("scale", ("x", "y", "factor", "size"), r"fq_scale, but it has \('x', 'factor', 'y',"),
     ],
 )

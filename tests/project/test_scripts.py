@@ -151,7 +151,7 @@ def test_an_interrupted_benchmark_leaves_its_rows(tmp_path):
 
 def test_bad_benchmark_flags(tmp_path):
     assert f"no {FOREIGN.title()} back end" in run([*BENCH, "--backend", FOREIGN], tmp_path, 1)
-    assert "needs a hardware GPU" in run([*BENCH, "gpu", "--backend", "cpu"], tmp_path, 1)
+    assert "needs a working GPU" in run([*BENCH, "gpu", "--backend", "cpu"], tmp_path, 1)
     assert "No row matches" in run([*BENCH, "--filter", "nothing"], tmp_path, 1)
     assert "such as 1,2,4" in run([*BENCH, "--threads", "0"], tmp_path, 2)
     assert "only the formats and downloads suites" in run([*BENCH, "--vectors", "4"], tmp_path, 2)

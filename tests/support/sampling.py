@@ -7,6 +7,7 @@ import sys
 from fastq4.testing import Case
 
 EVERYTHING = sys.platform == "darwin" or os.environ.get("FASTQ4_TEST_ALL") == "1"
+MAIN_FORMATS = ("q4_0", "q4_k", "q6_k", "iq4_xs", "affine4", "f16")
 
 
 def cover(items, features_of, seed=""):
@@ -41,6 +42,13 @@ def parameter_features(parameters):
     for name, value in parameters.items():
         features |= case_features(value) if isinstance(value, Case) else {(name, repr(value))}
     return features
+
+
+def is_in_main_format(parameters):
+    """Whether a test runs on the fastest instruction set even if the sample leaves it out."""
+    case = parameters.get("case")
+    format = case.format if case else parameters.get("format", parameters.get("writable_format"))
+    return not format or format in MAIN_FORMATS
 
 
 def is_quick_to_encode(case):
