@@ -149,6 +149,7 @@ def test_an_interrupted_benchmark_leaves_its_rows(tmp_path):
     assert process.returncode == 130 and report["rows"] and not report["complete"]
 
 
+@pytest.mark.slow
 def test_bad_benchmark_flags(tmp_path):
     assert f"no {FOREIGN.title()} back end" in run([*BENCH, "--backend", FOREIGN], tmp_path, 1)
     assert "needs a working GPU" in run([*BENCH, "gpu", "--backend", "cpu"], tmp_path, 1)
@@ -246,6 +247,7 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_code_in_the_docs_runs(page, run_python):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert run_python("\n".join([*blocks, "print('end')"])).endswith("end")
