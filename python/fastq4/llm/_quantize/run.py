@@ -85,9 +85,9 @@ def quantize(
             raise ValueError(f"quantize: {target} is the float model itself; give another output")
         model = FloatModel(path, samples.LENGTH)
         uses_text = calibration is not None and not importances and format not in FLOAT_FORMATS
-        tokenizer = None
-        if text or (_has_tokenizer(model) and (uses_text or bits or path.is_dir())):
-            tokenizer = stack.enter_context(contextlib.closing(load_tokenizer(path)))
+        tokenizer = load_tokenizer(path) if text else _find_tokenizer(path, uses_text or bool(bits))
+        if tokenizer:
+            stack.callback(tokenizer.close)
         output = (
             MlxOutput(target, model) if format in AFFINE else GgufOutput(target, model, tokenizer)
         )
@@ -220,8 +220,11 @@ def _output_path(out: Source, format: str) -> Path:
     return path
 
 
-def _has_tokenizer(model: FloatModel) -> bool:
-    """A model without one runs on token ids, and can still write its own."""
-    if model.path.is_dir():
-        return find_vocabulary(model.path).is_file()
-    return "tokenizer.ggml.tokens" in model.tensors.metadata
+def _find_tokenizer(path: Path, writes_text: bool) -> Tokenizer | None:
+    """A model can write its own tokens without one, but a folder's must reach the output."""
+    if path.is_dir():
+        return load_tokenizer(path) if find_vocabulary(path).is_file() else None
+    try:
+        return load_tokenizer(path) if writes_text else None
+    except ValueError:  # the file has none that fastq4 knows; its keys are copied all the same
+        return None
