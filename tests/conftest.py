@@ -103,6 +103,7 @@ def keep_sample(items):
 @pytest.hookimpl(trylast=True)  # so that it samples the tests that -m and -k have selected
 def pytest_collection_modifyitems(config, items):
     if not EVERYTHING:
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
         keep_sample(items)
     for item in items:
         if item.get_closest_marker("cross") and not wants_cross(config):

@@ -17,6 +17,7 @@ from fastq4 import _fastq4
 from fastq4._core import settings as _settings
 from fastq4.testing._case import BoundCall
 from support import ROOT
+from support.sampling import EVERYTHING
 from support.tiny_models import tiny
 from support.vocabularies import write_folder
 
@@ -46,7 +47,7 @@ def run(command, cwd, status=0):
         ("sampling", "zipf", 5),
         ("loading", "desc_act", 1),
         ("peers", "9/3 prompt", None),
-    ],
+    ][: None if EVERYTHING else 2],
 )
 def test_each_suite_writes_its_files(suite, words, count, tmp_path):
     flags = ["--filter", words, "--threads", "3", "--backend", "cpu"]
@@ -71,6 +72,7 @@ def test_each_suite_writes_its_files(suite, words, count, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_tune_compiles_and_checks_each_value_on_the_cpu(tmp_path):
     flags = ["--backend", "cpu", "--filter", "panel_ahead_bytes", "--json"]
     printed = run([*BENCH, "tune", *flags], tmp_path)
@@ -107,6 +109,7 @@ def test_the_encoders_suite(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_suites_that_take_a_model(tmp_path):
     folder = tiny("llama").write_folder(tmp_path / "llama")
     printed = run([*BENCH, "model", folder, "--backend", "cpu", "--json"], tmp_path)
@@ -122,6 +125,7 @@ def test_the_suites_that_take_a_model(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_pytorch_rows_of_the_peers_suite(tmp_path):
     folder = tiny("llama").write_folder(tmp_path / "llama")
     for words, count in (("Linear", 3), ("transformers", 6)):

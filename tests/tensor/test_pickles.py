@@ -117,6 +117,7 @@ def test_version_1_still_opens():
 
 @pytest.mark.slow
 @pytest.mark.scripts
+@pytest.mark.thorough
 def test_the_dask_example(tmp_path):
     command = [sys.executable, TESTS.parent / "examples" / "dask_shards.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)

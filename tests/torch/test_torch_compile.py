@@ -70,6 +70,7 @@ def test_one_full_graph_handles_any_batch_size_and_newly_loaded_weights(model, n
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script_method.*:DeprecationWarning")
+@pytest.mark.thorough
 def test_inductor(model):
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for x in (torch.randn(3, 64), torch.randn(9, 64)):

@@ -221,12 +221,14 @@ def run_script(*command, cwd):
 
 @pytest.mark.download
 @pytest.mark.scripts
+@pytest.mark.thorough
 def test_the_generation_example(tmp_path):
     assert "Paris" in run_script(ROOT / "examples" / "torch_generate.py", cwd=tmp_path)
 
 
 @pytest.mark.download
 @pytest.mark.scripts
+@pytest.mark.thorough
 def test_the_lora_example(tmp_path):
     printed = run_script(ROOT / "examples" / "torch_lora.py", cwd=tmp_path)
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]

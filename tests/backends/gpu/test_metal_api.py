@@ -55,7 +55,7 @@ def test_every_declaration_is_compared(published, header):
     ("right", "wrong", "name"),
     [
         ("waitUntilCompleted", "waitUntilDone", "MTLCommandBuffer waitUntilDone"),
-        ("(void)commit", "(void)endEncoding", "MTLCommandBuffer endEncoding"),
+        ("(void)waitUntilCompleted", "(void)endEncoding", "MTLCommandBuffer endEncoding"),
         ("NSUInteger maxBufferLength", "int maxBufferLength", "MTLDevice maxBufferLength"),
         ("(MTLGPUFamily)family", "(NSUInteger)family", "MTLDevice supportsFamily:"),
         ("(id<MTLFunction>)new", "(id<MTLBuffer>)new", "MTLLibrary newFunctionWithName:"),

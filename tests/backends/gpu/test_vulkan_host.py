@@ -75,7 +75,8 @@ def test_the_committed_spirv_is_what_the_shaders_compile_to(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("family", ["navi21", "vega10"][: 2 if EVERYTHING else 1])
+@pytest.mark.parametrize("family", ["navi21", "vega10"])
+@pytest.mark.thorough
 def test_amds_compiler_keeps_every_kernel_in_registers(family, run_python):
     """Mesa's driver for AMD can compile shaders without the GPU being present."""
     if not (radv := rig.system_driver("radeon")):

@@ -53,7 +53,7 @@ def _build_file(name, formats):
         flags += f" -DFQ_KERNELS_OF_{isa}={table}"
     flags += """ -DFQ_VERSION='"sanitized"'"""
 
-    units = {"common": ("csrc/cpu/common_kernels.c", kernel_flags)}
+    units = {part: (f"csrc/cpu/{part}_kernels.c", kernel_flags) for part in ("common", "tiled")}
     for format in formats:
         units[format] = ("csrc/cpu/format_kernels.c", f"{kernel_flags} -DFQ_FORMAT_NAME={format}")
     for path in sorted([*SOURCES.glob("runtime/**/*.c"), *SOURCES.glob("api/*.c")]):
