@@ -9,8 +9,8 @@ import gguf
 import pytest
 
 import fastq4
+from fastq4._core.fallbacks import FALLBACKS
 from fastq4._core.formats import Scaling, find_format
-from fastq4.llm._weights.convert import _FALLBACKS
 from fastq4.testing._decoders import _DECODERS
 from support import ROOT
 from support.cross.runner import EMULATED
@@ -55,8 +55,8 @@ def test_there_is_a_reference_decoder_for(row):
 
 def test_a_model_of_any_width_can_be_quantized_to(writable_format):
     name = writable_format
-    fallback = find_format("test", _FALLBACKS.get(name, name))
-    assert fallback.block_weights <= 32, f"add {name} to _FALLBACKS in llm/_weights/convert.py"
+    fallback = find_format("test", FALLBACKS.get(name, name))
+    assert fallback.block_weights <= 32, f"add {name} to FALLBACKS in _core/fallbacks.py"
 
 
 @each_format

@@ -72,6 +72,20 @@ def dequantize(data: Tensor, scales: Tensor | None, biases: Tensor | None, layou
     return torch.from_numpy(_quantize.dequantize(qtensor_from(data, scales, biases, layout)))
 
 
+@torch.library.custom_op("fastq4::embedding", mutates_args=())
+def embedding(
+    ids: Tensor, data: Tensor, scales: Tensor | None, biases: Tensor | None, layout: str
+) -> Tensor:
+    """Dequantizes the rows `ids`, from `(...)` to `(..., cols)`."""
+    w = qtensor_from(data, scales, biases, layout)
+    return torch.from_numpy(_quantize.dequantize(w, ids.numpy(force=True)))
+
+
+@embedding.register_fake
+def _(ids: Tensor, data: Tensor, scales: Any, biases: Any, layout: str) -> Tensor:
+    return ids.new_empty((*ids.shape, shape_from_layout(layout)[1]), dtype=torch.float32)
+
+
 @matvec.register_fake
 def _(x: Tensor, data: Tensor, scales: Any, biases: Any, layout: str, precision: str) -> Tensor:
     rows, cols = shape_from_layout(layout)
@@ -103,12 +117,25 @@ register_derivatives(
 )
 register_vmap(matvec, is_product=True)
 register_vmap(vecmat, is_product=True)
+register_vmap(embedding, is_product=True)
 register_vmap(dequantize, is_product=False)
 
 
 def graph_arguments(weights: LayerWeights) -> OpArguments:
     """Returns the operator arguments to record in a traced graph."""
     return weights.export_arguments() if is_exporting() else weights.arguments
+
+
+def look_up(ids: Tensor, weights: LayerWeights, dtype: torch.dtype) -> Tensor:
+    """`F.embedding`, which decodes only the rows that it returns."""
+    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
+        found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
+        raise TypeError(f"Embedding: the input must be an int64 or int32 tensor, not {found}")
+    if ids.device != weights.device:
+        if weights.w is None:
+            raise ValueError(f"Embedding: {NO_WEIGHTS}")
+        raise TypeError(f"Embedding: the input is on {ids.device}, but fastq4 takes CPU tensors")
+    return embedding(ids, *graph_arguments(weights)).to(dtype)
 
 
 def _product(x: Tensor, weights: LayerWeights, precision: str) -> Tensor:

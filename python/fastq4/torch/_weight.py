@@ -61,6 +61,12 @@ class _ReadOnly(Tensor):
             w = given["weight"]
             if isinstance(w, FrozenWeight) and not isinstance(given["input"], _ReadOnly):
                 return _ops.linear(given["input"], w.weights, given.get("bias"), w.precision)
+        if func is Tensor.__getitem__ and isinstance(args[0], FrozenWeight):
+            row, *rest = args[1] if type(args[1]) is tuple and args[1] else (args[1],)
+            # Some models read one row of a large table in every forward pass.
+            if type(row) is int and 0 <= row < len(args[0]) and args[0].is_cpu:
+                values = _ops.look_up(torch.tensor(row), args[0].weights, args[0].dtype)
+                return _FrozenView(values)[tuple(rest)]
         if func in _SETTERS and isinstance(args[0], _ReadOnly):
             refuse_write()
         if func in _READERS or func in _SETTERS:

@@ -1,7 +1,8 @@
 """Which format each matrix gets, and which it may get under a budget."""
 
+from ..._core.fallbacks import FLOAT_FORMATS
 from ..._core.formats import AFFINE_BITS, find_writable_format
-from .._weights.convert import FLOAT_FORMATS, Encoding, fitting_encoding
+from .._weights.convert import Encoding, fitting_encoding
 from .gguf_output import FILE_TYPES
 from .source import FloatModel, Slot
 

@@ -14,6 +14,7 @@ import numpy as np
 from ... import QTensor, options
 from ..._calibration.statistics import Importance, Statistics
 from ..._core.checks import integer, number
+from ..._core.fallbacks import FLOAT_FORMATS
 from ..._files.reader import as_path
 from .._decoder import Ids
 from .._load import load
@@ -21,7 +22,7 @@ from .._sources import Source, locate
 from .._text.tokenizer import Tokenizer
 from .._text.tokenizer_files import find_vocabulary
 from .._tokenizer_source import load_tokenizer
-from .._weights.convert import FLOAT_FORMATS, Encoding
+from .._weights.convert import Encoding
 from . import samples, survey
 from .budget import allocate
 from .formats import AFFINE, possible_encodings, read_format, usual_encoding

@@ -11,12 +11,13 @@ import numpy as np
 
 from ... import QTensor
 from ..._core.arrays import Array
+from ..._core.fallbacks import FLOAT_FORMATS
 from ..._core.formats import BFLOAT16_BITS, find_format
 from ..._files.mapping import release_pages
 from .._config.architectures import MATRICES
 from .._load import open_checkpoint
 from .._weights.builder import DecoderBuilder
-from .._weights.convert import FLOAT_FORMATS, Encoding, slices_of_rows
+from .._weights.convert import Encoding, slices_of_rows
 from .stages import STAGES
 
 _DTYPES: dict[str, Any] = {"f32": np.float32, "f16": np.float16, "bf16": BFLOAT16_BITS}

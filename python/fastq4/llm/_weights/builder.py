@@ -9,12 +9,12 @@ import numpy as np
 
 from ... import Layer, QTensor
 from ..._core.arrays import Floats
+from ..._core.fallbacks import head_format
 from .._caches import new_cache
 from .._config.architectures import MATRICES
 from .._config.config import MAX_VOCAB, Config
 from .._config.expert_layouts import PARTS
 from .._decoder import Decoder, LongRope
-from .convert import head_format
 from .experts import ExpertsBuilder
 from .source import TensorSource
 from .ternary import ROWS_PER_BYTE, round_latent, unpack

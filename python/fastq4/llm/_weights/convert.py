@@ -6,31 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import QTensor, quantize
+from ..._core.fallbacks import FALLBACKS, FLOAT_FORMATS
 from ..._core.formats import DEFAULT_GROUP_SIZE, Scaling, find_format
 from ..._files.mapping import release_pages
 
-FLOAT_FORMATS = ("f32", "f16", "bf16")
-
 _CHUNK_WEIGHTS = 1 << 21
 _SMALL_BLOCK = 32
-# The closest format with blocks of 32, for a width that is not a multiple of the block size.
-_FALLBACKS = {
-    "q2_k": "q4_0",
-    "q3_k": "q4_0",
-    "q4_k": "q5_0",
-    "q5_k": "q5_1",
-    "q6_k": "q8_0",
-    "iq4_xs": "iq4_nl",
-    "i2_s": "q8_0",
-    "nvfp4": "iq4_nl",
-    "tq1_0": "q4_0",
-    "tq2_0": "q4_0",
-}
-
-
-def head_format(format: str | None) -> str | None:
-    """The output head's format: at least 8 bits, since its errors go straight into the logits."""
-    return format if format in (None, "affine8", "mxfp8", *FLOAT_FORMATS) else "q8_0"
 
 
 def slices_of_rows(matrix: Any) -> Iterator[tuple[int, Any]]:
@@ -53,7 +34,7 @@ def fitting_encoding(format: str, cols: int) -> Encoding | None:
     if format not in FLOAT_FORMATS and cols % _SMALL_BLOCK:
         return None
     if cols % find_format("load", format).block_weights:
-        format = _FALLBACKS.get(format, format)
+        format = FALLBACKS.get(format, format)
     if find_format("load", format).scaling is not Scaling.GROUP:
         return Encoding(format)
     return Encoding(format, _SMALL_BLOCK if cols % DEFAULT_GROUP_SIZE else DEFAULT_GROUP_SIZE)

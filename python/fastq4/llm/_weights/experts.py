@@ -7,10 +7,10 @@ import numpy as np
 
 from ... import Experts, QTensor
 from ..._core.arrays import Floats, Shape
+from ..._core.fallbacks import FLOAT_FORMATS
 from ..._tensor import stacks
 from .._config.config import Config
 from .._config.expert_layouts import PARTS
-from .convert import FLOAT_FORMATS
 from .source import TensorSource
 
 _ALL = slice(None)

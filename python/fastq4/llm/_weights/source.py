@@ -8,8 +8,9 @@ import numpy as np
 
 from ... import QTensor, dequantize
 from ..._core.arrays import Floats, Shape
+from ..._core.fallbacks import FLOAT_FORMATS
 from ..._files.mapping import mapped_arrays, release_pages
-from .convert import FLOAT_FORMATS, quantize_to_fit
+from .convert import quantize_to_fit
 
 
 class TensorSource:

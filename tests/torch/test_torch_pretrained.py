@@ -1,0 +1,318 @@
+"""`from_pretrained` on GGUF files and other libraries' folders, and on trained models."""
+
+import json
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import fastq4
+from fastq4.torch import Fastq4Config, from_pretrained
+from support import quantized_folders as folders
+from support import tiny_models
+from support.families import formats_of, logits_of, make_model
+
+pytestmark = pytest.mark.transformers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = (
+    "The river rises in the hills to the north of the town, and flows south for forty miles before "
+    "it reaches the sea. In the spring, when the snow melts, it often floods the fields on either "
+    "side, and the farmers move their cattle to higher ground."
+)
+
+
+def quantized_copy(source, path, format):
+    """Writes a GGUF file with its matrices quantized, and returns the tensors."""
+    file = fastq4.load(source)
+    tensors = {
+        name: fastq4.quantize(w, format) if w.ndim > 1 and "gate_inp" not in name else w
+        for name, w in file.items()
+    }
+    fastq4.save(path, tensors, file.metadata)
+    return tensors
+
+
+def round_like_the_file(model, format):
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and not name.endswith("mlp.gate.weight"):
+            parameter.data = torch.from_numpy(fastq4.dequantize(fastq4.quantize(parameter, format)))
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3", "qwen3-moe"]
+)
+def test_a_gguf_file_gives_the_logits_of_its_values(name, tmp_path):
+    tiny = tiny_models.Tiny(name)
+    quantized_copy(tiny.write_gguf(tmp_path / "f32.gguf"), tmp_path / "model.gguf", "q4_0")
+    model = from_pretrained(tmp_path / "model.gguf", precision="float32")
+    assert set(formats_of(model).values()) == {"q4_0"}
+    assert all(name.endswith("mlp.gate") for name in model.left_in_floats)
+    round_like_the_file(tiny.model, "q4_0")
+    assert tiny_models.worst_error(tiny_models.logits_of(model), tiny.logits) < 2e-3
+
+    if name == "llama3":
+        with pytest.raises(ValueError, match="RoPE scaling is a tensor of its GGUF file"):
+            model.save_pretrained(tmp_path / "saved")
+    else:
+        model.save_pretrained(tmp_path / "saved")
+        again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+        assert torch.equal(logits_of(again), logits_of(model))
+
+
+@pytest.mark.parametrize("name", ["llama-linear", "mixtral", "gpt-oss", "smollm3"])
+def test_a_gguf_file_that_transformers_cannot_map_is_refused(name, tmp_path):
+    path = tiny_models.Tiny(name).write_gguf(tmp_path / "model.gguf")
+    with pytest.raises(ValueError, match=r"has no place for the tensor|not supported"):
+        from_pretrained(path)
+
+
+def test_gpt2_from_gguf_is_not_transposed(tmp_path):
+    original, tensors = make_model("gpt2"), {}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, 2)
+    for name, parameter in original.named_parameters():
+        values = parameter.data.T if ".c_" in name and parameter.ndim == 2 else parameter.data
+        w = values.numpy()
+        if values.ndim == 2:
+            w = fastq4.quantize(values, "q4_0")
+            values.copy_(torch.from_numpy(fastq4.dequantize(w)))
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = w
+    sizes = {"block_count": 2, "embedding_length": 64, "attention.head_count": 2}
+    metadata = {f"gpt2.{key}": value for key, value in sizes.items()}
+    metadata |= {f"tokenizer.ggml.{key}_token_id": 1 for key in ("bos", "eos")}
+    fastq4.save(tmp_path / "model.gguf", tensors, metadata | {"general.architecture": "gpt2"})
+    for skip in ((), "mlp"):
+        model = from_pretrained(tmp_path / "model.gguf", precision="float32", skip=skip)
+        assert len(formats_of(model)) == (7 if skip else 11)
+        assert_close(logits_of(model), logits_of(original), atol=1e-4, rtol=1e-4)
+
+
+def test_qwen3_5_from_gguf_matches_transformers_own_loader(tmp_path):
+    """Its file has the rows of several layers in another order, and the columns of one."""
+    original, tensors = make_model("qwen3_5"), {}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN35, 2)
+    for name, parameter in original.named_parameters():
+        key = name.replace("dt_bias", "dt_proj.bias")
+        key = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        key = key.replace("ffn_norm", "post_attention_norm")
+        values = parameter.data.squeeze().numpy()
+        values = -np.exp(values) if "A_log" in name else values + ("norm" in name)
+        tensors[key] = fastq4.quantize(values, "q8_0") if parameter.ndim == 2 else values
+    settings = {
+        **{"block_count": 2, "context_length": 64, "full_attention_interval": 2},
+        **{"embedding_length": 64, "feed_forward_length": 96},
+        **{"attention.head_count": 2, "attention.head_count_kv": 1, "attention.key_length": 32},
+        **{"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e4},
+        **{"rope.dimension_sections": [2, 1, 1, 0], "rope.dimension_count": 8},
+        **{"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2},
+        **{"ssm.time_step_rank": 4, "ssm.inner_size": 64},
+    }
+    metadata = {f"qwen35.{key}": value for key, value in settings.items()}
+    metadata |= {"general.architecture": "qwen35", "tokenizer.ggml.tokens": ["a"] * 100}
+    fastq4.save(tmp_path / "model.gguf", tensors, metadata)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path,
+        gguf_file="model.gguf",
+        dtype=torch.float32,
+        quantization_config=transformers.GgufConfig(dequantize=True),
+    )
+    model = from_pretrained(tmp_path, gguf_file="model.gguf", precision="float32")
+    assert model.left_in_floats == {}
+    assert_close(logits_of(model), logits_of(expected), atol=1e-4, rtol=1e-4)
+
+
+METHODS = {
+    "gptq": (folders.gptq, {"group_size": 32}, folders.gptq_settings(group_size=32)),
+    "gptq-desc_act": (
+        folders.gptq,
+        {"group_size": 32, "desc_act": True},
+        folders.gptq_settings(group_size=32, desc_act=True),
+    ),
+    "awq": (folders.awq, {"group_size": 32}, folders.AWQ | {"group_size": 32}),
+    "compressed": (
+        folders.compressed,
+        {"group_size": 32},
+        folders.compressed_settings(group_size=32),
+    ),
+    "bitsandbytes": (folders.bitsandbytes, {"blocksize": 32}, folders.BITSANDBYTES),
+    "modelopt": (folders.modelopt, {}, folders.MODELOPT),
+}
+
+
+def write_both(tmp_path, original, quantized, floats, settings):
+    """Returns the model that transformers makes of the float values."""
+    config = json.loads(original.config.to_json_string())
+    folders.write_folder(tmp_path / "floats", floats, config)
+    folders.write_folder(tmp_path / "quantized", quantized, config | settings)
+    return type(original).from_pretrained(tmp_path / "floats")
+
+
+def saved_tensors(model, folder):
+    model.save_pretrained(folder)
+    return dict(fastq4.load(folder))
+
+
+def assert_same_logits(model, expected):
+    assert_close(logits_of(model), logits_of(expected), atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_other_libraries_folders_with_separate_experts(method, tmp_path, rng):
+    make, options, settings = METHODS[method]
+    original, quantized = make_model("qwen3_moe"), {}
+    floats = saved_tensors(original, tmp_path / "original")
+    for name, values in floats.items():
+        if name.endswith("_proj.weight"):
+            parts, floats[name] = make(rng, values.shape, **options)
+            quantized |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
+        else:
+            quantized[name] = values
+    expected = write_both(tmp_path, original, quantized, floats, {"quantization_config": settings})
+    model = from_pretrained(tmp_path / "quantized", precision="float32")
+    assert_same_logits(model, expected)
+    formats = formats_of(model)
+    assert "f32" not in (formats["model.layers.0.self_attn.q_proj"],)
+    # Experts with a column order each cannot share a stack, unless it holds floats.
+    in_floats = "model.layers.0.mlp.experts" in model.left_in_floats
+    assert in_floats == (method == "gptq-desc_act") and "lm_head" in model.left_in_floats
+    assert "lm_head" not in from_pretrained(tmp_path / "quantized", format="q4_0").left_in_floats
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path, rng):
+    original, quantized = make_model("gpt_oss"), {}
+    floats = saved_tensors(original, tmp_path / "original")
+    for name, values in floats.items():
+        if name.endswith("_proj"):
+            packed, scales, levels, factors = folders.fp4_layer(rng, values.mT.shape, "mxfp4")
+            floats[name] = np.ascontiguousarray((levels * factors).mT, np.float32)
+            blocks = packed.reshape(*scales.shape, 16)
+            quantized |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        else:
+            quantized[name] = values
+    settings = {"quantization_config": {"quant_method": "mxfp4"}}
+    expected = write_both(tmp_path, original, quantized, floats, settings)
+    model = from_pretrained(tmp_path / "quantized", precision="float32")
+    assert set(formats_of(model).values()) == {"mxfp4"}
+    assert_same_logits(model, expected)
+
+
+def test_a_folder_that_mlx_lm_wrote_gives_its_logits(tmp_path):
+    import mlx.core as mx
+    from mlx_lm import utils
+
+    make_model("qwen3_moe", tie_word_embeddings=False).save_pretrained(tmp_path / "floats")
+    older = {"rope_theta": 1e4, "num_experts": 4}  # the keys of transformers 4
+    theirs, config = utils.load_model(tmp_path / "floats", model_config=older)
+    theirs, config = utils.quantize_model(theirs, config, 32, 4)
+    utils.save_model(tmp_path / "mlx", theirs)
+    utils.save_config(config, tmp_path / "mlx" / "config.json")
+    model = from_pretrained(tmp_path / "mlx", precision="float32")
+    assert formats_of(model)["model.layers.0.mlp.experts.gate_up"] == "affine4"
+    tokens = [[5, 9, 33, 70]]
+    expected = torch.from_numpy(np.array(theirs(mx.array(tokens))))
+    assert_close(model(torch.tensor(tokens)).logits, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_what_would_run_wrongly_is_refused(tmp_path):
+    original = make_model("llama")
+    tensors, name = saved_tensors(original, tmp_path / "original"), "model.layers.0.mlp.up_proj"
+    config = json.loads(original.config.to_json_string())
+    cases = [
+        ({k: v for k, v in tensors.items() if name not in k}, {}, f"no weights for .*{name}"),
+        (tensors | {f"{name}.weight": np.zeros((96, 8), np.uint8)}, {}, "layout that fastq4 lacks"),
+        (
+            tensors | {f"{name}.act.scales": np.ones(96, "f4")},
+            {},
+            "scales that fastq4 cannot apply",
+        ),
+        (tensors, {"quantization_config": {"quant_method": "bitnet"}}, "quantized as 'bitnet'"),
+    ]
+    for number, (contents, settings, message) in enumerate(cases):
+        with pytest.raises(ValueError, match=message):
+            from_pretrained(
+                folders.write_folder(tmp_path / str(number), contents, config | settings)
+            )
+    with pytest.raises(FileNotFoundError, match="no file or folder"):
+        from_pretrained(tmp_path / "absent.gguf")
+
+
+PEAK_MEMORY = """
+import sys, torch, transformers, fastq4.torch
+from transformers import AutoModelForCausalLM, LlamaForCausalLM, modeling_gguf_pytorch_utils
+import gguf
+
+def status(key):
+    return 1024 * int(open("/proc/self/status").read().split(key)[1].split()[0])
+
+def growth(load):
+    open("/proc/self/clear_refs", "w").write("5")  # resets the peak
+    before = status("VmRSS:")
+    models.append(load())
+    print(status("VmHWM:") - before)
+
+models = []
+growth(lambda: fastq4.torch.from_pretrained(sys.argv[1]))
+config = fastq4.torch.Fastq4Config()
+growth(lambda: AutoModelForCausalLM.from_pretrained(sys.argv[2], quantization_config=config))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_takes_little_more_memory_than_the_quantized_weights(tmp_path):
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
+    floats, names = fastq4.load(folder), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 30)
+    tensors = {
+        names.get_name(name, try_suffixes=[".weight"]): fastq4.quantize(w, "q8_0")
+        if w.ndim > 1
+        else w
+        for name, w in floats.items()
+    }
+    sizes = {"block_count": 30, "embedding_length": 576, "feed_forward_length": 1536}
+    sizes |= {"attention.head_count": 9, "attention.head_count_kv": 3}
+    metadata = {f"llama.{key}": value for key, value in sizes.items()}
+    path, float_bytes = tmp_path / "model.gguf", sum(w.nbytes for w in floats.values())
+    fastq4.save(path, tensors, metadata | {"general.architecture": "llama"})
+    del floats  # the kernel keeps pages that another process maps
+    command = [sys.executable, "-c", PEAK_MEMORY, path, folder]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    print(printed, path.stat().st_size, float_bytes)
+    from_file, from_floats = map(int, printed.split())
+    assert from_file < 1.25 * path.stat().st_size and from_floats < 0.75 * float_bytes
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", [SMOLLM2, "distilbert/distilgpt2"])
+def test_a_trained_language_model_predicts_nearly_as_well(name):
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    floats = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = from_pretrained(name, format="q4_0")
+    assert model.left_in_floats == {}
+    losses = [float(each(tokens, labels=tokens).loss) for each in (floats, model)]
+    print(losses)
+    assert losses[1] < losses[0] + 0.3
+
+
+@torch.no_grad()
+def test_a_trained_bert_gives_nearly_the_same_sentence_embeddings():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    sentences = ["A man is eating food.", "A man is having lunch.", "The stock market fell today."]
+    batch = transformers.AutoTokenizer.from_pretrained(name)(
+        sentences, padding=True, return_tensors="pt"
+    )
+    model = transformers.AutoModel.from_pretrained(name, quantization_config=Fastq4Config())
+    assert model.left_in_floats == {}
+    ours, theirs = (
+        (each(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1)
+        for each in (model, transformers.AutoModel.from_pretrained(name))
+    )
+    print(torch.cosine_similarity(ours, theirs))
+    assert torch.cosine_similarity(ours, theirs).min() > 0.97
+    related, unrelated = torch.cosine_similarity(ours[:1], ours[1:])
+    assert related > 0.5 > 0.2 > unrelated
