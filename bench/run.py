@@ -27,7 +27,7 @@ def parse_counts(text: str) -> list[int]:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    suite_list = "".join(f"\n  {name:12}{suite.description}" for name, suite in SUITES.items())
+    suite_list = "".join(f"\n  {name:14}{suite.description}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser(
         description=f"{__doc__}\nEach result is checked before it is timed.\n\nsuites:{suite_list}",
         formatter_class=argparse.RawDescriptionHelpFormatter,

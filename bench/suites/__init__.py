@@ -17,6 +17,7 @@ from suites import (
     sampling,
     strategies,
     threads,
+    transformers_models,
     tune,
 )
 
@@ -30,6 +31,7 @@ SUITES = {
     "caches": caches.SUITE,
     "sampling": sampling.SUITE,
     "peers": peers.SUITE,
+    "transformers": transformers_models.SUITE,
     "ops": ops.SUITE,
     "encoders": encoders.SUITE,
     "loading": loading.SUITE,

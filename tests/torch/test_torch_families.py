@@ -118,6 +118,18 @@ def test_without_fastq4_a_saved_model_is_refused(tmp_path):
         transformers.AutoModel.from_pretrained(tmp_path / "state")
 
 
+def test_importing_fastq4_torch_is_enough_and_does_not_import_transformers(tmp_path):
+    load_quantized(make_model("llama"), tmp_path / "floats").save_pretrained(tmp_path)
+    code = """if True:
+        import sys, fastq4.torch
+        assert "transformers" not in sys.modules
+        from transformers import AutoModelForCausalLM
+        model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+        assert type(model.lm_head) is fastq4.torch.Linear
+    """
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
 def test_skipped_and_new_layers_stay_trainable_and_are_reported(tmp_path):
     make_model("bert").save_pretrained(tmp_path)
     kind = transformers.AutoModelForSequenceClassification

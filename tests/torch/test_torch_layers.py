@@ -1,7 +1,10 @@
 """`Embedding` and `Experts`, and the options of `quantize_` that reach beyond linear layers."""
 
 import copy
+import os
 import pickle
+import signal
+import sys
 
 import pytest
 import torch
@@ -104,3 +107,22 @@ def test_experts_match_a_loop_over_their_values(layout):
         experts(x, ids, shares[:, :1])
     with pytest.raises(ValueError, match="gate_up has shape"):
         Experts(down, down)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="OpenMP is paused only on Linux")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_pytorchs_threads_work_after_a_long_product_and_a_forked_child_does_not_wait_for_them():
+    layer, x = Linear(fastq4.quantize(torch.randn(512, 512))), torch.randn(256, 512)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        y = layer(x.clone())
+        assert torch.equal(layer(x.clone()), y) and torch.get_num_threads() == 2
+        expected = y.clone().numpy()  # a parallel copy, which leaves PyTorch's threads idle
+        if (child := os.fork()) == 0:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            os._exit(int((layer(x).numpy() != expected).any()))
+        assert os.waitpid(child, 0)[1] == 0
+    finally:
+        torch.set_num_threads(threads)

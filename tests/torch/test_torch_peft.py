@@ -2,7 +2,10 @@
 
 import copy
 import importlib
+import json
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +13,9 @@ import transformers
 from torch.testing import assert_close
 
 from fastq4.torch import Fastq4Config, Linear, quantize_
-from support.families import dequantized_twin, formats_of, inputs_for, logits_of, make_model
+from support import ROOT
+from support.tiny_models import tiny
+from support.families import smollm2_gguf, dequantized_twin, formats_of, inputs_for, logits_of, make_model
 
 pytestmark = [pytest.mark.transformers, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -117,3 +122,23 @@ def test_a_quantized_layer_in_modules_to_save_is_refused(peft, tmp_path):
         with_random_adapter(peft, load("llama", tmp_path), **options)
     model = with_random_adapter(peft, load("llama", tmp_path, skip="o_proj"), **options)
     assert any("o_proj" in name and p.requires_grad for name, p in model.named_parameters())
+
+
+def run_script(*command):
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_example_teaches_a_gguf_file_its_sentence(tmp_path):
+    source = smollm2_gguf(tmp_path / "model.gguf", "q4_0")
+    printed = run_script(ROOT / "examples" / "peft_gguf.py", source, tmp_path / "tuned.gguf")
+    assert "keeper collects brass thimbles" in printed
+
+
+def test_the_benchmark_suite_runs(tmp_path):
+    folder, out = tiny("llama").write_folder(tmp_path / "llama"), tmp_path / "rows.json"
+    flags = ["--backend", "cpu", "--threads", "1", "--filter", "float32", "--json", out]
+    run_script(ROOT / "bench" / "run.py", "transformers", folder, *flags)
+    rows = json.loads(out.read_text())["rows"]
+    assert len(rows) == 6 and all(row["speed-up"] > 0 for row in rows[1::2])

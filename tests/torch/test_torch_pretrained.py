@@ -12,14 +12,14 @@ import transformers
 from torch.testing import assert_close
 
 import fastq4
+from fastq4.llm._sources import locate
 from fastq4.torch import Fastq4Config, from_pretrained
 from support import quantized_folders as folders
 from support import tiny_models
-from support.families import formats_of, logits_of, make_model
+from support.families import SMOLLM2, smollm2_gguf, dequantized_twin, formats_of, logits_of, make_model
 
 pytestmark = pytest.mark.transformers
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "The river rises in the hills to the north of the town, and flows south for forty miles before "
     "it reaches the sea. In the spring, when the snow melts, it often floods the fields on either "
@@ -176,7 +176,7 @@ def test_other_libraries_folders_with_separate_experts(method, tmp_path, rng):
     model = from_pretrained(tmp_path / "quantized", precision="float32")
     assert_same_logits(model, expected)
     formats = formats_of(model)
-    assert "f32" not in (formats["model.layers.0.self_attn.q_proj"],)
+    assert formats["model.layers.0.self_attn.q_proj"] in ("affine4", "nf4", "nvfp4")
     # Experts with a column order each cannot share a stack, unless it holds floats.
     in_floats = "model.layers.0.mlp.experts" in model.left_in_floats
     assert in_floats == (method == "gptq-desc_act") and "lm_head" in model.left_in_floats
@@ -264,25 +264,10 @@ growth(lambda: AutoModelForCausalLM.from_pretrained(sys.argv[2], quantization_co
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_takes_little_more_memory_than_the_quantized_weights(tmp_path):
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
-    floats, names = fastq4.load(folder), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 30)
-    tensors = {
-        names.get_name(name, try_suffixes=[".weight"]): fastq4.quantize(w, "q8_0")
-        if w.ndim > 1
-        else w
-        for name, w in floats.items()
-    }
-    sizes = {"block_count": 30, "embedding_length": 576, "feed_forward_length": 1536}
-    sizes |= {"attention.head_count": 9, "attention.head_count_kv": 3}
-    metadata = {f"llama.{key}": value for key, value in sizes.items()}
-    path, float_bytes = tmp_path / "model.gguf", sum(w.nbytes for w in floats.values())
-    fastq4.save(path, tensors, metadata | {"general.architecture": "llama"})
-    del floats  # the kernel keeps pages that another process maps
+    path, folder = smollm2_gguf(tmp_path / "model.gguf", "q4_0"), locate(SMOLLM2)
+    float_bytes = (folder / "model.safetensors").stat().st_size
     command = [sys.executable, "-c", PEAK_MEMORY, path, folder]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    print(printed, path.stat().st_size, float_bytes)
     from_file, from_floats = map(int, printed.split())
     assert from_file < 1.25 * path.stat().st_size and from_floats < 0.75 * float_bytes
 
@@ -295,7 +280,6 @@ def test_a_trained_language_model_predicts_nearly_as_well(name):
     model = from_pretrained(name, format="q4_0")
     assert model.left_in_floats == {}
     losses = [float(each(tokens, labels=tokens).loss) for each in (floats, model)]
-    print(losses)
     assert losses[1] < losses[0] + 0.3
 
 
@@ -308,11 +292,12 @@ def test_a_trained_bert_gives_nearly_the_same_sentence_embeddings():
     )
     model = transformers.AutoModel.from_pretrained(name, quantization_config=Fastq4Config())
     assert model.left_in_floats == {}
-    ours, theirs = (
+    floats = transformers.AutoModel.from_pretrained(name)
+    ours, twin, theirs = (
         (each(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1)
-        for each in (model, transformers.AutoModel.from_pretrained(name))
+        for each in (model, dequantized_twin(floats, model), floats)
     )
-    print(torch.cosine_similarity(ours, theirs))
-    assert torch.cosine_similarity(ours, theirs).min() > 0.97
+    assert torch.cosine_similarity(ours, twin).min() > 0.995
+    assert torch.cosine_similarity(ours, theirs).min() > 0.95
     related, unrelated = torch.cosine_similarity(ours[:1], ours[1:])
     assert related > 0.5 > 0.2 > unrelated

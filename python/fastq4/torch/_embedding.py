@@ -13,18 +13,20 @@ from ._operands import LayerWeights
 
 
 class Embedding(FrozenLayer, nn.Embedding):
-    """Looks up rows of `w`, from indices of shape `(...)` to `(..., embedding_dim)` in `dtype`.
+    """Looks up rows of `w`, from indices of shape `(...)` to `(..., embedding_dim)`.
 
     `w` is `(num_embeddings, embedding_dim)`, and is taken as by `Linear`. Only the rows that are
-    looked up are dequantized. `Linear(embedding.qtensor)` is an output head that shares the table.
+    looked up are dequantized, to `dtype` or by default float32. `Linear(embedding.qtensor)` is an
+    output head that shares the table.
     """
 
     __module__ = "fastq4.torch"
 
     def __init__(
-        self, w: QTensor | Tensor | ArrayLike, *, dtype: torch.dtype = torch.float32
+        self, w: QTensor | Tensor | ArrayLike, *, dtype: torch.dtype | None = None
     ) -> None:
         nn.Module.__init__(self)  # nn.Embedding.__init__ would allocate a float table
+        dtype = torch.float32 if dtype is None else dtype
         if dtype not in _ops.FLOATS:
             raise TypeError(f"Embedding: dtype must be a float type, not {dtype}")
         self.padding_idx, self.max_norm, self.norm_type = None, None, 2.0

@@ -15,9 +15,12 @@ from .._ops.products import ROUNDINGS, q4_matvec, q4_vecmat
 from .._tensor.qtensor import QTensor
 from .._tensor.stacks import reshape
 from ._layer import FrozenLayer, as_weights
+from ._openmp import make_room
 from ._operands import LayerWeights
 from ._ops import FLOATS
 from ._recipe import as_matrix
+
+Activation = Callable[[Tensor], Tensor]
 
 
 def stack_names(module: nn.Module) -> tuple[str, str]:
@@ -31,6 +34,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ids: Tensor, w: QTensor, precision: str) -> Tensor:
         ctx.w, ctx.shape, ctx.ids = w, x.shape, ids.numpy(force=True).copy()
+        make_room(w.shape[1] * w.shape[2], ids.numel())
         y = q4_matvec(w, x.numpy(force=True), experts=ctx.ids, precision=precision)
         return torch.from_numpy(y)
 
@@ -93,7 +97,7 @@ class Experts(nn.Module):
         gate_up: QTensor | Tensor | ArrayLike,
         down: QTensor | Tensor | ArrayLike,
         *,
-        activation: Callable[[Tensor], Tensor] | None = None,
+        activation: Activation | None = None,
         precision: str = "fast",
     ) -> None:
         nn.Module.__init__(self)

@@ -15,6 +15,7 @@ from .._tensor.qtensor import QTensor
 from . import _ops, _weight_ids
 from ._layer import FrozenLayer, as_weights
 from ._operands import LayerWeights
+from ._tracing import is_unobserved
 
 
 class Linear(FrozenLayer, nn.Linear):
@@ -49,6 +50,19 @@ class Linear(FrozenLayer, nn.Linear):
         super()._initialize(weights, dtype, precision)
 
     def forward(self, input: Tensor) -> Tensor:
+        # Generating makes hundreds of small calls for each token, so they skip the general path.
+        if (
+            is_unobserved(input)
+            and input.dtype is torch.float32
+            and self._buffers["weight_id"] is self._id_buffer.tensor
+            and self.weight_header is self.weight_data is None
+            and self.weight_scales is self.weight_biases is None
+            and (w := self._weights.w) is not None
+            and not (input.is_nested or torch.is_autocast_enabled("cpu"))
+            and input.shape[-1:] == w._shape[1:]
+        ):
+            y, bias = _ops.multiply(w, input, self.precision), self.bias
+            return y if bias is None else (y + bias).float()
         weights, weight_id = self._active_weights()
         if weight_id is not None:
             return _weight_ids.linear(input, weight_id, weights, self.bias, self.precision)

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .._ops import products as _products
 from .._ops import quantize as _quantize
 from .._tensor.qtensor import QTensor
+from ._openmp import make_room
 from ._operands import LayerWeights, OpArguments, qtensor_from, shape_from_layout
-from ._tracing import has_active_modes, is_exporting, is_traced
+from ._tracing import is_exporting, is_traced, is_unobserved
 from ._transforms import register_derivatives, register_vmap
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -35,10 +35,12 @@ def check_input(x: Tensor, data: Tensor, length: int) -> None:
         )
 
 
-def _multiply(w: QTensor, x: Tensor, precision: str) -> Tensor:
-    floats = x.numpy(force=True)
-    if floats.size != floats.shape[-1] or not floats.size:
+def multiply(w: QTensor, x: Tensor, precision: str) -> Tensor:
+    floats, (rows, cols) = x.numpy(force=True), w._shape
+    if floats.size != cols or not cols:
+        make_room(rows * cols, floats.size // max(cols, 1))
         return torch.from_numpy(_products.q4_matvec(w, floats, precision=precision))
+    make_room(rows * cols, 1)
     y = _products.q4_matvec(w, floats.ravel(), precision=precision)  # 1-D input is the fastest path
     return torch.from_numpy(y.reshape(floats.shape[:-1] + y.shape))
 
@@ -54,7 +56,7 @@ def matvec(
 ) -> Tensor:
     """Computes `x @ w.T`, from `(..., cols)` to `(..., rows)`."""
     check_input(x, data, shape_from_layout(layout)[1])
-    return _multiply(qtensor_from(data, scales, biases, layout), x, precision)
+    return multiply(qtensor_from(data, scales, biases, layout), x, precision)
 
 
 @torch.library.custom_op("fastq4::vecmat", mutates_args=())
@@ -64,6 +66,7 @@ def vecmat(
     """Computes `a @ w`, from `(..., rows)` to `(..., cols)`."""
     check_input(a, data, shape_from_layout(layout)[0])
     w = qtensor_from(data, scales, biases, layout)
+    make_room(w.shape[0] * w.shape[1], a.shape[:-1].numel())
     return torch.from_numpy(_products.q4_vecmat(a.numpy(force=True), w))
 
 
@@ -142,17 +145,8 @@ def _product(x: Tensor, weights: LayerWeights, precision: str) -> Tensor:
     if is_traced():
         return matvec(x, *graph_arguments(weights), precision)
     w = weights.w
-    if (
-        w is not None
-        and type(x) is Tensor
-        and x.is_cpu
-        and x.shape[-1:] == w._shape[1:]
-        and not (x.requires_grad and torch.is_grad_enabled())
-        and forward_ad._current_level < 0
-        and not torch._C._are_functorch_transforms_active()
-        and not has_active_modes()
-    ):  # nothing records this call, so skip the dispatcher, which costs as much as a small layer
-        return _multiply(w, x, precision)
+    if w is not None and is_unobserved(x) and x.shape[-1:] == w._shape[1:]:
+        return multiply(w, x, precision)  # the dispatcher would cost as much as a small layer
     return matvec(x, *weights.arguments, precision)
 
 

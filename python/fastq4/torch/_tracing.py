@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 
@@ -34,6 +35,23 @@ def is_exporting() -> bool:
 def has_active_modes() -> bool:
     """Whether a dispatch mode or a function mode, such as a tracer's, must see each operator."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+
+
+def is_unobserved(x: Tensor) -> bool:
+    """Whether `x` is a plain CPU tensor, and nothing would record an operator that took it."""
+    return (
+        type(x) is Tensor
+        and not torch.compiler.is_compiling()
+        and x.is_cpu
+        and not (
+            (x.requires_grad and torch.is_grad_enabled())
+            or forward_ad._current_level >= 0
+            or torch._C._is_tracing()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._len_torch_dispatch_stack()
+            or torch._C._len_torch_function_stack()
+        )
+    )
 
 
 def is_in_make_fx() -> bool:

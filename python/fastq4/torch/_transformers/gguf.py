@@ -38,7 +38,7 @@ def read_config(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, d
     header = {
         key: value
         for key, value in metadata.items()
-        if key.startswith(f"{architecture}.")
+        if (key.startswith(f"{architecture}.") and ".rope.scaling." not in key)
         or key in ("general.architecture", "general.name")
         or key.endswith("_token_id")
     }
