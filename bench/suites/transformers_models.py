@@ -109,7 +109,9 @@ def _is_installed(request: Request, package: str, what: str) -> bool:
 
 
 def run(request: Request) -> None:
-    if not all(_is_installed(request, package, "The suite") for package in ("torch", "transformers")):
+    if not all(
+        _is_installed(request, package, "The suite") for package in ("torch", "transformers")
+    ):
         return
     import torch
 
@@ -126,10 +128,14 @@ def run(request: Request) -> None:
             models[peer] = load(source)
 
     vocabulary = models[FLOAT32].config.vocab_size
-    tokens = torch.from_numpy(np.random.default_rng(0).integers(vocabulary, size=(1, PROMPT_TOKENS)))
+    tokens = torch.from_numpy(
+        np.random.default_rng(0).integers(vocabulary, size=(1, PROMPT_TOKENS))
+    )
     expected = _read_prompt(models[FLOAT32], tokens[:, :_CHECKED_TOKENS])
     for model in models.values():
-        check_logits(_read_prompt(model, tokens[:, :_CHECKED_TOKENS]), expected, _ROUNDING_TOLERANCE)
+        check_logits(
+            _read_prompt(model, tokens[:, :_CHECKED_TOKENS]), expected, _ROUNDING_TOLERANCE
+        )
 
     request.report.reserve("case", cases)
     request.report.reserve("model", list(models))

@@ -1,12 +1,14 @@
-"""Tiny random transformers models of many families, and their float twins."""
+"""Tiny random transformers models of many families, their float twins, and a trained one."""
 
 import copy
 
 import torch
 import transformers
 
+from fastq4 import llm
 from fastq4.torch import Embedding, Experts, Linear
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 100
 
 _TEXT = {
@@ -137,3 +139,9 @@ def dequantized_twin(original, quantized):
             assert torch.dist(values, parameter) < 0.15 * parameter.norm(), name
             parameter.copy_(values)
     return twin
+
+
+def smollm2_gguf(path, format):
+    """Writes the trained model as a GGUF file, with its vocabulary."""
+    llm.quantize(SMOLLM2, path, format=format, calibration=None)
+    return path

@@ -14,8 +14,15 @@ from torch.testing import assert_close
 
 from fastq4.torch import Fastq4Config, Linear, quantize_
 from support import ROOT
+from support.families import (
+    dequantized_twin,
+    formats_of,
+    inputs_for,
+    logits_of,
+    make_model,
+    smollm2_gguf,
+)
 from support.tiny_models import tiny
-from support.families import smollm2_gguf, dequantized_twin, formats_of, inputs_for, logits_of, make_model
 
 pytestmark = [pytest.mark.transformers, pytest.mark.filterwarnings("ignore::UserWarning")]
 

@@ -1,6 +1,7 @@
 """`from_pretrained` on GGUF files and other libraries' folders, and on trained models."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -14,9 +15,16 @@ from torch.testing import assert_close
 import fastq4
 from fastq4.llm._sources import locate
 from fastq4.torch import Fastq4Config, from_pretrained
+from support import ROOT, tiny_models
 from support import quantized_folders as folders
-from support import tiny_models
-from support.families import SMOLLM2, smollm2_gguf, dequantized_twin, formats_of, logits_of, make_model
+from support.families import (
+    SMOLLM2,
+    dequantized_twin,
+    formats_of,
+    logits_of,
+    make_model,
+    smollm2_gguf,
+)
 
 pytestmark = pytest.mark.transformers
 
@@ -301,3 +309,11 @@ def test_a_trained_bert_gives_nearly_the_same_sentence_embeddings():
     assert torch.cosine_similarity(ours, theirs).min() > 0.95
     related, unrelated = torch.cosine_similarity(ours[:1], ours[1:])
     assert related > 0.5 > 0.2 > unrelated
+
+
+def test_the_example_in_the_readme(capsys):
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (code,) = (block for block in blocks if "from_pretrained" in block)
+    torch.manual_seed(0)
+    exec(code, {})
+    assert re.search(r"Paris is( \S+){4}", capsys.readouterr().out)

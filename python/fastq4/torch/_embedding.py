@@ -12,7 +12,7 @@ from ._layer import FrozenLayer, as_weights
 from ._operands import LayerWeights
 
 
-class Embedding(FrozenLayer, nn.Embedding):
+class Embedding(FrozenLayer, nn.Embedding):  # type: ignore[override]
     """Looks up rows of `w`, from indices of shape `(...)` to `(..., embedding_dim)`.
 
     `w` is `(num_embeddings, embedding_dim)`, and is taken as by `Linear`. Only the rows that are

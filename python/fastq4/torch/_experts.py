@@ -73,7 +73,7 @@ class Stack(FrozenLayer):
         return f"{self.count} experts{super().extra_repr()}"
 
     def forward(self, x: Tensor, ids: Tensor, bias: Tensor | None) -> Tensor:
-        y = _Product.apply(x.float(), ids, self.qtensor, self.precision)
+        y = _Product.apply(x.float(), ids, self.qtensor, self.precision)  # type: ignore[no-untyped-call]
         return (y if bias is None else y + bias[ids]).to(x.dtype)
 
 

@@ -18,7 +18,7 @@ from ._operands import LayerWeights
 from ._tracing import is_unobserved
 
 
-class Linear(FrozenLayer, nn.Linear):
+class Linear(FrozenLayer, nn.Linear):  # type: ignore[override]
     """Computes `x @ w.T + bias`, from `(..., in_features)` to `(..., out_features)`.
 
     `w` is a QTensor of shape `(out_features, in_features)`, and is used without a copy. A float

@@ -36,16 +36,16 @@ class MergeableWeight(FrozenWeight):
         weight.layer = layer
         return weight
 
-    def __iadd__(self, other: Any) -> Any:  # type: ignore[override]
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc, override]
         return self.add_(other)
 
-    def __isub__(self, other: Any) -> Any:  # type: ignore[override]
+    def __isub__(self, other: Any) -> Any:  # type: ignore[misc, override]
         return self.sub_(other)
 
-    def __imul__(self, other: Any) -> Any:  # type: ignore[override]
+    def __imul__(self, other: Any) -> Any:  # type: ignore[misc, override]
         return self.mul_(other)
 
-    def __itruediv__(self, other: Any) -> Any:  # type: ignore[override]
+    def __itruediv__(self, other: Any) -> Any:  # type: ignore[misc, override]
         return self.div_(other)
 
     @classmethod

@@ -101,21 +101,22 @@ def convert(slots: Iterable[tuple[Slot, LayerWeights, torch.dtype]], recipe: Rec
     """Changes each module's class, which keeps its hooks, its bias and all references to it."""
     for slot, weights, dtype in slots:
         module = slot.module
+        own: type = type(module)
         if slot.key not in module._parameters:  # the module has two names
             continue
         delattr(module, slot.key)
         if slot.kind == "experts":
             if not isinstance(module, Experts):
-                module.__class__ = combined_class(Experts, type(module))
+                module.__class__ = combined_class(Experts, own)
             assert isinstance(module, Experts)
             module._add_stack(slot.key, weights, slot.shape[0], dtype, recipe.precision)
             continue
         if slot.kind != "embedding":
             module.__class__ = Linear
-        elif type(module) is nn.Embedding:
+        elif own is nn.Embedding:
             module.__class__ = Embedding
         else:  # its forward may scale the rows that it gets from super().forward
-            module.__class__ = combined_class(type(module), Embedding)
+            module.__class__ = combined_class(own, Embedding)
         assert isinstance(module, FrozenLayer)
         module._initialize(weights, dtype, recipe.precision)
 

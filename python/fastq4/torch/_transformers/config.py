@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from transformers.quantizers import register_quantization_config
+from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._core.formats import find_writable_format
@@ -48,7 +48,7 @@ class Fastq4Config(QuantizationConfigMixin):
         self.skip, self.include = recipe.skip, recipe.include  # as lists, for JSON
 
     @classmethod
-    def from_dict(  # type: ignore[override]
+    def from_dict(
         cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
         """Reads the `quantization_config` of a config.json."""
@@ -58,7 +58,8 @@ class Fastq4Config(QuantizationConfigMixin):
                 "load it with fastq4.torch.from_pretrained"
             )
         options = {key: value for key, value in config_dict.items() if key != "quant_method"}
-        return super().from_dict(options, return_unused_kwargs, **kwargs)
+        base: Any = super()
+        return base.from_dict(options, return_unused_kwargs, **kwargs)
 
 
 def recipe_of(config: Fastq4Config) -> Recipe:

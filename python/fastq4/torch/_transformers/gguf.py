@@ -99,7 +99,8 @@ class GgufSource(Source):
 
         settings = model.config.to_dict()
         settings |= {name: settings.get(own) for name, own in model.config.attribute_map.items()}
-        processor = legacy.TENSOR_PROCESSORS.get(architecture, legacy.TensorProcessor)(settings)
+        kind: Any = legacy.TENSOR_PROCESSORS.get(architecture, legacy.TensorProcessor)
+        processor = kind(settings)
         names = legacy.get_gguf_hf_weights_map(model, processor)
         tensors: dict[str, torch.Tensor] = {}  # a processor may join experts in here
         context = {"tensor_key_mapping": names, "parsed_parameters": {"tensors": tensors}}

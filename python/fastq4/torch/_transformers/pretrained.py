@@ -130,7 +130,8 @@ def _locate(source: Any, kwargs: dict[str, Any]) -> Path:
 
 def _without_quantization(config: Any) -> tuple[Any, dict[str, Any]]:
     """Returns a copy for which transformers chooses no other quantizer, and what it dropped."""
-    config, stored = copy.deepcopy(config), {}
+    config = copy.deepcopy(config)
+    stored: dict[str, Any] = {}
     for part in (config.get_text_config(decoder=True), config):
         vars(part).pop("quantization", None)  # MLX's
         stored = dict(vars(part).pop("quantization_config", None) or stored)

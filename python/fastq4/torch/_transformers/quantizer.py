@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
 
 from ..._ops.quantize import dequantize
 from ..._tensor.matrix import copied
@@ -193,8 +194,8 @@ class Quantizer(HfQuantizer):
 
         model._weight_conversions = []  # save under the model's own names, with experts fused
         add_guard(model.config)
-        names = (name for name, _ in model.named_modules(remove_duplicate=False))
-        model.left_in_floats = {n: self._reasons[n] for n in names if n in self._reasons}
+        layers = (name for name, _ in model.named_modules(remove_duplicate=False))
+        model.left_in_floats = {n: self._reasons[n] for n in layers if n in self._reasons}
         if self.quantization_config.format is not None and not self.pre_quantized:
             _log_floats(model, set(loaded.values()))
         self._slots, self._taken, self._source = {}, {}, None

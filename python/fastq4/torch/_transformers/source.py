@@ -185,7 +185,7 @@ class Router:
         target, pattern = rename_source_key(key, self._renamings, self._converters, *rest)
         if target not in self.parameters and key in self.parameters:
             return key, []
-        return target, self._operations.get(pattern, [])
+        return target, self._operations[pattern] if pattern else []
 
     def is_matrix(self, key: str) -> bool:
         parameter = self.parameters.get(self.route(key)[0])
