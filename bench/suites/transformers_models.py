@@ -46,21 +46,28 @@ def _load_bitsandbytes(source: str) -> Any:
     return _load(source, quantization_config=settings, device_map="cpu")
 
 
-def _load_torchao(source: str, config: str) -> Any:
-    quantization = importlib.import_module("torchao.quantization")
+def _load_torchao(source: str, module: str, config: str, **options: Any) -> Any:
+    settings = getattr(importlib.import_module(f"torchao.{module}"), config)(**options)
     model = _load(source)
-    quantization.quantize_(model.model, getattr(quantization, config)())
+    importlib.import_module("torchao.quantization").quantize_(model.model, settings)
     return model
 
 
-# By name, the package that each needs and how it is loaded. torchao's int4 needs a GPU library.
+def _load_torchao_int4(source: str) -> Any:
+    """This prototype has torchao's 4-bit kernel for CPUs."""
+    module = "prototype.quantization.int4.inference_workflow"
+    return _load_torchao(source, module, "PrototypeInt4WeightOnlyConfig", group_size=32)
+
+
+def _load_torchao_int8(source: str) -> Any:
+    return _load_torchao(source, "quantization", "Int8WeightOnlyConfig")
+
+
+# By name, the package that each needs and how it is loaded.
 _LOADERS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "bitsandbytes nf4": ("bitsandbytes", _load_bitsandbytes),
-    "torchao int8": ("torchao", functools.partial(_load_torchao, config="Int8WeightOnlyConfig")),
-    "torchao int8 dynamic": (
-        "torchao",
-        functools.partial(_load_torchao, config="Int8DynamicActivationInt8WeightConfig"),
-    ),
+    "torchao int4": ("torchao", _load_torchao_int4),
+    "torchao int8": ("torchao", _load_torchao_int8),
 }
 
 
@@ -140,7 +147,9 @@ def run(request: Request) -> None:
     request.report.reserve("case", cases)
     request.report.reserve("model", list(models))
     for case in cases:
-        calls = {name: _CASES[case](model, tokens) for name, model in models.items()}
+        # torchao's inference kernels are not made for training.
+        chosen = [name for name in models if case != _LORA or not name.startswith("torchao")]
+        calls = {name: _CASES[case](models[name], tokens) for name in chosen}
         for options in request.options():
             torch.set_num_threads(options["threads"])
             workloads = {name: Workload(call, pause=PEER_PAUSE) for name, call in calls.items()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._core.arrays import FLOAT32, as_array, check_real, clean
 from .._core.checks import choice
-from .._ops.products import ROUNDINGS
+from .._ops.products import ROUNDINGS, q4_matvec
 from .._tensor.qtensor import QTensor
 from . import _ops, _weight_ids
 from ._layer import FrozenLayer, as_weights
@@ -50,7 +50,7 @@ class Linear(FrozenLayer, nn.Linear):  # type: ignore[override]
         super()._initialize(weights, dtype, precision)
 
     def forward(self, input: Tensor) -> Tensor:
-        # Generating makes hundreds of small calls for each token, so they skip the general path.
+        # Generating makes hundreds of one-vector calls a token. They skip the general path.
         if (
             is_unobserved(input)
             and input.dtype is torch.float32
@@ -58,11 +58,14 @@ class Linear(FrozenLayer, nn.Linear):  # type: ignore[override]
             and self.weight_header is self.weight_data is None
             and self.weight_scales is self.weight_biases is None
             and (w := self._weights.w) is not None
-            and not (input.is_nested or torch.is_autocast_enabled("cpu"))
-            and input.shape[-1:] == w._shape[1:]
+            and not (input.is_nested or input.is_neg() or torch._C._is_any_autocast_enabled())
+            and (shape := (x := input.numpy()).shape)
+            and x.size == shape[-1] == w._shape[1]
         ):
-            y, bias = _ops.multiply(w, input, self.precision), self.bias
-            return y if bias is None else (y + bias).float()
+            vector = q4_matvec(w, x.ravel(), precision=self.precision)
+            y = torch.from_numpy(vector.reshape(shape[:-1] + vector.shape))
+            # `self.bias` alone would take a microsecond. A parametrized bias is not in this dict.
+            return y if self._parameters.get("bias", y) is None else (y + self.bias).float()
         weights, weight_id = self._active_weights()
         if weight_id is not None:
             return _weight_ids.linear(input, weight_id, weights, self.bias, self.precision)

@@ -35,12 +35,11 @@ def check_input(x: Tensor, data: Tensor, length: int) -> None:
         )
 
 
-def multiply(w: QTensor, x: Tensor, precision: str) -> Tensor:
+def _multiply(w: QTensor, x: Tensor, precision: str) -> Tensor:
     floats, (rows, cols) = x.numpy(force=True), w._shape
+    make_room(rows * cols, floats.size // max(cols, 1))
     if floats.size != cols or not cols:
-        make_room(rows * cols, floats.size // max(cols, 1))
         return torch.from_numpy(_products.q4_matvec(w, floats, precision=precision))
-    make_room(rows * cols, 1)
     y = _products.q4_matvec(w, floats.ravel(), precision=precision)  # 1-D input is the fastest path
     return torch.from_numpy(y.reshape(floats.shape[:-1] + y.shape))
 
@@ -56,7 +55,7 @@ def matvec(
 ) -> Tensor:
     """Computes `x @ w.T`, from `(..., cols)` to `(..., rows)`."""
     check_input(x, data, shape_from_layout(layout)[1])
-    return multiply(qtensor_from(data, scales, biases, layout), x, precision)
+    return _multiply(qtensor_from(data, scales, biases, layout), x, precision)
 
 
 @torch.library.custom_op("fastq4::vecmat", mutates_args=())
@@ -146,7 +145,7 @@ def _product(x: Tensor, weights: LayerWeights, precision: str) -> Tensor:
         return matvec(x, *graph_arguments(weights), precision)
     w = weights.w
     if w is not None and is_unobserved(x) and x.shape[-1:] == w._shape[1:]:
-        return multiply(w, x, precision)  # the dispatcher would cost as much as a small layer
+        return _multiply(w, x, precision)  # the dispatcher would cost as much as a small layer
     return matvec(x, *weights.arguments, precision)
 
 
