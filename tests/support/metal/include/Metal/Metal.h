@@ -119,7 +119,7 @@ __attribute__((availability(macos, introduced = 15.0)))
 @property(readonly) id<MTLDevice> device;
 - (id<MTLCommandBuffer>)commandBuffer;
 - (void)addResidencySet:(id<MTLResidencySet>)set
-    __attribute__((availability(macos, introduced=15.0)));
+    __attribute__((availability(macos, introduced = 15.0)));
 @end
 
 @protocol MTLDevice <NSObject>
@@ -134,7 +134,7 @@ __attribute__((availability(macos, introduced = 15.0)))
 - (id<MTLCommandQueue>)newCommandQueue;
 - (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor *)descriptor
                                                error:(NSError **)error
-    __attribute__((availability(macos, introduced=15.0)));
+    __attribute__((availability(macos, introduced = 15.0)));
 - (id<MTLLibrary>)newLibraryWithSource:(NSString *)source
                                options:(MTLCompileOptions *)options
                                  error:(NSError **)error;
