@@ -4,8 +4,10 @@ import json
 import struct
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
+import safetensors
 import tokenizers
 
 import fastq4
@@ -125,6 +127,16 @@ def test_mlx_lm_runs_an_affine_folder(options, tmp_path):
     assert (out / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
     with pytest.raises(FileExistsError, match="new or empty folder"):
         llm.quantize(source, out, format="affine4")
+
+
+def test_a_bfloat16_model_stays_bfloat16_for_mlx(tmp_path):
+    weights = {name: w.astype(ml_dtypes.bfloat16) for name, w in tiny("llama").weights.items()}
+    source = tiny("llama").write_folder(tmp_path / "float", weights)
+    llm.quantize(source, out := tmp_path / "mlx", format="affine8", calibration=None)
+    with safetensors.safe_open(out / "model.safetensors", "np") as file:
+        names = file.keys()
+        assert {file.get_slice(name).get_dtype() for name in names} == {"BF16", "U32"}
+    assert worst_error(logits(out), logits(source)) < 0.1
 
 
 def sentencepiece_tokenizer():

@@ -74,6 +74,7 @@ def _read_keys(
     if keys["add_bos_token"]:
         keys["bos_token_id"] = whole[0]
     keys["add_space_prefix"] = any(texts.get(token, "").startswith(_SPACE) for token in bare)
+    keys["clean_spaces"] = bool(folder.config.get("clean_up_tokenization_spaces"))
     if scores is not None:
         keys["scores"] = [scores.get(token, -1e9) for token in range(size)]
         for token, kind in types.items():  # llama.cpp looks for these before it replaces spaces

@@ -38,7 +38,8 @@ class MlxOutput:
         self._path, self._model, names = path, model, model.config.names
         matrices = {f"{name}.weight" for name in (names.head, *map(self._module, model.slots))}
         kept = (name for name in model.tensors if not (name in matrices or names.is_ignored(name)))
-        self._others = {name: _as_array(model.tensors[name]) for name in kept}
+        is_bfloat16 = model.decoder.embedding.format == "bf16"
+        self._others = {name: _as_array(model.tensors[name], is_bfloat16) for name in kept}
 
     def other_bytes(self) -> int:
         """At least the size of model.safetensors without its matrices."""
@@ -91,8 +92,13 @@ class MlxOutput:
         )
 
 
-def _as_array(tensor: QTensor | Array) -> Array:
-    return as_float_array(tensor) if isinstance(tensor, QTensor) else tensor
+def _as_array(tensor: QTensor | Array, is_bfloat16: bool) -> Array:
+    """`load` widens bfloat16 vectors. As float32, they would make MLX run the model in float32."""
+    if isinstance(tensor, QTensor):
+        return as_float_array(tensor)
+    if is_bfloat16 and tensor.dtype == np.float32 and not (tensor.view(np.uint32) & 0xFFFF).any():
+        return (tensor.view(np.uint32) >> 16).astype(np.uint16)
+    return tensor
 
 
 def _write_safetensors(path: Path, arrays: Mapping[str, Array]) -> None:
