@@ -199,7 +199,7 @@ static void multiply(const fastq4_tensor *w, const fastq4_storage *s, bool trans
   const bool overlaps = x.real && y.count && rarely();
   if (overlaps)
     y = (array){x.floats + (size_t)next() % x.real, y.count};
-  const fastq4_precision precision = (fastq4_precision)near(next() % 2);
+  const fastq4_precision precision = (fastq4_precision)near(next() % 3);
   if (transposed ? SUCCEEDS(fastq4_vecmat, w, x.floats, x.count, y.floats, y.count)
                  : SUCCEEDS(fastq4_matvec, w, x.floats, x.count, y.floats, y.count, precision))
     CHECK(!overlaps && x.count % in == 0 && y.count == x.count / in * out);
