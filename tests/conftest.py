@@ -71,16 +71,31 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("isa", NATIVE + marked, indirect=True)
 
 
+def features_of(test):
+    return parameter_features({k: v for k, v in test.callspec.params.items() if k != "isa"}) | {
+        "any"
+    }
+
+
+def emulated_sample_of(tests, isa):
+    """The emulated sets of one architecture share a sample between them."""
+    name, family = tests[0].originalname, runner.ARM if isa in runner.ARM else runner.SIMDE
+    if tests[0].get_closest_marker("heavy"):
+        return cover(tests, lambda _: {"any"}, f"{name} {isa}")
+    tests = [test for test in tests if is_quick_to_encode(test.callspec.params.get("case"))]
+    sample = cover(tests, features_of, name)
+    if len(sample) <= len(family) or tests[0].get_closest_marker("every_set"):
+        return sample
+    return sample[family.index(isa) :: len(family)]
+
+
 def sample_of(tests, isa):
     """Which of a function's tests run on an instruction set. `isa` is None if it takes none."""
-    parameters, seed = tests[0].callspec.params, f"{tests[0].originalname} {isa}"
     if isa in runner.EMULATED:
-        if tests[0].get_closest_marker("heavy"):
-            return cover(tests, lambda _: {"any"}, seed)
-        tests = [test for test in tests if is_quick_to_encode(test.callspec.params.get("case"))]
-    elif not parameters.keys() & {"case", "format", "writable_format"}:
+        return emulated_sample_of(tests, isa)
+    if not tests[0].callspec.params.keys() & {"case", "format", "writable_format"}:
         return tests
-    sample = cover(tests, lambda test: parameter_features(test.callspec.params), seed)
+    sample = cover(tests, features_of, f"{tests[0].originalname} {isa}")
     if SANITIZED or isa not in (None, NATIVE[-1]):
         return sample
     return sample + [test for test in tests if is_in_main_format(test.callspec.params)]

@@ -142,6 +142,7 @@ def uniform_codes(name, byte, rows, cols):
         ("q3_k", 0, -4), ("q3_k", 255, 3), ("tq1_0", 255, 1), ("tq2_0", 0, -1), ("tq2_0", 255, 2),
     ],
 )  # fmt: skip
+@pytest.mark.every_set
 def test_extreme_codes_give_the_exact_integer_sum(name, byte, value, strategy, layout, isa):
     w = uniform_codes(name, byte, 33, 256)
     patterns = [[127], [-127], [-128], [127, 127, -128, -128], [-128, -128, 127, 127], [127, -128]]
