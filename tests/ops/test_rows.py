@@ -43,6 +43,9 @@ def check_program(normal):
     expected, results = reference.top_k(x, 2)[1], fastq4.compile(look_up)(x)
     np.testing.assert_equal(results, (table[expected], expected[:, ::-1], expected, expected))
     assert not np.shares_memory(results[2], results[3])
+
+
+def check_bad_index(table):
     too_many = fastq4.compile(lambda x: fastq4.dequantize(table, fastq4.top_k(x, 1)[1]))
     with pytest.raises((ValueError, RuntimeError), match=r"rows .*must be in range\(6\)"):
         too_many(np.arange(7.0))
@@ -66,9 +69,14 @@ def test_extreme_values_and_programs_on_the_cpu(normal, isa):
     check_everything(normal)
 
 
+def test_a_computed_index_is_checked_on_the_cpu(normal):
+    check_bad_index(normal(6, 8))
+
+
 @pytest.mark.parametrize("gpu", BACKENDS, indirect=True)
 def test_extreme_values_and_programs_on_a_gpu(normal, gpu):
     check_everything(normal)
+    check_bad_index(normal(6, 8))
 
 
 def test_softmax_of_a_long_row_adds_up_to_one():

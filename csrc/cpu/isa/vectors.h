@@ -21,9 +21,14 @@
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+/* EACH is a fully unrolled loop. `count` must be a compile-time constant after inlining. */
+#ifndef FQ_SANITIZED
 #define KEEP_ROLLED _Pragma("GCC unroll 1")
-/* A fully unrolled loop. `count` must be a compile-time constant after inlining. */
 #define EACH(index, count) UNROLL for (int index = 0; index < (count); index++)
+#else /* GCC warns of a pragma on a loop whose condition it has to check */
+#define KEEP_ROLLED
+#define EACH(index, count) UNROLL for (int index = 0, end_ = (int)(count); index < end_; index++)
+#endif
 
 /* LANES values of float, int32 and uint32; a register of bytes, and one of uint16; LANES values of
  * uint16 and double. */

@@ -138,7 +138,9 @@ def compile_matching(build, pattern):
 
 
 @pytest.mark.cross
-@pytest.mark.parametrize("part", ["metal", "api", "bindings", "runtime", "cpu/common_kernels"])
+@pytest.mark.parametrize(
+    "part", ["metal", "api", "runtime", *["bindings", "cpu/common_kernels"] * EVERYTHING]
+)
 def test_it_compiles_for_macos(mac_build, part):
     compile_matching(mac_build, f"-c .*/csrc/{part}")
 
