@@ -17,7 +17,7 @@ def main() -> None:
     formats, speed_ups = table[:, 0], table[:, 1:].astype(float)
     positions = np.arange(len(formats))
 
-    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    figure = Figure(figsize=(9, 8), layout="constrained")
     for index, axes in enumerate(figure.subplots(1, 2, sharey=True)):
         for side, (layout, colour) in enumerate([("in place", "#9ecae1"), ("packed", "#2171b5")]):
             values = speed_ups[:, 2 * index + side]
