@@ -29,7 +29,7 @@ def main() -> None:
         axes.set_xlabel("speed-up over the faster of ggml's layouts")
         axes.margins(x=0.08)
         axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False, bbox_to_anchor=(1, 0.8))
+    axes.legend(loc="lower right", frameon=False)
     figure.savefig(DOCS / "performance.png", dpi=100)
 
 
