@@ -57,6 +57,17 @@ INLINE vh load_shorts(const void *from) {
   return shorts;
 }
 
+/* Lane i gets word number `word` of the 16 bytes at `from + i * stride`. Callers ask for all
+ * four words, so that the compiler shares the loads and shuffles between the calls. */
+INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
+  vu rows[4];
+  EACH(i, 4) {
+    rows[i] = load_segments(from + i * stride, 4 * stride);
+  }
+  transpose_segments(rows);
+  return rows[word];
+}
+
 INLINE vf widen_floats(vh shorts, fq_type type) {
   return type == FQ_F16 ? f16_to_floats(shorts) : (vf)(widen_shorts(shorts) << 16);
 }

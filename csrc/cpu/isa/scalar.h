@@ -111,12 +111,6 @@ INLINE void transpose_segments(vu v[4]) {
   }
 }
 
-/* Lane i gets word number `word` of the 16 bytes at `from + i * stride`. Callers ask for all
- * four words, so that the compiler shares the loads and shuffles between the calls. */
-INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
-  return gather_words(from + 4 * word, stride);
-}
-
 /* ---- 16 bytes of one row, broadcast to every segment ---- */
 
 INLINE vu broadcast_bytes(const void *from) { return load_segments(from, 0); }

@@ -114,15 +114,6 @@ INLINE void transpose_segments(vu v[4]) {
   }
 }
 
-INLINE vu transpose_words(const uint8_t *from, int64_t stride, int word) {
-  vu rows[4];
-  EACH(i, 4) {
-    rows[i] = load_segments(from + i * stride, 4 * stride);
-  }
-  transpose_segments(rows);
-  return rows[word];
-}
-
 /* ---- 16 bytes of one row, broadcast to every segment ---- */
 
 INLINE vu broadcast_bytes(const void *from) {
