@@ -167,7 +167,7 @@ INLINE vi sees(const fq_attention_strip *strip, int i, int64_t key) {
 
 /* `softmax_row` for each query of register `i`. Merges the maxima and totals into the strip's. */
 PHASE merge_factors softmax_columns(const fq_attention_strip *strip, int i, int64_t first,
-                                     int64_t end) {
+                                    int64_t end) {
   strip_row *scores = (strip_row *)strip->scores;
   while (first % MAX_EXPS)
     scores[--first][i] = splat(-INFINITY);

@@ -64,12 +64,12 @@ INLINE void key_tiles(fq_float_slice slice, fq_type type, int heads) {
       prefetch_to_l2(slice.ahead.address);
     vf sums[TILE_HEADS][DOT_TILE_ROWS] = {0};
     EACH(part, DOT_TILE_ROWS / keys) {
-  KEEP_ROLLED for (int64_t group = 0; group < groups; group++)
-        EACH(i, GROUP_REGISTERS) {
-          key_step(&slice, type, k, heads, part * keys, keys, group, i, LANES, sums);
-        }
+      KEEP_ROLLED for (int64_t group = 0; group < groups; group++) EACH(i, GROUP_REGISTERS) {
+        key_step(&slice, type, k, heads, part * keys, keys, group, i, LANES, sums);
+      }
       KEEP_ROLLED for (int i = 0; __builtin_expect(i * LANES < rest, 0); i++)
-        key_step(&slice, type, k, heads, part * keys, keys, groups, i, fq_min(rest - i * LANES, LANES), sums);
+          key_step(&slice, type, k, heads, part * keys, keys, groups, i,
+                   fq_min(rest - i * LANES, LANES), sums);
     }
     EACH(h, heads) {
       const four_floats scores = horizontal_sums(sums[h][0], sums[h][1], sums[h][2], sums[h][3]);
@@ -90,7 +90,8 @@ static __attribute__((noinline)) void score_chunk(fq_type type, const fq_float_s
 
 static void score_keys(const fq_attention_span *span) {
   const int64_t head_bytes = fq_head_bytes(span->type, span->dim), chunk = chunk_keys(span);
-  fq_float_slice slice = {.x_stride = span->query_stride, .cols = span->dim, .sums_stride = span->score_stride};
+  fq_float_slice slice = {
+      .x_stride = span->query_stride, .cols = span->dim, .sums_stride = span->score_stride};
   for (int64_t key = 0; key < span->count; key += slice.rows) {
     /* The last few keys go one at a time, each filling a whole tile. */
     slice.rows = fq_max(fq_min(chunk, span->count - key) / DOT_TILE_ROWS * DOT_TILE_ROWS, 1);
@@ -98,7 +99,8 @@ static void score_keys(const fq_attention_span *span) {
     const uintptr_t ahead = row_ahead(span, span->keys, key + chunk, (uintptr_t)span->values);
     for (int64_t kv = 0, head = 0; kv < span->kv_heads; kv++) {
       slice.w = span->keys + key * span->row_bytes + kv * head_bytes;
-      slice.ahead = (fq_region){ahead + (uintptr_t)(kv * chunk * head_bytes), .bytes = DOT_TILE_ROWS * head_bytes};
+      slice.ahead = (fq_region){ahead + (uintptr_t)(kv * chunk * head_bytes),
+                                .bytes = DOT_TILE_ROWS * head_bytes};
       for (int64_t left = span->group; left > 0; left -= slice.vectors, head += slice.vectors) {
         slice.vectors = next_tile_size(left, TILE_HEADS);
         slice.x = span->queries + head * span->query_stride;

@@ -20,7 +20,8 @@ INLINE void decode_block(cursor at, int64_t count, float scale, float *y) {
 INLINE void decode_row_as(layout layout, const fq_matrix *w, int64_t row, int64_t col, int64_t cols,
                           float scale, float *y, uintptr_t ahead) {
   cursor at = open_rows(w, row, layout, ALONG_ROW);
-  for (at.block = col / BLOCK_WEIGHTS; cols >= BLOCK_WEIGHTS; at.block++, cols -= BLOCK_WEIGHTS, y += BLOCK_WEIGHTS) {
+  for (at.block = col / BLOCK_WEIGHTS; cols >= BLOCK_WEIGHTS;
+       at.block++, cols -= BLOCK_WEIGHTS, y += BLOCK_WEIGHTS) {
     prefetch(ahead, BLOCK_BYTES);
     ahead += BLOCK_BYTES;
     decode_block(at, BLOCK_WEIGHTS, scale, y);

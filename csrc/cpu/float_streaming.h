@@ -107,8 +107,8 @@ INLINE void stream_strip(layout layout, bool is_dot, const fq_matrix *w, int64_t
 
 INLINE void stream_panel(layout layout, const fq_matrix *w, bool is_dot, fq_float_panel p) {
   KEEP_ROLLED for (int r = 0; r < FQ_PANEL_ROWS; r += LANES)
-    stream_strip(layout, is_dot, w, p.row + r, p.col, p.cols, is_dot ? p.x : p.x + r,
-                 is_dot ? p.sums + r : p.sums, p.ahead + r);
+      stream_strip(layout, is_dot, w, p.row + r, p.col, p.cols, is_dot ? p.x : p.x + r,
+                   is_dot ? p.sums + r : p.sums, p.ahead + r);
 }
 
 static void dot_panel(const fq_float_panel *p) { FOR_LAYOUT(stream_panel, p->w, true, *p); }

@@ -153,9 +153,9 @@ INLINE void arrange_words(vu words[4], int zero_point) {}
 INLINE void prefetch_step(fq_prefetcher *ahead) {
   const uintptr_t end = ahead->address + ahead->step;
   uintptr_t line = ahead->address;
-  KEEP_ROLLED do {
-    __builtin_prefetch((const void *)line, 0, 2);
-  } while ((line += 64) < end);
+  KEEP_ROLLED do { __builtin_prefetch((const void *)line, 0, 2); }
+  while ((line += 64) < end)
+    ;
   ahead->address = end;
 }
 
@@ -163,7 +163,7 @@ INLINE void prefetch_step(fq_prefetcher *ahead) {
 #define EACH_KIND(X)                                                                               \
   X(plain, 0)                                                                                      \
   X(biased, ADDS_BIAS)                                                                             \
-  X(empty_biased, STARTS_EMPTY | ADDS_BIAS) \
+  X(empty_biased, STARTS_EMPTY | ADDS_BIAS)                                                        \
   X(halved, FLOAT_HALVES)                                                                          \
   X(subscaled, INTEGER_HALVES)                                                                     \
   X(folded, FOLDS_CONVERSION)                                                                      \
@@ -172,12 +172,13 @@ INLINE void prefetch_step(fq_prefetcher *ahead) {
   X(halved_biased, (DOT_TAKES_BYTES ? FOLDS_CONVERSION : 0) | FLOAT_HALVES | ADDS_BIAS)            \
   X(split, SPLITS_NIBBLES)                                                                         \
   X(split_biased, SPLITS_NIBBLES | ADDS_BIAS)                                                      \
-  X(split_subscaled, SPLITS_NIBBLES | INTEGER_HALVES) \
-  X(wide, WIDENS_PAIRS) \
-  X(wide_halved, WIDENS_PAIRS | FLOAT_HALVES) \
+  X(split_subscaled, SPLITS_NIBBLES | INTEGER_HALVES)                                              \
+  X(wide, WIDENS_PAIRS)                                                                            \
+  X(wide_halved, WIDENS_PAIRS | FLOAT_HALVES)                                                      \
   X(wide_biased, WIDENS_PAIRS | ADDS_BIAS)
 
 /* The flags that no format has on this instruction set. */
 enum {
-  UNUSED_FLAGS = (DOT_TAKES_BYTES ? SPLITS_NIBBLES : FOLDS_CONVERSION) | (MULTIPLIES_SUMS ? 0 : INTEGER_HALVES) | (MULTIPLIES_PAIRS ? 0 : WIDENS_PAIRS | STARTS_EMPTY),
+  UNUSED_FLAGS = (DOT_TAKES_BYTES ? SPLITS_NIBBLES : FOLDS_CONVERSION) |
+      (MULTIPLIES_SUMS ? 0 : INTEGER_HALVES) | (MULTIPLIES_PAIRS ? 0 : WIDENS_PAIRS | STARTS_EMPTY),
 };

@@ -10,11 +10,12 @@
 INLINE float dot_row(int kind, cursor at, int64_t blocks, const fq_int8_group *x) {
   vf total = {0};
   for (at.block = 0; at.block < blocks; at.block++, x += BLOCK_GROUPS)
-  KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++) {
+    KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++) {
       part_scales scales[PARTS];
       decode_part_scales(at, group, scales, 1);
       const codes row = decode_codes(at, group);
-      total = add_rows_in_segments(kind, (codes[]){row, row, row, row}, scales, 1, x + group, total);
+      total =
+          add_rows_in_segments(kind, (codes[]){row, row, row, row}, scales, 1, x + group, total);
     }
   return total[0];
 }

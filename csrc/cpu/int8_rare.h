@@ -48,8 +48,8 @@ INLINE void decode_header(cursor at, const cursor *strip, strip_header *restrict
 }
 
 /* `add_groups` for one strip and one vector, from codes that are already in registers. */
-INLINE vf add_words(int kind, const codes words[4], const part_scales *scales, const fq_int8_group *x,
-                    vf total) {
+INLINE vf add_words(int kind, const codes words[4], const part_scales *scales,
+                    const fq_int8_group *x, vf total) {
   vi int_sum = {0};
   EACH(part, PARTS) {
     if (starts_sum(kind, part))
@@ -59,7 +59,7 @@ INLINE vf add_words(int kind, const codes words[4], const part_scales *scales, c
       EACH(half, 2)
         EACH(word, 4 * covers_half(kind, part, half)) {
           sum = add_dot_word(kind, sum, plane_codes(kind, words[word], half, plane),
-                                x->values + 16 * half, word);
+                             x->values + 16 * half, word);
         }
       int_sum += finish_dot(kind, sum, &scales[part], plane);
     }
@@ -71,8 +71,8 @@ INLINE vf add_words(int kind, const codes words[4], const part_scales *scales, c
 
 /* Multiplies the panel at `row` by one vector. In place, its rows are `spacing` apart: 1, or 0 to
  * read only the first. */
-INLINE void multiply_panel(int kind, const fq_matrix *w, int64_t row, int64_t spacing, const fq_int8_group *x,
-                           float *sums) {
+INLINE void multiply_panel(int kind, const fq_matrix *w, int64_t row, int64_t spacing,
+                           const fq_int8_group *x, float *sums) {
   _Alignas(64) uint8_t copy[PANEL_BLOCK_BYTES];
   strip_header headers[PANEL_STRIPS];
   cursor strips[PANEL_STRIPS];
@@ -102,7 +102,8 @@ INLINE void multiply_panel(int kind, const fq_matrix *w, int64_t row, int64_t sp
           const cursor at = open_packed_block(packed, s * LANES);
           codes words[4];
           decode_words(at, group, &headers[s].indices[group], words);
-          totals[s] = force_evaluation(add_words(kind, words, headers[s].scales[group], x, totals[s]));
+          totals[s] =
+              force_evaluation(add_words(kind, words, headers[s].scales[group], x, totals[s]));
           compiler_barrier();
         }
         x++, ahead += PANEL_GROUP_BYTES;
@@ -122,7 +123,8 @@ static void multiply_rare(const fq_int8_slice *slice) {
     for (int64_t v = 0; v < slice->vectors; v++) {
       float sums[FQ_PANEL_ROWS];
       const fq_int8_group *x = slice->x + v * w->cols / FQ_GROUP;
-      WITH_KIND(slice->is_coarse, multiply_panel(kind, w, slice->row + r - lane, has_panel, x, sums));
+      WITH_KIND(slice->is_coarse,
+                multiply_panel(kind, w, slice->row + r - lane, has_panel, x, sums));
       memcpy(slice->sums + v * slice->sums_stride + r, sums + lane, (size_t)count * sizeof *sums);
     }
   }

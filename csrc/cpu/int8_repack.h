@@ -14,7 +14,7 @@
 INLINE void repack_fields(const uint8_t *from, int64_t stride, int64_t count, int width,
                           uint8_t *restrict to) {
   if (width == 4 && count >= 4) {
-  KEEP_ROLLED for (int64_t next = 0; next < count; next += 4) {
+    KEEP_ROLLED for (int64_t next = 0; next < count; next += 4) {
       const int64_t first = count % 4 ? fq_min(next, count - 4) : next; /* the last may overlap */
       vu words[4];
       EACH(i, 4) {

@@ -38,7 +38,7 @@ INLINE void unpack_strip(int kind, cursor at, const fq_unpacking *job, int strip
     memset(scales, 0, sizeof scales);
   for (at.block = job->col / BLOCK_WEIGHTS; at.block < end; at.block++, to += BLOCK_GROUPS) {
     grid_indices indices[BLOCK_GROUPS];
-  KEEP_ROLLED for (int pass = 0; pass < BLOCK_GROUPS / UNROLLED_GROUPS; pass++) {
+    KEEP_ROLLED for (int pass = 0; pass < BLOCK_GROUPS / UNROLLED_GROUPS; pass++) {
       EACH(g, UNROLLED_GROUPS) {
         const int group = pass * UNROLLED_GROUPS + g;
         if (starts_scale(at) || at.block == job->col / BLOCK_WEIGHTS)
@@ -49,7 +49,7 @@ INLINE void unpack_strip(int kind, cursor at, const fq_unpacking *job, int strip
         store_indices(at, group, &indices[group]);
       }
     }
-  KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++) {
+    KEEP_ROLLED for (int group = 0; group < BLOCK_GROUPS; group++) {
       prefetch_step(ahead);
       unpack_group(kind, at, group, &indices[group], &to[group], strip);
     }
