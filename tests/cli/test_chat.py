@@ -63,6 +63,16 @@ def test_the_replies_are_the_models(talk, folder, tokenizer):
     assert stopped == first[:2] + "\n"
 
 
+def test_variables_for_the_template(talk, folder, tokenizer):
+    model = llm.load(folder, format="q4_0", precision="fastest", tokenizer=tokenizer)
+    usual, changed = (
+        "".join(model.chat(chat("Hi"), 9, chat_template_kwargs=variables))
+        for variables in ({}, {"eos_token": "!"})
+    )
+    flags = "-n", 9, '--chat-template-kwargs={"eos_token": "!"}'
+    assert talk(b"Hi", *flags).out == f"{changed}\n" != f"{usual}\n"
+
+
 def test_ctrl_c_ends_the_reply_but_not_the_conversation(talk, asked):
     assert talk(b"ab^Ccd\n^Cef\ngh\n").out == "AB\n\nGH\n"
     assert asked[-1] == chat("ab^Ccd", "AB", "gh")  # a message that got no reply is forgotten

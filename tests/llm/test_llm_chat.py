@@ -135,6 +135,14 @@ def test_two_replies_at_once_need_two_models(model, reply_with):
         (chat("Hi"), {"stop": [2]}, TypeError, "list of strings"),
         (chat("Hi"), {"max_tokens": -1}, ValueError, "max_tokens must be"),
         (chat("Hi"), {"min_p": 2}, ValueError, "min_p must be"),
+        (chat("Hi"), {"enable_thinking": False}, TypeError, "go in chat_template_kwargs"),
+        (chat("Hi"), {"chat_template_kwargs": "x"}, TypeError, "must be a dict, not str"),
+        (chat("Hi"), {"chat_template_kwargs": {"x": {1}}}, TypeError, "but holds a set"),
+        (chat("Hi"), {"chat_template_kwargs": {"tools": []}}, ValueError, "argument of its own"),
+        (chat("Hi"), {"tools": [print]}, TypeError, "list of dicts"),
+        (chat("Hi"), {"tools": [{"name": "f"}]}, llm.TemplateError, "no place for tools"),
+        (chat(None), {}, ValueError, "role and content"),
+        (chat([{"type": "image"}]), {}, ValueError, "may hold only text"),
     ],
 )
 def test_bad_arguments_raise_before_iteration(messages, options, error, message, model):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
+import json
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -49,6 +51,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--context", type=_count, metavar="N", help=context_help)
     add_precision_options(parser, "fastest")
     add("--tokenizer", metavar="SOURCE", help="a tokenizer.json, its folder or a Hugging Face name")
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="""variables for the chat template, such as '{"enable_thinking": false}'""",
+    )
     group = parser.add_argument_group("sampling")
     for name, (kind, metavar, help) in _SAMPLING.items():
         group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=help)
@@ -151,6 +159,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}")
 
 
 def _stop_string(text: str) -> str:

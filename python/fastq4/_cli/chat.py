@@ -46,20 +46,28 @@ def run(arguments: argparse.Namespace) -> int:
                 "this model has no chat template; `fastq4 generate` can continue a text with it"
             )
         system = _models.first_messages(arguments)
+        template = {"chat_template_kwargs": arguments.chat_template_kwargs}
+        encode = functools.partial(tokenizer.encode_chat, **template)
         # Preparing the weights can take minutes, so a bad template is refused first.
-        tokenizer.encode_chat([*system, {"role": "user", "content": "Hello"}])
+        encode([*system, {"role": "user", "content": "Hello"}])
         model = _models.load_model(arguments, tokenizer)
         chat = functools.partial(
-            model.chat, max_tokens=arguments.max_tokens, stop=arguments.stop, **sampling
+            model.chat, max_tokens=arguments.max_tokens, stop=arguments.stop, **template, **sampling
         )
-        return _converse(_Conversation(model, chat, system))
+        return _converse(_Conversation(model, encode, chat, system))
 
 
 class _Conversation:
+    """`encode` and `chat` are `encode_chat` and `model.chat`, with the command's options."""
+
     def __init__(
-        self, model: llm.Model, chat: Callable[[Messages], Iterable[str]], system: Messages
+        self,
+        model: llm.Model,
+        encode: Callable[..., list[int]],
+        chat: Callable[[Messages], Iterable[str]],
+        system: Messages,
     ) -> None:
-        self.model, self._chat, self._system = model, chat, system
+        self.model, self._encode, self._chat, self._system = model, encode, chat, system
         self.history: Messages = []  # the user's messages and the replies, in turn
 
     def answer(self, text: str) -> None:
@@ -84,7 +92,7 @@ class _Conversation:
         context = self.model.context
         if len(messages) == 1 or self._fits(messages, context - context // 4):
             return messages
-        self.model.tokenizer.encode_chat(self._system + messages[-1:], context=context)
+        self._encode(self._system + messages[-1:], context=context)
         # What is kept must be computed again, so this frees enough room for several turns.
         turns = range(2, len(messages) - 1, 2)
         turn = bisect.bisect_left(turns, True, key=lambda i: self._fits(messages[i:], context // 2))
@@ -96,7 +104,7 @@ class _Conversation:
         from .. import llm
 
         try:
-            self.model.tokenizer.encode_chat(self._system + messages, context=context)
+            self._encode(self._system + messages, context=context)
         except llm.ContextError:
             return False
         return True

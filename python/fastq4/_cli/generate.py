@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import _models
 from ._terminal import note
@@ -31,17 +32,21 @@ def run(arguments: argparse.Namespace) -> None:
     _models.prepare_streams()
     with contextlib.closing(_models.load_tokenizer(arguments)) as tokenizer:
         is_raw = arguments.raw or not tokenizer.has_template
+        if is_raw and arguments.chat_template_kwargs is not None:
+            raise ValueError("--chat-template-kwargs needs a chat template, and none is used")
         if is_raw and not arguments.raw:
             if arguments.system is not None:
                 raise ValueError("--system needs a chat template, and this model has none")
             note("This model has no chat template, so it continues the text.")
         text = _read_prompt(arguments.prompt, tokenizer)
         messages = [*_models.first_messages(arguments), {"role": "user", "content": text}]
+        variables = arguments.chat_template_kwargs
+        encode = functools.partial(_encode, tokenizer, messages, variables, is_raw)
         # Preparing the weights can take minutes, so a bad template or prompt is refused first.
-        prompt = _encode(tokenizer, messages, is_raw, arguments.context or _models.DEFAULT_CONTEXT)
+        prompt = encode(arguments.context or _models.DEFAULT_CONTEXT)
         model = _models.load_model(arguments, tokenizer)
         if len(prompt) >= model.context:  # the model was trained on less than the default
-            _encode(tokenizer, messages, is_raw, model.context)
+            encode(model.context)
         if max(prompt) >= model.vocab_size:
             raise ValueError(
                 f"the tokenizer is not this model's: it gives the token {max(prompt)}, "
@@ -75,7 +80,11 @@ def _read_prompt(prompt: str, tokenizer: llm.Tokenizer) -> str:
 
 
 def _encode(
-    tokenizer: llm.Tokenizer, messages: list[dict[str, str]], is_raw: bool, context: int
+    tokenizer: llm.Tokenizer,
+    messages: list[dict[str, str]],
+    variables: dict[str, Any] | None,
+    is_raw: bool,
+    context: int,
 ) -> list[int]:
     from .. import llm
 
@@ -83,7 +92,9 @@ def _encode(
         if is_raw:
             prompt = tokenizer.encode(messages[-1]["content"], context=context)
         else:
-            prompt = tokenizer.encode_chat(messages, context=context)
+            prompt = tokenizer.encode_chat(
+                messages, chat_template_kwargs=variables, context=context
+            )
     except llm.TemplateError as error:
         raise ValueError(f"{error}; --raw goes without it") from None
     except llm.ContextError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,9 +13,9 @@ from .._core.arrays import Floats
 from .._core.checks import integer
 from ._batch import Request, run_batch, start_over
 from ._decoder import Decoder, Ids
-from ._sampling import Sampler
+from ._sampling import Sampler, check_option_names
 from ._sequence import CachedSequence
-from ._text.chat import Message
+from ._text.conversation import Message, Tool
 from ._text.tokenizer import Tokenizer
 from ._tokenizer_source import LazyTokenizer
 
@@ -115,6 +115,7 @@ class Model:
         for each prompt. The model's own cache is not used. `progress(n)` is called after each step,
         in which `n` sequences ran.
         """
+        check_option_names("generate_batch", sampling)
         count = integer("generate_batch", "max_tokens", max_tokens, 0)
         if isinstance(prompts, str) or not np.iterable(prompts):
             kind = type(prompts).__name__
@@ -140,6 +141,8 @@ class Model:
         max_tokens: int | None = None,
         *,
         stop: Iterable[str] | None = None,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> Iterator[str]:
         """Yields the reply to a whole conversation, in pieces of text.
@@ -147,10 +150,14 @@ class Model:
         Each message is a dict with a "role" and a "content". They replace what the cache holds,
         but the tokens that both start with are not computed again. The reply ends at an end token,
         before a string in `stop`, after `max_tokens`, or when the context is full. `sampling` are
-        `generate`'s options. Messages that leave no room for a reply raise `ContextError`.
+        `generate`'s options. `tools` and `chat_template_kwargs` are as in `Tokenizer.encode_chat`.
+        Messages that leave no room for a reply raise `ContextError`.
         """
+        check_option_names("chat", sampling, "; a template's variables go in chat_template_kwargs")
         count = self.context if max_tokens is None else integer("chat", "max_tokens", max_tokens, 0)
-        tokens = self.tokenizer.encode_chat(messages, context=self.context)
+        tokens = self.tokenizer.encode_chat(
+            messages, tools=tools, chat_template_kwargs=chat_template_kwargs, context=self.context
+        )
         prompt = self._read_tokens("chat: the tokenizer's output", tokens, 0)
         reply = self._continue(
             "chat",

@@ -140,6 +140,16 @@ class Sampler:
         return logits
 
 
+def check_option_names(function: str, names: Iterable[str], hint: str = "") -> None:
+    """Python's own error would name `Sampler.__init__`, which the caller did not call."""
+    options = Sampler.__init__.__kwdefaults__ or {}
+    for name in names:
+        if name not in options:
+            raise TypeError(
+                f"{function}: {name!r} is not a sampling option ({', '.join(options)}){hint}"
+            )
+
+
 def _top_p_and_min_p(weights: Floats, top_p: float, min_p: float) -> Ids:
     """The indices of the weights that pass both filters. The weights must add up to 1."""
     least = min_p * float(weights.max()) if min_p else 0.0

@@ -8,7 +8,7 @@ from pathlib import Path
 from .._files.quantized.settings import SETTINGS_FILES
 from ._config import transformers
 from ._extras import require
-from ._text.tokenizer_files import VOCABULARY_FILES
+from ._text.tokenizer_files import TEMPLATE_FILES, VOCABULARY_FILES
 
 Source = str | os.PathLike[str]
 
@@ -22,7 +22,7 @@ TOKENIZER_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    *TEMPLATE_FILES.values(),
     "chat_template.json",
 ]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "adapter_model.*"]

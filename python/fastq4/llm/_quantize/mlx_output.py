@@ -68,6 +68,7 @@ class MlxOutput:
             (folder / "config.json").write_text(json.dumps(self._config(encodings), indent=2))
             for name in (*TOKENIZER_FILES, "generation_config.json"):
                 if (self._model.path / name).is_file():
+                    (folder / name).parent.mkdir(exist_ok=True)
                     shutil.copyfile(self._model.path / name, folder / name)
             folder.replace(target)
 

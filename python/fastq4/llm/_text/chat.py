@@ -1,13 +1,14 @@
 """A model's chat template: from a list of messages to the text that the model continues."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._files.errors import printable
 from . import limits
+from .conversation import Message
 from .sandbox import Sandbox, SandboxError
-
-Message = Mapping[str, Any]  # with the keys "role" and "content"
 
 # The formats for GGUF files whose own template is missing or is only a name or a placeholder.
 CHATML = """\
@@ -36,10 +37,22 @@ def _failure(cause: str) -> TemplateError:
 
 
 class ChatTemplate:
-    """`variables` are the special tokens' texts. `llama_cpp` is true for a GGUF file's template."""
+    """`variables` are the special tokens' texts. `llama_cpp` is true for a GGUF file's template.
 
-    def __init__(self, source: str, variables: Mapping[str, str], *, llama_cpp: bool) -> None:
-        self.source = source
+    Some models have a second template, `tool_source`, for conversations with tools.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        variables: Mapping[str, str],
+        *,
+        llama_cpp: bool,
+        tool_source: str | None = None,
+    ) -> None:
+        self.source, self._for_tools = source, None
+        if tool_source:
+            self._for_tools = ChatTemplate(tool_source, variables, llama_cpp=llama_cpp)
         arguments = {
             "source": source,
             "variables": dict(variables),
@@ -54,14 +67,22 @@ class ChatTemplate:
             memory=limits.TEMPLATE_MEMORY,
         )
 
-    def render(self, messages: Sequence[Message], markers: Sequence[str] = ()) -> list[str]:
+    def for_tools(self) -> ChatTemplate:
+        return self._for_tools or self
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        markers: Sequence[str] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[str]:
         """The conversation's text, up to where the reply begins, as a list of parts.
 
-        The text is cut in the middle of each of the `markers` that came from a message.
+        The text is cut in the middle of each of the `markers` that came from the arguments.
         """
         if len(self.source.encode(errors="replace")) > limits.TEMPLATE_BYTES:
             raise _failure(f"it is longer than its limit of {limits.TEMPLATE_BYTES} bytes")
-        request = [dict(message) for message in messages], list(markers)
+        request = messages, markers, variables or {}
         seconds = limits.TEMPLATE_SECONDS + len(messages) * limits.TEMPLATE_SECONDS_PER_MESSAGE
         try:
             return self._sandbox.call("render", *request, seconds=seconds)
@@ -70,3 +91,5 @@ class ChatTemplate:
 
     def close(self) -> None:
         self._sandbox.close()
+        if self._for_tools is not None:
+            self._for_tools.close()

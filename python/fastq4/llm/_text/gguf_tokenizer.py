@@ -13,6 +13,7 @@ from .sandbox import Sandbox
 from .vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
 
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
+_TOOL_TEMPLATE = "tokenizer.chat_template.tool_use"
 
 
 def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
@@ -52,7 +53,10 @@ def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
     )
     source = _choose_template(metadata, architecture)
     variables = {f"{kind}_token": vocabulary.texts[token] for kind, token in ids.items()}
-    template = ChatTemplate(source, variables, llama_cpp=True) if source else None
+    template, for_tools = None, metadata.get(_TOOL_TEMPLATE)
+    if source:
+        for_tools = for_tools if isinstance(for_tools, str) else None
+        template = ChatTemplate(source, variables, llama_cpp=True, tool_source=for_tools)
     return sandbox, template, vocabulary.end_tokens
 
 
@@ -91,7 +95,7 @@ def _find_stripping_tokens(
 def _choose_template(metadata: Mapping[str, Any], architecture: str) -> str | None:
     source = metadata.get("tokenizer.chat_template")
     if not isinstance(source, str) or source in ("", "chatml"):
-        source = metadata.get("tokenizer.chat_template.tool_use", source)
+        source = metadata.get(_TOOL_TEMPLATE, source)
     if not isinstance(source, str) or not source:
         # Ollama keeps the template outside the file. llama.cpp's converter leaves it out only
         # for a base model, and always writes add_space_prefix.

@@ -12,7 +12,8 @@ from ..._core.checks import integer
 from ..._files.errors import file_error
 from .._extras import require
 from . import gguf_tokenizer, limits, tokenizer_files
-from .chat import Message, TemplateError
+from .chat import TemplateError
+from .conversation import Message, Tool, check_prompt, read_conversation
 from .sandbox import SandboxError
 from .stopping import read_stop_strings, until_stop
 
@@ -63,22 +64,33 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise TypeError(f"encode: text must be a string, not {type(text).__name__}")
-        _check_prompt(text)
+        check_prompt(text)
         return self._encode([text], context, is_bare=not add_special_tokens)
 
-    def encode_chat(self, messages: Sequence[Message], *, context: int | None = None) -> list[int]:
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        context: int | None = None,
+    ) -> list[int]:
         """The ids of a conversation, up to where the model's reply begins.
 
-        Each message is a dict with a "role" and a "content". Markers in a message stay text.
+        Each message is a dict with a "role" and a "content". `tools` are the JSON schemas of
+        functions that the model may call. `chat_template_kwargs` are more variables for the
+        template, such as `{"enable_thinking": False}`. Markers in any of these stay text.
         `context` is as for `encode`.
         """
-        text = _check_messages(messages)
+        messages, variables, characters = read_conversation(messages, tools, chat_template_kwargs)
         if self._template is None:
             raise TemplateError("the model has no chat template")
         require("jinja2", "a chat template")
-        if context is not None and len(text) > _FIRST_PREFIX:
-            self._refuse_long_text(self._template.render(messages)[0], context)
-        return self._encode(self._template.render(messages, self._markers), context, is_chat=True)
+        template = self._template.for_tools() if tools else self._template
+        if context is not None and characters > _FIRST_PREFIX:
+            self._refuse_long_text(template.render(messages, (), variables)[0], context)
+        parts = template.render(messages, self._markers, variables)
+        return self._encode(parts, context, is_chat=True)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without control tokens."""
@@ -118,7 +130,8 @@ class Tokenizer:
 
         A token of one character is that character's text.
         """
-        source = self._template.source[: limits.TEMPLATE_BYTES] if self._template else ""
+        templates = {self._template, self._template.for_tools()} if self._template else set()
+        source = "\n".join(each.source[: limits.TEMPLATE_BYTES] for each in templates)
         return [
             text
             for text, is_control in self._call("added_tokens").items()
@@ -178,34 +191,3 @@ class Tokenizer:
             return self._sandbox.call(method, *arguments, seconds=seconds)
         except SandboxError as error:
             raise file_error(self._path, f"the tokenizer failed: {error}") from None
-
-
-def _check_messages(messages: Sequence[Message]) -> str:
-    """Refuses what is not a conversation. Returns the joined contents."""
-    example = '[{"role": "user", "content": "Hello"}]'
-    if isinstance(messages, str) or not isinstance(messages, Sequence):
-        raise TypeError(f"messages must be a list such as {example}, not {type(messages).__name__}")
-    if not messages or not all(
-        isinstance(each, Mapping) and isinstance(each.get(key), str)
-        for each in messages
-        for key in ("role", "content")
-    ):
-        raise ValueError(
-            f"a chat needs messages, each with a string as its role and content: {example}"
-        )
-    text = "".join(message["content"] for message in messages)
-    _check_prompt(text + "".join(message["role"] for message in messages))
-    return text
-
-
-def _check_prompt(text: str) -> None:
-    """Refuses text that is past the limit, or that holds bytes which were not UTF-8."""
-    if len(text) > limits.TEXT_CHARACTERS:
-        raise ValueError(
-            f"the prompt is longer than the limit of {limits.TEXT_CHARACTERS} characters, "
-            "whatever the context"
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the prompt is not valid UTF-8, at character {error.start + 1}") from None

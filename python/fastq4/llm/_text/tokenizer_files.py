@@ -16,6 +16,11 @@ from .vocabulary import HARMONY_TEXTS
 
 # The files that can hold the vocabulary, by preference. vocab.json goes with merges.txt.
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# The files of the default chat template, and of the one for conversations with tools.
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 
 _END_OF_TEXT = "<|endoftext|>"
 # The special tokens of transformers' tokenizer classes, where the folder names none.
@@ -110,8 +115,10 @@ def read_tokenizer(path: Path) -> tuple[Sandbox, ChatTemplate | None, set[int]]:
         seconds=limits.TOKENIZER_LOAD_SECONDS,
         memory=limits.TOKENIZER_MEMORY,
     )
-    source = find_template(path.parent, folder.config)
-    template = ChatTemplate(source, folder.variables, llama_cpp=False) if source else None
+    template = None
+    if source := find_template(path.parent, folder.config):
+        for_tools = find_template(path.parent, folder.config, "tool_use")
+        template = ChatTemplate(source, folder.variables, llama_cpp=False, tool_source=for_tools)
     return sandbox, template, read_end_tokens(path)
 
 
@@ -154,8 +161,8 @@ def _choose_class(config: dict[str, Any], model: dict[str, Any]) -> str:
     return str(named).removesuffix("Fast")
 
 
-def find_template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").is_file():
+def find_template(folder: Path, config: dict[str, Any], name: str = "default") -> str | None:
+    if (file := folder / TEMPLATE_FILES[name]).is_file():
         _check_size(file, limits.TEMPLATE_BYTES)
         try:
             return file.read_text("utf-8-sig")
@@ -169,7 +176,9 @@ def find_template(folder: Path, config: dict[str, Any]) -> str | None:
         template = {str(entry.get("name")): entry.get("template") for entry in entries}
     if isinstance(template, dict):
         missing = "{{ raise_exception('the model has several, and none is named default') }}"
-        template = template.get("default", missing)
+        template = template.get(name, missing if name == "default" else None)
+    elif name != "default":
+        return None
     return template if isinstance(template, str) else None
 
 

@@ -21,10 +21,13 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
 Messages = list[dict[str, Any]]
+Variables = dict[str, Any]
 
 # transformers adds a `generation` block to Jinja. It only marks the replies for training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _FINAL_PART = "<|channel|>final<|message|>"
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_PROBE = "Probe0123"
 _FIRST_STAND_IN = 0x2800  # Braille patterns are printable, and are neither letters nor spaces
 _SEARCH_METHODS = re.compile(
     r"r?(split|partition|find|index)|(starts|ends)with|remove(pre|suf)fix|count|replace"
@@ -104,23 +107,23 @@ class Template:
     """A compiled template. `llama_cpp` chooses llama.cpp's dialect instead of transformers'."""
 
     def __init__(
-        self, source: str, variables: dict[str, Any], llama_cpp: bool, max_characters: int
+        self, source: str, variables: Variables, llama_cpp: bool, max_characters: int
     ) -> None:
         self._source, self._variables = source, variables
         self._llama_cpp, self._max_characters = llama_cpp, max_characters
         self._disguise, self._now = _Disguise(set(), set()), datetime.now()
         self._template = self._compile()
-        self._takes_parts = self._lacks_system = False
-        if llama_cpp:
-            self._takes_parts = not self._shows("user", str) and self._shows("user", _as_parts)
-            self._lacks_system = not self._shows("system", _as_parts if self._takes_parts else str)
 
-    def render(self, messages: Messages, markers: list[str]) -> list[str]:
-        """The conversation's text, cut in the middle of every marker that came from a message."""
+    def render(self, messages: Messages, markers: list[str], variables: Variables) -> list[str]:
+        """The conversation's text, cut in the middle of every marker that was in an argument."""
         self._disguise, self._now = _Disguise(set(), set()), datetime.now()
-        messages = self._adapt(messages)
-        text = self._render(messages)
-        used = set(json.dumps(messages, ensure_ascii=False))
+        messages, variables = self._adapt(messages), self._adapt_variables(variables)
+        text = self._render(messages, variables)
+        if "tools" in variables:
+            others = {name: value for name, value in variables.items() if name != "tools"}
+            if self._try_render(messages, others) == text:
+                raise ValueError("it has no place for tools, so the model would not see them")
+        used = set(json.dumps([messages, variables], ensure_ascii=False))
         edges = {edge for marker in markers for edge in _edges(marker)} & used
         if not edges:
             return [text]
@@ -133,7 +136,8 @@ class Template:
                     for key, value in message.items()
                 }
                 for message in messages
-            ]
+            ],
+            {name: disguise.hide(value) for name, value in variables.items()},
         )
         own = list(_find_markers(disguised, markers))
         if disguise.reveal(disguised) != text:
@@ -217,17 +221,18 @@ class Template:
 
         return re.sub(r"[^\0-~]", escape, text) if ensure_ascii else text
 
-    def _render(self, messages: Messages) -> str:
-        variables = self._variables | {"messages": messages, "add_generation_prompt": True}
+    def _render(self, messages: Messages, given: Variables) -> str:
+        variables = self._variables | {"add_generation_prompt": True}
+        given = given | {"messages": messages}
         if self._llama_cpp:
-            variables["messages"] = copy.deepcopy(messages)  # the template may change them
+            given = copy.deepcopy(given)  # the template may change them
             variables["enable_thinking"] = True
             variables["datetime"] = self._now.strftime("%b %d %Y")
             variables["date_string"] = self._now.strftime("%d %b %Y")
         else:
             variables |= {"tools": None, "documents": None}
         pieces, length = [], 0
-        for piece in self._template.generate(variables):
+        for piece in self._template.generate(variables | given):
             length += len(piece)
             if length > self._max_characters:
                 raise ValueError(
@@ -236,46 +241,132 @@ class Template:
             pieces.append(piece)
         return "".join(pieces)
 
+    def _try_render(self, messages: Messages, variables: Variables) -> str:
+        try:
+            return self._render(messages, variables)
+        except Exception:  # a template can raise anything
+            return ""
+
     def _shows(self, role: str, content: Callable[[str], Any]) -> bool:
         """Whether the template's output depends on the content of a first message with `role`."""
         question = [{"role": "user", "content": content("?")}] if role == "system" else []
-        try:
-            first, second = (
-                self._render([{"role": role, "content": content(text)}, *question])
-                for text in ("a", "b")
-            )
-        except Exception:  # a template can raise anything
-            return False
+        first, second = (
+            self._try_render([{"role": role, "content": content(text)}, *question], {})
+            for text in ("a", "b")
+        )
         return first != second
+
+    def _understands(self, messages: Messages) -> bool:
+        """Whether it shows the `_PROBE` in the messages, and not as Python would print a dict."""
+        text = self._try_render(messages, {})
+        return _PROBE in text and f"'{_PROBE}'" not in text
+
+    @functools.cached_property
+    def _takes_parts(self) -> bool:
+        return self._understands([{"role": "user", "content": _as_parts(_PROBE)}])
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        return not self._shows("user", str) and self._shows("user", _as_parts)
+
+    @functools.cached_property
+    def _lacks_system(self) -> bool:
+        return not self._shows("system", _as_parts if self._needs_parts else str)
+
+    @functools.cached_property
+    def _takes_argument_dicts(self) -> bool:
+        """Other templates take the arguments of a tool call as JSON text."""
+        content = _as_parts if self._needs_parts else str
+        function = {"name": "f", "arguments": {"x": _PROBE}}
+        calls = [{"type": "function", "function": function, "id": "call00001"}]
+        return self._understands(
+            [
+                {"role": "user", "content": content("?")},
+                {"role": "assistant", "content": content(""), "tool_calls": calls},
+                {"role": "tool", "content": content("!"), "name": "f", "tool_call_id": "call00001"},
+            ]
+        )
 
     def _adapt(self, messages: Messages) -> Messages:
         """Changes the messages as the engine does before it renders them."""
-        messages = [{k: v for k, v in message.items() if v is not None} for message in messages]
-        if "<|channel|>" in self._source:
-            for message in messages:  # gpt-oss's template takes back only a reply's final part
-                if message["role"] == "assistant" and message["content"].startswith("<|channel|>"):
-                    message["content"] = message["content"].partition(_FINAL_PART)[2]
-        if not self._llama_cpp:
-            return messages
+        messages = [
+            {key: value for key, value in message.items() if value is not None or key == "content"}
+            for message in messages
+        ]
         for message in messages:
+            content: Any = message.get("content")
+            if isinstance(content, list) and not self._takes_parts:
+                content = message["content"] = _as_text(content)
+            is_reply = message["role"] == "assistant" and isinstance(content, str)
+            # gpt-oss's template takes back only the final part of a reply.
+            if is_reply and "<|channel|>" in self._source and content.startswith("<|channel|>"):
+                message["content"] = content.partition(_FINAL_PART)[2]
+        if self._llama_cpp:
+            return self._adapt_as_llama_cpp(messages)
+        for index, message in enumerate(messages):  # templates read it under different names
+            if texts := [message[key] for key in _REASONING_KEYS if key in message]:
+                messages[index] = {"thinking": texts[0], **message, "reasoning_content": texts[0]}
+        return messages
+
+    def _adapt_as_llama_cpp(self, messages: Messages) -> Messages:
+        for message in messages:
+            message["content"] = message.get("content") or ""
             if message["role"] == "developer" and "<|channel|>" not in self._source:
                 message["role"] = "system"
-        if self._lacks_system and messages[0]["role"] == "system" and len(messages) > 1:
-            system = messages.pop(0)
-            messages[0]["content"] = f"{system['content']}\n{messages[0]['content']}"
+            if "tool_calls" in message:
+                message["tool_calls"] = [self._adapt_call(call) for call in message["tool_calls"]]
+        if messages[0]["role"] == "system" and len(messages) > 1 and self._lacks_system:
+            texts = [_as_text(message["content"]) for message in messages[:2]]
+            messages = [messages[1] | {"content": "\n".join(texts)}, *messages[2:]]
         if "[source_lang_code]" in self._source:  # TranslateGemma, with llama.cpp's defaults
             languages = {"source_lang_code": "en-GB", "target_lang_code": "en-GB"}
             for message in messages:
                 if message["role"] == "user":
-                    message["content"] = [_as_parts(message["content"])[0] | languages]
-        elif self._takes_parts:
+                    message["content"] = [languages | _as_parts(message["content"])[0]]
+        elif self._needs_parts:
             messages = [each | {"content": _as_parts(each["content"])} for each in messages]
         return messages
 
+    def _adapt_call(self, call: Any) -> dict[str, Any]:
+        function = _function_of(call, "tool call")
+        arguments = function.get("arguments", {})
+        if isinstance(arguments, str) and self._takes_argument_dicts:
+            try:
+                arguments = json.loads(arguments)
+            except ValueError as error:
+                raise ValueError(f"the arguments of a tool call are not JSON: {error}") from None
+        elif not (isinstance(arguments, str) or self._takes_argument_dicts):
+            arguments = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
+        function = {"name": function["name"], "arguments": arguments}
+        identity = {"id": call["id"]} if call.get("id") else {}
+        return {"type": "function", "function": function} | identity
 
-def _as_parts(text: str) -> list[dict[str, str]]:
+    def _adapt_variables(self, variables: Variables) -> Variables:
+        """llama.cpp rebuilds each tool from three of its fields."""
+        if not (self._llama_cpp and "tools" in variables):
+            return variables
+        defaults = {"name": "", "description": "", "parameters": {}}
+        tools = [
+            {"type": "function", "function": {k: each.get(k, v) for k, v in defaults.items()}}
+            for each in (_function_of(tool, "tool") for tool in variables["tools"])
+        ]
+        return variables | {"tools": tools}
+
+
+def _function_of(item: Any, kind: str) -> dict[str, Any]:
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError(f'each {kind} needs a "function" with a "name"')
+    return function
+
+
+def _as_text(content: str | list[dict[str, str]]) -> str:
+    return "\n".join(part["text"] for part in _as_parts(content))
+
+
+def _as_parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:
     """A message's content in the form that the templates of multimodal models take."""
-    return [{"type": "text", "text": text}]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _edges(marker: str) -> set[str]:
