@@ -215,7 +215,7 @@ BITNET = {"quant_method": "bitnet"}
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "olmo2"}, r"'olmo2', but .* only llama.* fastq4\.torch\.quantize_"),
+        ({"model_type": "olmo2"}, r"'olmo2', but .* only llama.* fastq4\.torch\.from_pretrained"),
         ({"model_type": None}, "'model_type' is missing"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor' is missing"),
         ({"rope_scaling": {"type": "mrope"}}, "'rope_scaling.type' is 'mrope'"),

@@ -107,7 +107,7 @@ def test_googles_qat_gemma_has_vision_keys_and_states_its_rope_scaling(tmp_path)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"metadata": {"general.architecture": "mamba"}}, "'mamba', but .* only .*quantize_"),
+        ({"metadata": {"general.architecture": "mamba"}}, "'mamba', but .* only .*from_pretrained"),
         ({"metadata": {"prism.hadamard.version": 1}}, "'prism.hadamard.version' says"),
         ({"metadata": {"general.weight_rotation": "r1"}}, "'general.weight_rotation' says"),
         ({"metadata": {"fork.quarot.blocks": [32, 32]}}, "'fork.quarot.blocks' says"),

@@ -33,13 +33,14 @@ TEXT = (
     "it reaches the sea. In the spring, when the snow melts, it often floods the fields on either "
     "side, and the farmers move their cattle to higher ground."
 )
+ROUTERS = ("mlp.gate", "mlp.router")
 
 
 def quantized_copy(source, path, format):
     """Writes a GGUF file with its matrices quantized, and returns the tensors."""
     file = fastq4.load(source)
     tensors = {
-        name: fastq4.quantize(w, format) if w.ndim > 1 and "gate_inp" not in name else w
+        name: w if w.ndim == 1 or re.search("gate_inp|bias", name) else fastq4.quantize(w, format)
         for name, w in file.items()
     }
     fastq4.save(path, tensors, file.metadata)
@@ -48,36 +49,112 @@ def quantized_copy(source, path, format):
 
 def round_like_the_file(model, format):
     for name, parameter in model.named_parameters():
-        if parameter.ndim > 1 and not name.endswith("mlp.gate.weight"):
-            parameter.data = torch.from_numpy(fastq4.dequantize(fastq4.quantize(parameter, format)))
+        if parameter.ndim > 1 and not name.removesuffix(".weight").endswith((*ROUTERS, "bias")):
+            is_transposed = parameter.ndim == 3 and model.config.model_type == "gpt_oss"
+            values = parameter.data.mT if is_transposed else parameter.data
+            values.copy_(torch.from_numpy(fastq4.dequantize(fastq4.quantize(values, format))))
 
 
-@pytest.mark.parametrize(
-    "name", ["llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3", "qwen3-moe"]
-)
-def test_a_gguf_file_gives_the_logits_of_its_values(name, tmp_path):
-    tiny = tiny_models.Tiny(name)
+LLAMA_3_1 = {
+    "rope_scaling": tiny_models.LLAMA3_SCALING | {"original_max_position_embeddings": 8192}
+}
+GGUF_MODELS = {
+    **{name: (name, {}) for name in ("llama", "llama3", "llama-linear", "mistral", "mixtral")},
+    **{name: (name, {}) for name in ("qwen2", "qwen3", "qwen3-moe", "gemma3", "gpt-oss", "phi3")},
+    **{name: (name, {}) for name in ("smollm3", "ministral3")},
+    "llama3.1": ("llama3", LLAMA_3_1 | {"max_position_embeddings": 131072}),
+    "phi3-4k": ("phi3", {"rope_scaling": None, "partial_rotary_factor": 1.0}),
+    "qwen3-yarn": ("qwen3", {"rope_scaling": tiny_models.YARN}),
+}
+
+
+def assert_gives_logits(model, tiny):
+    assert tiny_models.worst_error(tiny_models.logits_of(model), tiny.logits) < 2e-3
+
+
+@pytest.mark.parametrize("case", GGUF_MODELS)
+def test_a_gguf_file_gives_the_logits_of_its_values(case, tmp_path):
+    name, changes = GGUF_MODELS[case]
+    tiny = tiny_models.Tiny(name, **changes)
     quantized_copy(tiny.write_gguf(tmp_path / "f32.gguf"), tmp_path / "model.gguf", "q4_0")
     model = from_pretrained(tmp_path / "model.gguf", precision="float32")
     assert set(formats_of(model).values()) == {"q4_0"}
-    assert all(name.endswith("mlp.gate") for name in model.left_in_floats)
+    assert all(name.endswith(ROUTERS) for name in model.left_in_floats)
     round_like_the_file(tiny.model, "q4_0")
-    assert tiny_models.worst_error(tiny_models.logits_of(model), tiny.logits) < 2e-3
+    assert_gives_logits(model, tiny)
+    if case == "llama3.1":
+        assert model.config.rope_parameters["rope_type"] == "llama3"
 
-    if name == "llama3":
-        with pytest.raises(ValueError, match="RoPE scaling is a tensor of its GGUF file"):
-            model.save_pretrained(tmp_path / "saved")
-    else:
-        model.save_pretrained(tmp_path / "saved")
-        again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
-        assert torch.equal(logits_of(again), logits_of(model))
+    model.save_pretrained(tmp_path / "saved")
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    assert np.array_equal(tiny_models.logits_of(again), tiny_models.logits_of(model))
 
 
-@pytest.mark.parametrize("name", ["llama-linear", "mixtral", "gpt-oss", "smollm3"])
-def test_a_gguf_file_that_transformers_cannot_map_is_refused(name, tmp_path):
-    path = tiny_models.Tiny(name).write_gguf(tmp_path / "model.gguf")
-    with pytest.raises(ValueError, match=r"has no place for the tensor|not supported"):
-        from_pretrained(path)
+@pytest.mark.parametrize(
+    ("name", "changes", "settings"),
+    [
+        ("llama-linear", {}, {"rope.scaling.factor": None, "rope.scale_linear": 4.0}),
+        (
+            "gemma3-pattern",
+            {},
+            {
+                "attention.scale": 50**-0.5,
+                "attention.sliding_window_pattern": 2,
+                "rope.freq_base_swa": 300.0,
+            },
+        ),
+        ("gemma3", {"final_logit_softcapping": 2.0}, {"final_logit_softcapping": 2.0}),
+        (
+            "smollm3",
+            {"no_rope_layers": [0, 1, 0, 1]},
+            {"attention.rope_pattern": [False, True, False, True]},
+        ),
+    ],
+)
+def test_the_gguf_keys_that_transformers_ignores_are_applied(name, changes, settings, tmp_path):
+    tiny = tiny_models.Tiny(name, **changes)
+    path = tiny.write_gguf(tmp_path / "model.gguf", settings)
+    assert_gives_logits(from_pretrained(path, dtype="auto"), tiny)
+
+
+def test_the_first_gguf_files_of_mixtral(tmp_path):
+    tiny, changes = tiny_models.Tiny("mixtral", num_local_experts=11), {}
+    for key, stack in tiny.gguf_contents()[2].items():
+        if "_exps" in key:
+            changes |= {key: None} | {key.replace("_exps", f".{e}"): w for e, w in enumerate(stack)}
+    path = tiny.write_gguf(tmp_path / "model.gguf", tensors=changes)
+    assert_gives_logits(from_pretrained(path, precision="float32"), tiny)
+
+
+def test_gpt_oss_as_mlx_stores_it_and_with_its_experts_skipped(tmp_path):
+    tiny = tiny_models.Tiny("gpt-oss")
+    folder = tiny.write_folder(tmp_path / "mlx", tiny.split_experts())
+    assert_gives_logits(from_pretrained(folder, precision="float32"), tiny)
+
+    quantized_copy(tiny.write_gguf(tmp_path / "f32.gguf"), tmp_path / "model.gguf", "q4_0")
+    from_pretrained(tmp_path / "model.gguf").save_pretrained(tmp_path / "saved")
+    round_like_the_file(tiny.model, "q4_0")
+    del tiny.logits
+    for source in ("model.gguf", "saved"):
+        model = from_pretrained(tmp_path / source, precision="float32", skip="experts")
+        assert isinstance(model.model.layers[0].mlp.experts.down_proj, torch.nn.Parameter)
+        assert_gives_logits(model, tiny)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"metadata": {"prism.hadamard.block_size": 32}}, "'prism.hadamard.block_size' says"),
+        ({"settings": {"attention.scale": 0.5}}, "'attention.scale' is 0.5"),
+        ({"settings": {"rope.scaling.type": "new"}}, "type 'new' is not supported"),
+        ({"tensors": {"rope_freqs.weight": np.ones(3, "f4")}}, "must hold 16 positive"),
+        ({"tensors": {"blk.0.new.weight": np.ones(3, "f4")}}, "no place for the tensor"),
+        ({"tensors": {"blk.1.ffn_up_exps.weight": None}}, "layer 1's experts have no up weight"),
+    ],
+)
+def test_a_gguf_file_that_would_run_wrongly_is_refused(changes, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(tiny_models.tiny("mixtral").write_gguf(tmp_path / "model.gguf", **changes))
 
 
 def test_gpt2_from_gguf_is_not_transposed(tmp_path):
@@ -207,6 +284,7 @@ def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path, rng):
     model = from_pretrained(tmp_path / "quantized", precision="float32")
     assert set(formats_of(model).values()) == {"mxfp4"}
     assert_same_logits(model, expected)
+    assert_same_logits(from_pretrained(tmp_path / "quantized", skip="experts"), expected)
 
 
 def test_a_folder_that_mlx_lm_wrote_gives_its_logits(tmp_path):
@@ -230,6 +308,7 @@ def test_what_would_run_wrongly_is_refused(tmp_path):
     original = make_model("llama")
     tensors, name = saved_tensors(original, tmp_path / "original"), "model.layers.0.mlp.up_proj"
     config = json.loads(original.config.to_json_string())
+    rotated = {"quant_method": "compressed-tensors", "transform_config": {"R1": "hadamard"}}
     cases = [
         ({k: v for k, v in tensors.items() if name not in k}, {}, f"no weights for .*{name}"),
         (tensors | {f"{name}.weight": np.zeros((96, 8), np.uint8)}, {}, "layout that fastq4 lacks"),
@@ -239,12 +318,17 @@ def test_what_would_run_wrongly_is_refused(tmp_path):
             "scales that fastq4 cannot apply",
         ),
         (tensors, {"quantization_config": {"quant_method": "bitnet"}}, "quantized as 'bitnet'"),
+        (tensors, {"quantization_config": rotated}, "'transform_config' in config.json says"),
     ]
     for number, (contents, settings, message) in enumerate(cases):
         with pytest.raises(ValueError, match=message):
             from_pretrained(
                 folders.write_folder(tmp_path / str(number), contents, config | settings)
             )
+    for file in ("adapter_config.json", "adapter_model.bin"):
+        (tmp_path / "original" / file).touch()
+    with pytest.raises(ValueError, match="holds an adapter"):
+        from_pretrained(tmp_path / "original")
     with pytest.raises(FileNotFoundError, match="no file or folder"):
         from_pretrained(tmp_path / "absent.gguf")
 

@@ -325,6 +325,6 @@ def find_architecture(
         return settings.choice(key, known)
     except ValueError as error:
         raise ValueError(
-            f"{error}. To run another model on fastq4's kernels, load it with transformers' "
-            "AutoModelForCausalLM.from_pretrained, and call fastq4.torch.quantize_(model)"
+            f"{error}. To run another model on fastq4's kernels, load it as a transformers "
+            "model, with fastq4.torch.from_pretrained(source, format='q4_0')"
         ) from None

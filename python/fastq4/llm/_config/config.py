@@ -1,6 +1,5 @@
 """A model's configuration in one form for all file types."""
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,14 +17,6 @@ MAX_HEAD_DIM = _fastq4.MAX_HEAD_DIM
 MAX_WIDTH = 1 << 20  # the hidden and intermediate sizes
 MAX_VOCAB = 1 << 22
 MAX_CONTEXT = 1 << 31
-
-# Words in the name of a key or tensor that mean that the weights need a transform or an adapter
-# at run time. Without it the model loads but gives noise.
-TRANSFORM_WORDS = re.compile(
-    r"hadamard|walsh|fwht|quarot|spinquant|convrot|rotat|permut|transforms?(?![a-z])"
-    r"|^adapter\.|\.lora_[ab]\b",
-    re.IGNORECASE,
-)
 
 
 class LayerAttention(NamedTuple):

@@ -1,12 +1,13 @@
-"""Checks what a model folder holds besides its settings: tensors, an adapter and custom code."""
+"""Checks what a model folder holds besides its settings: tensors and custom code."""
 
 import re
 from collections.abc import Collection
 from pathlib import Path
 
+from ..._files.transforms import TRANSFORM_WORDS
 from .._metadata import MetadataReader
 from .architectures import GPT_OSS, MATRICES, Architecture
-from .config import TRANSFORM_WORDS, Names
+from .config import Names
 from .expert_layouts import GPT_OSS_IN_FOLDERS, IN_FOLDERS
 
 # The prefix of the decoder's tensors: in a text model, in the three layouts of a multimodal one,
@@ -61,17 +62,6 @@ def tensor_names(
         expert_layouts=GPT_OSS_IN_FOLDERS if architecture is GPT_OSS else IN_FOLDERS,
         sinks="self_attn.sinks",
     )
-
-
-def refuse_adapter(folder: Path) -> None:
-    """transformers applies a PEFT adapter that it finds in the folder."""
-    if not (folder / "adapter_config.json").exists():
-        return
-    if any(folder.glob("adapter_model.*")) or not (folder / "config.json").exists():
-        raise ValueError(
-            f"{folder} holds an adapter (adapter_config.json), which fastq4 does not apply; "
-            "merge it into the model, for example with PEFT's merge_and_unload"
-        )
 
 
 def has_own_code(folder: Path, settings: MetadataReader) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..._files.transforms import refuse_gguf_transforms
 from .._metadata import REQUIRED, MetadataReader, keys_under, section
 from .._text.vocabulary import read_end_tokens
 from .architectures import (
@@ -29,7 +30,6 @@ from .config import (
     MAX_HEADS,
     MAX_LAYERS,
     MAX_WIDTH,
-    TRANSFORM_WORDS,
     Config,
     LayerAttention,
     Mixture,
@@ -43,7 +43,6 @@ from .rope import NO_ROPE, RopeConfig
 # Tensors that the logits of text do not depend on: the vision and audio encoders and their
 # projector, and the heads for reranking and for sentence embeddings.
 _OTHER_PARTS = ("v.", "a.", "mm.", "cls.", "dense_2.", "dense_3.")
-_SWITCHED_OFF = ("", "0", "false", "none", "off", "identity")
 _GEMMA3_27B_LAYERS = 62
 
 
@@ -51,7 +50,7 @@ def read_config(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, A
     architecture = find_architecture(
         MetadataReader(path, metadata), "general.architecture", BY_GGUF_NAME
     )
-    _refuse_transforms(MetadataReader(path, metadata))
+    refuse_gguf_transforms(path, metadata)
     settings = _model_settings(path, metadata, architecture)
     if architecture is LLAMA and settings.get("expert_count"):
         architecture = replace(MIXTRAL, rope_base=LLAMA.rope_base)
@@ -141,26 +140,6 @@ def _read_mixture(
         settings, "expert_feed_forward_length", count, MAX_WIDTH, intermediate
     )
     return Mixture(experts, top_k, width, True, range(count))
-
-
-def _refuse_transforms(metadata: MetadataReader) -> None:
-    """Refuses adapters, and weights that were rotated or permuted before they were quantized.
-
-    llama.cpp reads "prism.hadamard.*" and "adapter.*". Its forks choose their own prefixes, so
-    the test is on the words in a key's name.
-    """
-    for key in metadata.unread():
-        if key.startswith("tokenizer.") or not TRANSFORM_WORDS.search(key):
-            continue
-        value = metadata.get(key)
-        if value and not (isinstance(value, str) and value.lower() in _SWITCHED_OFF):
-            raise metadata.error(
-                key,
-                "says that the weights are an adapter or need a transform at run time, "
-                "which fastq4 does not support",
-            )
-    if metadata.get("general.type") == "adapter":
-        raise metadata.refusal("general.type", "a whole model")
 
 
 def _refuse_unsupported(settings: MetadataReader, head_dim: int) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..._files.quantized.settings import check_settings
+from ..._files.transforms import refuse_adapter
 from .._metadata import MetadataReader, read_json
 from .._text.tokenizer_files import read_end_tokens
 from . import folder_checks
@@ -42,7 +43,7 @@ _MISTRAL3_TEXT_MODELS = {"mistral": MISTRAL, "ministral": MISTRAL, "ministral3":
 
 def read_config(folder: Path, tensors: Collection[str] = (), saved_by_mlx: bool = False) -> Config:
     """Without `tensors` it only checks the settings, which is possible before the download."""
-    folder_checks.refuse_adapter(folder)
+    refuse_adapter(folder)
     path = folder / "config.json"
     values = read_json(path)
     outer = MetadataReader(path, values)

@@ -1,82 +1,23 @@
-"""Reads a GGUF file's settings and tensor names with transformers' own mappings."""
+"""Finds the parameter for each tensor of a GGUF file, with transformers' own mappings."""
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
-from ..._files.checkpoint import Checkpoint
 from ..._files.errors import quoted
-from ..._files.writer import save
 from .._plan import Slot
+from . import experts
+from .gguf_config import LIKE_LLAMA
+from .gguf_rope import ROPE_TENSORS
 from .rows import WIDTH
 from .source import Router, Source
 
-_EMBEDDING, _ROPE_FACTORS = "token_embd.weight", "rope_freqs.weight"
-# Sizes that transformers' mappings omit for some architectures, leaving one model's default.
-_SIZES = {
-    "attention.key_length": "head_dim",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
-}
-
-
-def read_config(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Returns the config, and the options that are not settings of it."""
-    metadata = checkpoint.metadata
-    architecture = metadata.get("general.architecture")
-    if not isinstance(architecture, str) or _EMBEDDING not in checkpoint:
-        raise ValueError(f"from_pretrained: {checkpoint._path} does not hold a language model")
-    # transformers takes seconds and hundreds of megabytes to parse a vocabulary, and reads only
-    # one shard. So it gets a copy of the header, with no vocabulary and with every tensor's name.
-    header = {
-        key: value
-        for key, value in metadata.items()
-        if (key.startswith(f"{architecture}.") and ".rope.scaling." not in key)
-        or key in ("general.architecture", "general.name")
-        or key.endswith("_token_id")
-    }
-    header["tokenizer.ggml.tokens"] = ["", ""]
-    vocabulary = checkpoint._entries[_EMBEDDING].shape[0]
-    with tempfile.TemporaryDirectory() as folder:
-        save(Path(folder, "header.gguf"), dict.fromkeys(checkpoint, np.zeros(1, "f4")), header)
-        found, _ = transformers.PreTrainedConfig.get_config_dict(folder, gguf_file="header.gguf")
-    kind = transformers.CONFIG_MAPPING[found["model_type"]]
-    found["vocab_size"] = vocabulary
-    for key, name in _SIZES.items():
-        if hasattr(kind, name) and (size := metadata.get(f"{architecture}.{key}")):
-            found.setdefault(name, int(size))
-    if hasattr(kind, "query_pre_attn_scalar"):  # Gemma's files omit it, and llama.cpp infers it
-        is_27b = (architecture, found["num_hidden_layers"]) in (("gemma2", 46), ("gemma3", 62))
-        per_head = found["hidden_size"] // found["num_attention_heads"]
-        found["query_pre_attn_scalar"] = per_head if is_27b else found.get("head_dim", per_head)
-    config, unused = kind.from_dict(found, return_unused_kwargs=True, **options)
-    if "rope_parameters" not in options:
-        _add_rope_scaling(config, metadata, f"{architecture}.rope.scaling.")
-    return config, unused
-
-
-def _add_rope_scaling(config: Any, metadata: Mapping[str, Any], prefix: str) -> None:
-    """transformers ignores these keys, which would give wrong logits."""
-    kind, factor = metadata.get(f"{prefix}type", "linear"), metadata.get(f"{prefix}factor", 0)
-    if kind == "none" or factor in (0, 1):
-        return
-    if kind not in ("linear", "yarn"):
-        raise ValueError(f"from_pretrained: RoPE scaling of type {quoted(kind)} is not supported")
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    rope.update(rope_type=kind, factor=float(factor))
-    if kind == "yarn":
-        length = metadata.get(f"{prefix}original_context_length", config.max_position_embeddings)
-        rope["original_max_position_embeddings"] = int(length)
-        for key in ("beta_fast", "beta_slow"):
-            if f"{prefix}yarn_{key}" in metadata:
-                rope[key] = float(metadata[f"{prefix}yarn_{key}"])
+# transformers has no processor that joins the experts of these models as their files store them.
+_WITH_UNMAPPED_EXPERTS = ("mixtral", "gpt_oss")
 
 
 class GgufSource(Source):
@@ -99,13 +40,19 @@ class GgufSource(Source):
 
         settings = model.config.to_dict()
         settings |= {name: settings.get(own) for name, own in model.config.attribute_map.items()}
-        kind: Any = legacy.TENSOR_PROCESSORS.get(architecture, legacy.TensorProcessor)
-        processor = kind(settings)
-        names = legacy.get_gguf_hf_weights_map(model, processor)
+        label = "llama" if architecture in LIKE_LLAMA else architecture
+        kind: Any = legacy.TENSOR_PROCESSORS.get(label, legacy.TensorProcessor)
+        processor, router = kind(settings), Router(model, [])
+        # The tables of names go by GGUF's architectures, and T5's encoder has one of its own.
+        table = None if architecture.startswith("t5") else architecture
+        names = legacy.get_gguf_hf_weights_map(model, processor, table)
+        done = set(ROPE_TENSORS)
+        if model.config.model_type in _WITH_UNMAPPED_EXPERTS:
+            done |= self.add_experts(experts.IN_GGUF, router, slots)
         tensors: dict[str, torch.Tensor] = {}  # a processor may join experts in here
         context = {"tensor_key_mapping": names, "parsed_parameters": {"tensors": tensors}}
         for name in self.checkpoint:
-            if name == _ROPE_FACTORS:
+            if name in done or name.endswith(".input_scale"):  # that serves only 4-bit activations
                 continue
             stand_in = self.stand_in(name)
             if stand_in is None or (architecture == "bloom" and "attn_qkv" in name):
@@ -114,6 +61,8 @@ class GgufSource(Source):
             values, key, _ = processor.process(weights=given, name=name, **context)
             if key is None:
                 continue
+            if key not in names and key.removesuffix(".weight") in names:
+                key = key.removesuffix(".weight")  # a bare parameter, such as attention sinks
             if key not in names:
                 raise ValueError(
                     f"from_pretrained: transformers has no place for the tensor {quoted(name)} "
@@ -122,17 +71,5 @@ class GgufSource(Source):
             if stand_in is not None and values.strides[-1] == WIDTH:  # transposed, for a Conv1D
                 values = given
             tensors[names[key]] = torch.from_numpy(np.ascontiguousarray(values))
-        router = Router(model, [])
         for key, tensor in tensors.items():
-            self.offer(key, tensor, slots.get(key), router.is_conv1d(key))
-
-    def add_rope_factors(self, model: Any) -> None:
-        """Llama 3's files hold its RoPE scaling as a divisor for each frequency."""
-        if _ROPE_FACTORS not in self.checkpoint:
-            return
-        for module in model.modules():
-            if getattr(module, "rope_type", None) == "default":
-                module.inv_freq = module.inv_freq / self.floats(_ROPE_FACTORS)
-                model.hf_quantizer.unsavable = (
-                    "its RoPE scaling is a tensor of its GGUF file, which config.json cannot hold"
-                )
+            self.offer(key, tensor, slots.get(key), router.is_transposed(key))

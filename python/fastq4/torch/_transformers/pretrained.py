@@ -13,10 +13,13 @@ import torch
 import transformers
 
 from ..._files.errors import quoted
+from ..._files.quantized.settings import check_settings
 from ..._files.reader import load
+from ..._files.transforms import refuse_adapter, refuse_gguf_transforms
 from .._marks import METHOD, remove_guard
-from . import gguf
+from . import gguf, gguf_config
 from .config import Fastq4Config
+from .gguf_rope import add_rope_factors
 from .source import Source
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -51,16 +54,20 @@ def from_pretrained(
     options = {key: kwargs.pop(key) for key in _QUANTIZER_OPTIONS if key in kwargs}
     Fastq4Config(format, **options)  # checks them before a long download
     model_class, config = kwargs.pop("model_class", None), kwargs.pop("config", None)
-    dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None)
+    old_dtype = kwargs.pop("torch_dtype", None)
+    dtype = kwargs.pop("dtype", None) or old_dtype
     wants_info = kwargs.pop("output_loading_info", False)
     path = _locate(source, kwargs)
+    if path.is_dir():
+        refuse_adapter(path)
     checkpoint = load(path)
 
     tensors: Source
     if "general.architecture" in checkpoint.metadata or path.suffix == ".gguf":
         folder, tensors = None, gguf.GgufSource(checkpoint)
+        refuse_gguf_transforms(path, checkpoint.metadata)
         if config is None:
-            config, kwargs = gguf.read_config(checkpoint, kwargs)
+            config, kwargs = gguf_config.read_config(checkpoint, kwargs)
     else:
         folder = path if path.is_dir() else path.parent
         if config is None:
@@ -71,9 +78,13 @@ def from_pretrained(
         raise ValueError(
             f"from_pretrained: fastq4 cannot run a model quantized as {quoted(method)}"
         )
+    if folder is None:
+        add_rope_factors(config, gguf_config.read_settings(checkpoint), checkpoint)
+    elif method not in (None, METHOD):
+        check_settings(folder)
     keeps_floats = format is None and "embedding_format" not in options
     is_saved = any(name.endswith(".weight_header") for name in checkpoint)
-    if stored.get("quant_method") == METHOD:
+    if method == METHOD:
         is_saved = True
         kept = {key: stored[key] for key in _QUANTIZER_OPTIONS if key in stored}
         if format is not None:
@@ -84,6 +95,8 @@ def from_pretrained(
         if (folder / "generation_config.json").exists() and "generation_config" not in kwargs:
             kwargs["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
 
+    if dtype == "auto" or (dtype is None and is_saved):
+        dtype = config.dtype
     settings = Fastq4Config(format, **options)
     vars(settings)["source"] = tensors
     kwargs.pop("name_or_path", None)
@@ -92,13 +105,11 @@ def from_pretrained(
         config=config,
         state_dict=tensors.state_dict,
         quantization_config=settings,
-        dtype=dtype or (is_saved and config.dtype) or torch.float32,
+        dtype=dtype or torch.float32,
         output_loading_info=True,
         **kwargs,
     )
     _check_complete(path, model, info, may_add_head=model_class is not None)
-    if isinstance(tensors, gguf.GgufSource):
-        tensors.add_rope_factors(model)
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     return (model, info) if wants_info else model
 
@@ -133,8 +144,9 @@ def _without_quantization(config: Any) -> tuple[Any, dict[str, Any]]:
     config = copy.deepcopy(config)
     stored: dict[str, Any] = {}
     for part in (config.get_text_config(decoder=True), config):
-        vars(part).pop("quantization", None)  # MLX's
         stored = dict(vars(part).pop("quantization_config", None) or stored)
+        if vars(part).pop("quantization", None) and stored.get("quant_method") != METHOD:
+            stored = {}  # an MLX folder may keep the settings of its source
     remove_guard(config)
     return config, stored
 

@@ -56,7 +56,6 @@ class Quantizer(HfQuantizer):
     """
 
     quantization_config: Any
-    unsavable: str | None = None  # why the model cannot be saved
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
@@ -202,8 +201,6 @@ class Quantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        if self.unsavable and not model._hf_peft_config_loaded:
-            raise ValueError(f"save_pretrained: the model cannot be saved, since {self.unsavable}")
         return saved.state_dict_to_save(model, self._ties), {}
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,7 +31,7 @@ from ..._tensor.stacks import reshape
 from .._layer import as_weights
 from .._plan import Slot
 from .._state_dict import KEYS
-from . import saved
+from . import experts, saved
 from .rows import RowTable, is_stand_in, keeps_rows
 
 _INTEGERS = ("u8", "i8", "u32", "i32")  # in which other libraries pack their codes
@@ -92,8 +93,11 @@ class Source:
             return None
         if entry.format in ("f32", "f64") or (is_float and slot and slot.is_transposed):
             return None
-        ndim = len(entry.shape)
-        return self.table.add(entry.shape, lambda: as_weights("load", name, self.read(name), ndim))
+        return self._number_rows(name)
+
+    def _number_rows(self, name: str) -> Tensor:
+        shape = self.checkpoint._entries[name].shape
+        return self.table.add(shape, lambda: as_weights("load", name, self.read(name), len(shape)))
 
     def gather(self, name: str, stand_in: Tensor) -> QTensor:
         w = self.table.gather(stand_in)
@@ -108,11 +112,16 @@ class Source:
         elif any(".switch_mlp." in name for name in self.checkpoint):
             conversions = _mlx_experts() + conversions
         router = Router(model, conversions)
+        done = set(self.checkpoint._parts)
+        if model.config.model_type == "gpt_oss" and any(
+            ".gate_proj." in n for n in self.checkpoint
+        ):
+            done |= self.add_experts(experts.GPT_OSS_IN_MLX, router, slots)
         for name in self.checkpoint:
             if self._is_saved:
                 if not self._add_saved(name, router, slots):
                     self.state_dict[name] = _Lazy(functools.partial(self.floats, name))
-            elif name not in self.checkpoint._parts:
+            elif name not in done:
                 # `load` calls each quantized tensor a weight, but experts are bare parameters.
                 key = name.removesuffix(".weight")
                 is_bare = name != key and router.route(key)[0] in router.parameters
@@ -132,10 +141,25 @@ class Source:
                         self._column_orders[target] = order.numpy()
                 self.offer(key, stand_in, slot)
                 return
-        elif entry.format not in FLOAT_FORMATS and router.is_conv1d(target):
-            self.state_dict[key] = _Lazy(lambda: self.floats(name).T.contiguous())
+        elif entry.format not in FLOAT_FORMATS and router.is_transposed(target):
+            self.state_dict[key] = _Lazy(lambda: self.floats(name).mT.contiguous())
             return
         self.state_dict[key] = _Lazy(functools.partial(self.floats, name))
+
+    def add_experts(
+        self, pattern: re.Pattern[str], router: Router, slots: Mapping[str, Slot]
+    ) -> set[str]:
+        """Offers the experts' tensors whose names match `pattern`, and returns those names."""
+        matches = [match for name in self.checkpoint if (match := pattern.fullmatch(name))]
+
+        def read(name: str) -> Tensor:
+            return self.floats(name) if name.endswith(".bias") else self._number_rows(name)
+
+        is_interleaved = router.model.config.model_type == "gpt_oss"
+        for key, tensor in experts.join_experts(matches, read, is_interleaved).items():
+            target = router.route(key)[0]
+            self.offer(key, tensor, slots.get(target), router.is_transposed(target))
+        return {match.string for match in matches}
 
     def offer(self, key: str, tensor: Tensor, slot: Slot | None, transpose: bool = False) -> None:
         """A stand-in that no layer can take is replaced by its values."""
@@ -163,10 +187,11 @@ class Source:
         else:
             return False
         target = router.route(name)[0]
-        slot = slots.get(target)
-        if slot and len(slot.shape) == 3 and len(w) == slot.shape[0] * slot.shape[1]:
-            w = reshape(w, (*slot.shape[:2], w.shape[1]))
-        self.offer(name, self.table.add(w.shape, lambda: w), slot, router.is_conv1d(target))
+        shape = router.parameters[target].shape if target in router.parameters else ()
+        if len(shape) == 3 and len(w) % shape[0] == 0:  # a stack is saved as one tall matrix
+            w = reshape(w, (shape[0], len(w) // shape[0], w.shape[1]))
+        stand_in = self.table.add(w.shape, lambda: w)
+        self.offer(name, stand_in, slots.get(target), router.is_transposed(target))
         return True
 
 
@@ -175,13 +200,13 @@ class Router:
 
     def __init__(self, model: Any, conversions: list[Any]) -> None:
         conversions = copy.deepcopy(conversions)  # matching a name changes a conversion's state
-        self._model, self.parameters = model, model.state_dict()
+        self.model, self.parameters = model, model.state_dict()
         self._renamings = only_renamings(conversions)
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
         self._operations = {p: c.operations for c in self._converters for p in c.source_patterns}
 
     def route(self, key: str) -> tuple[str, list[Any]]:
-        rest = self._model.base_model_prefix, self.parameters
+        rest = self.model.base_model_prefix, self.parameters
         target, pattern = rename_source_key(key, self._renamings, self._converters, *rest)
         if target not in self.parameters and key in self.parameters:
             return key, []
@@ -191,11 +216,17 @@ class Router:
         parameter = self.parameters.get(self.route(key)[0])
         return parameter is not None and parameter.ndim > 1 and parameter.is_floating_point()
 
-    def is_conv1d(self, target: str) -> bool:
-        """Whether it is the weight of one of GPT-2's layers, which is (inputs, outputs)."""
-        layer, _, key = target.rpartition(".")
-        is_weight = key == "weight" and target in self.parameters
-        return is_weight and type(self._model.get_submodule(layer)).__name__ == "Conv1D"
+    def is_transposed(self, target: str) -> bool:
+        """Whether the parameter is (..., inputs, outputs), as in GPT-2 and gpt-oss's experts."""
+        if target not in self.parameters:
+            return False
+        module, ndim = (
+            self.model.get_submodule(target.rpartition(".")[0]),
+            self.parameters[target].ndim,
+        )
+        if ndim == 3:
+            return bool(getattr(module, "is_transposed", False))
+        return ndim == 2 and type(module).__name__ == "Conv1D"
 
 
 def only_renamings(conversions: list[Any]) -> list[Any]:
