@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import safetensors
 import tokenizers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import fastq4
 from fastq4 import llm
-from support.tiny_models import TOKENS, YARN, tiny, worst_error
-from support.vocabularies import BYTES, TEMPLATE, TEXT, chat, write_folder
+from fastq4.llm._text.passages import read_passages
+from support.tiny_models import TOKENS, VOCAB, YARN, tiny, worst_error
+from support.vocabularies import BYTES, TEMPLATE, TEXT, chat, trained, write_folder
 
 SHORT = {"max_position_embeddings": 64}  # so that the model writes its samples in few steps
 FEW = TOKENS[:64]
@@ -55,6 +57,9 @@ def out(tmp_path):
         "phi3",
         "smollm3",
         "ministral3",
+        "qwen3-moe",
+        "mixtral",
+        "gpt-oss",
     ],
 )
 def test_a_folder_becomes_the_tensors_of_llama_cpps_converter(name, tmp_path, out):
@@ -167,6 +172,24 @@ def test_the_file_has_the_tokenizer_the_template_and_the_end_tokens(make, tmp_pa
     assert fastq4.load(out).metadata["tokenizer.chat_template"] == TEMPLATE
 
 
+@pytest.mark.parametrize("file", ["tokenizer.model", "vocab.json"])
+def test_a_folder_without_tokenizer_json(file, tmp_path, out):
+    source = write_folder(tiny("llama").write_folder(tmp_path / "float"), legacy=True)
+    (source / "tokenizer.json").unlink()
+    if file == "vocab.json":
+        trained().model.save(str(source))
+    else:
+        model = ModelProto(trainer_spec={"model_type": "BPE", "byte_fallback": True})
+        model.normalizer_spec.remove_extra_whitespaces = False
+        for kind, texts in ((2, ["<unk>"]), (3, ["<s>", "</s>"]), (6, BYTES), (1, "\u2581eht")):
+            model.pieces.extend(ModelProto.SentencePiece(piece=text, type=kind) for text in texts)
+        for text, score in (("th", -2), ("he", -1)):  # the later one is merged first
+            model.pieces.add(piece=text, score=score)
+        (source / file).write_bytes(model.SerializeToString())
+    llm.quantize(source, out, calibration=None)
+    assert llm.load_tokenizer(out).encode(TEXT) == llm.load_tokenizer(source).encode(TEXT)
+
+
 def test_a_tokenizer_that_gguf_would_change_is_refused(tmp_path, out):
     source = write_folder(tiny("llama").write_folder(tmp_path / "float"))
     content = json.loads((source / "tokenizer.json").read_text())
@@ -175,6 +198,18 @@ def test_a_tokenizer_that_gguf_would_change_is_refused(tmp_path, out):
     )
     with pytest.raises(ValueError, match="cannot write this kind of tokenizer"):
         llm.quantize(source, out)
+    (source / "tokenizer.json").unlink()  # its settings remain
+    with pytest.raises(FileNotFoundError, match=r"has no tokenizer\.json"):
+        llm.quantize(source, out)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_text_as_windows_saves_it(encoding, tmp_path):
+    tokenizer, file = llm.load_tokenizer(write_folder(tmp_path)), tmp_path / "a.txt"
+    file.write_bytes(("\ufeff" + TEXT.replace("\n", "\r\n")).encode(encoding))
+    assert read_passages(file, tokenizer, 1, 99, VOCAB).tolist() == [tokenizer.encode(TEXT)]
+    file.write_bytes(("\ufeff" + "a" * 9998).encode(encoding))  # only parts of this are read
+    assert set(tokenizer.decode(read_passages(file, tokenizer, 7, 9, VOCAB).ravel())) == {"a"}
 
 
 def test_a_text_file(tmp_path, out):
@@ -268,7 +303,7 @@ def test_what_cannot_be_quantized_is_refused(source, tmp_path, out):
         ((source, out), {"calibration": "missing.txt"}, "not a file"),
         ((source, out / "deeper"), {}, "there is no folder"),
         ((source, out.parent), {}, "Is a directory"),
-        ((tiny("mixtral").write_folder(tmp_path / "moe"), out), {}, "mixture of experts"),
+        ((tiny("bitnet").write_gguf(tmp_path / "bitnet.gguf"), out), {}, "already ternary"),
     ]:
         with pytest.raises((ValueError, OSError), match=message):
             llm.quantize(*arguments, **options)

@@ -20,8 +20,17 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_stages_are_full_layer_and_the_gradients_are_its_slopes(variant):
+EXPERTS = [
+    {"normalize": False},
+    {"activation": "clamped_swiglu", "router_bias": (4,), "up_bias": (4, 96), "down_bias": (4, 32)},
+]
+
+
+@pytest.mark.parametrize(
+    ("variant", "experts"),
+    [*((each, None) for each in VARIANTS), *(({"attn_sinks": 4}, each) for each in EXPERTS)],
+)
+def test_the_stages_are_full_layer_and_the_gradients_are_its_slopes(variant, experts):
     rng = np.random.default_rng(0)
 
     def normal(*shape):
@@ -29,7 +38,11 @@ def test_the_stages_are_full_layer_and_the_gradients_are_its_slopes(variant):
 
     fields = {name: normal(*shape) / shape[1] ** 0.5 for name, shape in SHAPES.items()}
     for name, value in (variant | {"attn_norm": 32, "ffn_norm": 32}).items():
-        fields[name] = 1 + normal(value) / 3 if name.endswith(("norm", "bias")) else value
+        fields[name] = 1 + normal(value) / 3 if name.endswith(("norm", "bias", "sinks")) else value
+    if experts:
+        parts = {k: 3 * normal(*v) if k.endswith("bias") else v for k, v in experts.items()}
+        parts |= {k: normal(4, *fields.pop(k).shape) / 8 for k in ("gate", "up", "down")}
+        fields["experts"] = fastq4.Experts(router=normal(4, 32) / 3, top_k=2, **parts)
     layer, x, slope = (
         fastq4.Layer(**fields, heads=4, kv_heads=2),
         normal(2, 9, 32),
@@ -41,8 +54,8 @@ def test_the_stages_are_full_layer_and_the_gradients_are_its_slopes(variant):
 
     state, recorded = stages.enter(layer, x), []
     for stage in stages.STAGES:
-        recorded.append(Recorded(state, stages.project(layer, stage, state.h, "float32")))
-        state = stages.finish(layer, stage, state.x, recorded[-1].outputs)
+        recorded.append(Recorded(state, stages.project(layer, stage, state, "float32")))
+        state = stages.finish(layer, stage, state, recorded[-1].outputs)
     np.testing.assert_allclose(state.x, run(layer, x), atol=1e-4)
 
     found, of_x = through_layer(layer, recorded, slope)
@@ -50,7 +63,7 @@ def test_the_stages_are_full_layer_and_the_gradients_are_its_slopes(variant):
     change = (run(layer, x + step) - run(layer, x - step)) / 2
     assert (of_x * step).sum() == pytest.approx((change * slope).sum(), rel=0.02)
     for stage, (inputs, _) in zip(stages.STAGES, recorded, strict=True):
-        for name in stage:
+        for name in filter(fields.__contains__, stage):
             step = normal(*SHAPES[name]) / 3000
             above, below = (
                 dataclasses.replace(layer, **{name: fields[name] + s}) for s in (step, -step)

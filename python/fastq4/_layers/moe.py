@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
 from .._compiler.compile import Compiled
-from .._core.arrays import Floats, Shape
+from .._core.arrays import Array, Floats, Shape
 from .._core.checks import choice, integer
 from .._core.help_text import hide_annotations
 from .._core.primitives import ACTIVATIONS
@@ -87,22 +88,31 @@ class Experts:
 hide_annotations(Experts.__init__)
 
 
+class Route(NamedTuple):
+    chosen: Array  # (..., k), best first
+    weights: Floats  # (..., k)
+    scores: Floats  # (..., experts), before the softmax
+
+
+def route(experts: Experts, x: Floats) -> Route:
+    """The router never rounds `x`, since a small error in its scores can choose another expert."""
+    scores = q4_matvec(experts.router, x, precision="float32")
+    if experts.router_bias is not None:
+        scores = add(scores, experts.router_bias)
+    if experts.normalize:
+        best, chosen = top_k(scores, experts.top_k)
+        return Route(chosen, softmax(best), scores)
+    weights, chosen = top_k(softmax(scores), experts.top_k)
+    return Route(chosen, weights, scores)
+
+
 @Compiled
 def _mixture(experts: Experts, x: Floats, precision: str) -> Floats:
     def project(w: Weight, h: Floats, bias: ArrayLike | None) -> Floats:
         y = q4_matvec(w, h, experts=chosen, precision=precision)
         return y if bias is None else add(y, dequantize(bias, chosen))
 
-    # The router never rounds x, since a small error in its scores can choose another expert.
-    scores = q4_matvec(experts.router, x, precision="float32")  # (..., experts)
-    if experts.router_bias is not None:
-        scores = add(scores, experts.router_bias)
-    if experts.normalize:
-        scores, chosen = top_k(scores, experts.top_k)  # (..., k)
-        weights = softmax(scores)
-    else:
-        weights, chosen = top_k(softmax(scores), experts.top_k)
-
+    chosen, weights, _ = route(experts, x)
     h = x[..., None, :]  # (..., 1, hidden)
     gates = project(experts.gate, h, experts.gate_bias)  # (..., k, intermediate)
     h = geglu(gates, project(experts.up, h, experts.up_bias), experts.activation)

@@ -32,13 +32,22 @@ def _each(pattern: str, names: tuple[str, ...] = PARTS) -> dict[str, str]:
 _FUSED = ("gate_up", "gate_up", "down")
 _NUMBERED = ("w1", "w3", "w2")
 
+# As mlx-lm names them.
+MLX_QWEN = ExpertLayout("mlp.gate", _each("mlp.switch_mlp.*_proj.weight"))
+MLX_MIXTRAL = ExpertLayout(
+    "block_sparse_moe.gate", _each("block_sparse_moe.switch_mlp.*_proj.weight")
+)
+MLX_GPT_OSS = ExpertLayout(
+    "mlp.router", _each("mlp.experts.*_proj.weight"), _each("mlp.experts.*_proj.bias")
+)
+
 # In each list, the first is what a missing tensor's error refers to.
 IN_FOLDERS = (
     ExpertLayout("mlp.gate", _each("mlp.experts.{}.*_proj.weight")),
     ExpertLayout("block_sparse_moe.gate", _each("block_sparse_moe.experts.{}.*.weight", _NUMBERED)),
     ExpertLayout("mlp.gate", _each("mlp.experts.*_proj", _FUSED)),  # transformers 5's own
-    ExpertLayout("mlp.gate", _each("mlp.switch_mlp.*_proj.weight")),  # MLX
-    ExpertLayout("block_sparse_moe.gate", _each("block_sparse_moe.switch_mlp.*_proj.weight")),
+    MLX_QWEN,
+    MLX_MIXTRAL,
 )
 IN_GGUF = (
     ExpertLayout("ffn_gate_inp", _each("ffn_*_exps.weight")),
@@ -47,11 +56,9 @@ IN_GGUF = (
 
 _FUSED_BIASES = _each("mlp.experts.*_proj_bias", _FUSED)
 GPT_OSS_IN_FOLDERS = (
-    # MXFP4 blocks, as `fastq4.load` joins them; floats; and MLX.
+    # MXFP4 blocks, as `fastq4.load` joins them; and floats.
     ExpertLayout("mlp.router", _each("mlp.experts.*_proj.weight", _FUSED), _FUSED_BIASES, True),
     ExpertLayout("mlp.router", _each("mlp.experts.*_proj", _FUSED), _FUSED_BIASES, True, True),
-    ExpertLayout(
-        "mlp.router", _each("mlp.experts.*_proj.weight"), _each("mlp.experts.*_proj.bias")
-    ),
+    MLX_GPT_OSS,
 )
 GPT_OSS_IN_GGUF = (IN_GGUF[0]._replace(biases=_each("ffn_*_exps.bias")),)

@@ -25,15 +25,19 @@ def read_format(name: object) -> str:
 
 def usual_encoding(model: FloatModel, slot: Slot, format: str) -> Encoding:
     """As in llama.cpp, the head gets at least 6 bits, since its errors reach the logits at once."""
+    if slot.is_kept:
+        return Encoding(slot.format)
     if slot is model.head and format not in ("q8_0", "affine8", *FLOAT_FORMATS):
         format = "affine6" if format in AFFINE else "q6_k"
     elif slot is model.embedding and format.startswith("tq"):
         format = "q4_k"
-    return fitting_encoding(format, slot.cols) or Encoding(model.parts(slot)[0].format)
+    return fitting_encoding(format, slot.cols) or Encoding(slot.format)
 
 
 def possible_encodings(model: FloatModel, slot: Slot, format: str) -> list[Encoding]:
     """`format` only says whether the output is for llama.cpp or for mlx-lm."""
+    if slot.is_kept:
+        return [Encoding(slot.format)]
     formats = _WITH_SMALL_BLOCKS if slot.cols % _SUPER_BLOCK else _WITH_SUPER_BLOCKS
     fitting = (
         fitting_encoding(each, slot.cols) for each in (AFFINE if format in AFFINE else formats)

@@ -17,7 +17,7 @@ from .._config.architectures import BY_GGUF_NAME, MATRICES
 from .._text.tokenizer import Tokenizer
 from .gguf_settings import gguf_settings
 from .gguf_vocabulary import gguf_vocabulary
-from .source import FloatModel, Slot
+from .source import GGUF_EXPERTS, FloatModel, Slot
 
 # The formats that can be written, and llama.cpp's `general.file_type` for a file mostly of each.
 FILE_TYPES = {
@@ -41,15 +41,13 @@ class GgufOutput:
         self._others: dict[str, Any]
         if model.path.is_dir():
             self._convert_folder(tokenizer)
-            return
-        self._metadata = dict(model.tensors.metadata)
-        self._metadata.pop(ALIGNMENT_KEY, None)
-        matrices = {
-            "token_embd.weight",
-            "output.weight",
-            *(f"{s.name}.weight" for s in model.slots),
-        }
-        self._others = {name: model.tensors[name] for name in model.tensors if name not in matrices}
+        else:
+            self._metadata = dict(model.tensors.metadata)
+            self._metadata.pop(ALIGNMENT_KEY, None)
+            matrices = ("token_embd", "output", *(slot.name for slot in model.slots))
+            replaced = {f"{name}.weight" for name in matrices} | model.expert_tensors
+            self._others = {n: model.tensors[n] for n in model.tensors if n not in replaced}
+        self._others |= model.routers_and_biases("blk", GGUF_EXPERTS)
 
     def other_bytes(self) -> int:
         """At least the size of the file without its matrices."""
@@ -79,9 +77,11 @@ class GgufOutput:
         self._metadata |= gguf_vocabulary(folder, tokenizer, vocab, config.end_tokens)
         stored = BY_GGUF_NAME[self._metadata["general.architecture"]]
         self._permutes = stored.gguf_rope_style != config.rope_style
-        for layer, field, values in self._model.vectors():
+        for (layer, field), values in self._model.vectors.items():
             if layer is None:
                 name = "output_norm.weight"
+            elif field == "attn_sinks":
+                name = f"blk.{layer}.attn_sinks.weight"
             elif field in stored.norms:
                 name = f"blk.{layer}.{stored.norms[field][1]}.weight"
             else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._core.arrays import Floats
 from .._config import gguf
-from .._config.architectures import BY_GGUF_NAME, GEMMA3, MISTRAL, MISTRAL3, PHI3
+from .._config.architectures import BY_GGUF_NAME, GEMMA3, GPT_OSS, MISTRAL, MISTRAL3, MIXTRAL, PHI3
 from .._config.config import Config
 from .._config.transformers_rope import FULL
 from .._metadata import read_json
@@ -28,7 +28,7 @@ def gguf_settings(
     """Returns the metadata, and the tensors of RoPE factors."""
     architecture = config.architecture
     names = (name for name, each in BY_GGUF_NAME.items() if each is architecture)
-    name = "llama" if architecture is MISTRAL else next(names)
+    name = "llama" if architecture in (MISTRAL, MIXTRAL) else next(names)
     settings: dict[str, Any] = {
         "block_count": len(config.layers),
         "context_length": config.trained_context,
@@ -43,6 +43,10 @@ def gguf_settings(
     }
     tensors = _add_rope(settings, folder, config)
     _add_windows(settings, config)
+    if mixture := config.mixture:
+        settings |= {"expert_count": mixture.experts, "expert_used_count": mixture.top_k}
+        if architecture is not MIXTRAL:
+            settings["expert_feed_forward_length"] = mixture.intermediate
     if config.logit_cap is not None:
         settings["final_logit_softcapping"] = float(config.logit_cap)
     metadata = {"general.architecture": name, "general.type": "model"}
@@ -59,7 +63,7 @@ def _add_windows(settings: dict[str, Any], config: Config) -> None:
     if not sliding:
         return
     window, slides = sliding[0].window, [bool(layer.window) for layer in config.layers]
-    if config.architecture not in (GEMMA3, PHI3):  # llama.cpp has no window for the others
+    if config.architecture not in (GEMMA3, GPT_OSS, PHI3):  # llama.cpp has none for the others
         settings["context_length"] = min(config.trained_context, window or 0)
         return
     settings["attention.sliding_window"] = window
@@ -122,6 +126,10 @@ def _differences(config: Config, stored: Config) -> Iterator[str]:
         yield "cap on the logits"
     if config.rope_style == "interleaved" != stored.rope_style:
         yield "style of RoPE"
+    if config.mixture and not config.mixture.normalize:
+        yield "unnormalized weights of experts"
+    if config.mixture and len(config.mixture.layers) < len(config.layers):
+        yield "layers without experts"
     limit = stored.trained_context
     for ours, theirs in zip(config.layers, stored.layers, strict=True):
         if min(ours.window or limit, limit) != min(theirs.window or limit, limit):

@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import Layer, dequantize, geglu, softmax
+from ... import Experts, Layer, dequantize, geglu, softmax
 from ..._calibration.linalg import times, times_transposed
 from ..._core.arrays import Floats
+from ..._layers.moe import Route
 from ..._layers.positions import rotate
 from .stages import POST_NORMS, STAGES, State, norm_and_rope, split_heads
 
 _NUDGE = np.float32(0.01)  # for the slope of the activation function
+_SWIGLU_LIMIT = 7  # where "clamped_swiglu" clips the outputs of up
 
 
 class Recorded(NamedTuple):
@@ -38,8 +40,11 @@ def through_layer(
     for last, norm in ((3, layer.ffn_norm), (1, layer.attn_norm)):
         field, fields = STAGES[last][0], STAGES[last - 1]
         post_norm, first = getattr(layer, POST_NORMS[field]), stages[last - 1]
+        route = first.inputs.route
         found[field] = through_norm(gradient, stages[last].outputs[0], post_norm, layer.eps)
-        inner = times(found[field], dequantize(getattr(layer, field)))
+        if route:
+            found[field] = found[field][..., None, :] * route.weights[..., None]
+        inner = _through_matrix(layer, field, route, found[field])
         if field == "down":
             found.update(zip(fields, _through_gate(layer, inner, *first.outputs), strict=True))
         else:
@@ -47,17 +52,46 @@ def through_layer(
                 _through_attention(layer, *x) for x in zip(inner, *first.outputs, strict=True)
             ]
             found.update(zip(fields, map(np.stack, zip(*samples, strict=True)), strict=True))
-        parts = [times(found[each], dequantize(getattr(layer, each))) for each in fields]
+        parts = [_through_matrix(layer, each, route, found[each]) for each in fields]
+        if layer.experts and route:
+            parts = [part.sum(axis=-2) for part in parts]
+            parts.append(_through_router(layer.experts, route, gradient, *stages[last].outputs))
         gradient = gradient + through_norm(
             sum(parts[1:], parts[0]), first.inputs.x, norm, layer.eps
         )
     return found, gradient
 
 
+def _through_matrix(layer: Layer, field: str, route: Route | None, gradient: Floats) -> Floats:
+    if route is None:
+        return times(gradient, dequantize(getattr(layer, field)))
+    stack = getattr(layer.experts, field)
+    result = np.empty((*gradient.shape[:-1], stack.shape[-1]), np.float32)
+    for expert in np.unique(route.chosen):
+        is_chosen = route.chosen == expert
+        result[is_chosen] = times(gradient[is_chosen], dequantize(stack[expert]))
+    return result
+
+
+def _through_router(experts: Experts, route: Route, gradient: Floats, outputs: Floats) -> Floats:
+    """The part of the input's gradient that comes from the weights of the experts' `outputs`."""
+    shares = np.zeros_like(route.scores) if experts.normalize else softmax(route.scores)
+    np.put_along_axis(shares, route.chosen, route.weights, axis=-1)
+    slopes = np.zeros_like(shares)
+    np.put_along_axis(slopes, route.chosen, (outputs * gradient[..., None, :]).sum(axis=-1), -1)
+    slopes -= (shares * slopes).sum(axis=-1, keepdims=True)
+    return times(shares * slopes, dequantize(experts.router))
+
+
 def _through_gate(layer: Layer, gradient: Floats, gate: Floats, up: Floats) -> list[Floats]:
+    activation = (layer.experts or layer).activation
+    if activation == "clamped_swiglu":  # it multiplies by clip(up) + 1, and the others by up
+        above, below = (geglu(gate + step, up, activation) for step in (_NUDGE, -_NUDGE))
+        of_up = geglu(gate, np.zeros_like(up), activation) * (np.abs(up) < _SWIGLU_LIMIT)
+        return [(above - below) * gradient / (2 * _NUDGE), of_up * gradient]
     scaled = gradient * up / (2 * _NUDGE)
-    above, below = (geglu(gate + step, scaled, layer.activation) for step in (_NUDGE, -_NUDGE))
-    return [above - below, geglu(gate, gradient, layer.activation)]
+    above, below = (geglu(gate + step, scaled, activation) for step in (_NUDGE, -_NUDGE))
+    return [above - below, geglu(gate, gradient, activation)]
 
 
 def _through_attention(layer: Layer, gradient: Floats, *projections: Floats) -> list[Floats]:
@@ -72,7 +106,10 @@ def _through_attention(layer: Layer, gradient: Floats, *projections: Floats) -> 
     dy, dq, dk, dv = gradient.reshape(q.shape), np.empty_like(q), np.zeros_like(k), np.zeros_like(v)
     for head in range(layer.heads):
         kv = head * layer.kv_heads // layer.heads
-        weights = softmax(times_transposed(q[:, head] * scale, k[:, kv]) + mask)
+        scores = times_transposed(q[:, head] * scale, k[:, kv]) + mask
+        if layer.attn_sinks is not None:  # a sink is one more key, whose value is zero
+            scores = np.insert(scores, length, np.asarray(layer.attn_sinks)[head], axis=1)
+        weights = softmax(scores)[:, :length]
         scores = weights * times_transposed(dy[:, head] * scale, v[:, kv])
         scores -= weights * scores.sum(axis=1, keepdims=True)
         dq[:, head] = times(scores, k[:, kv])

@@ -12,15 +12,18 @@ from typing import Any
 import numpy as np
 
 from ... import QTensor
-from ..._core.arrays import Array
+from ..._core.arrays import Array, Floats
 from ..._core.formats import BFLOAT16_BITS
 from ..._files.atomic import atomic_write
 from ..._files.mapping import release_pages
+from .._config.architectures import GPT_OSS, MIXTRAL, QWEN3_MOE
+from .._config.expert_layouts import MLX_GPT_OSS, MLX_MIXTRAL, MLX_QWEN
 from .._metadata import read_json
 from .._sources import TOKENIZER_FILES
 from .source import FloatModel, Slot, as_float_array
 
 _TYPES = {"f4": "F32", "f2": "F16", "u2": "BF16", "u4": "U32"}
+_EXPERTS = {QWEN3_MOE.name: MLX_QWEN, MIXTRAL.name: MLX_MIXTRAL, GPT_OSS.name: MLX_GPT_OSS}
 _RECORD_BYTES = 100  # more than a tensor's entry in the header, apart from its name
 
 
@@ -35,11 +38,20 @@ class MlxOutput:
             )
         if path.exists() and not (path.is_dir() and not any(path.iterdir())):
             raise FileExistsError(f"{path} already exists; give a new or empty folder")
+        if any(slot.is_kept for slot in model.slots):
+            raise ValueError(
+                f"{model.path} has its experts in MXFP4, which fastq4 copies only to GGUF. "
+                "Choose a GGUF format, such as q8_0, for its other matrices"
+            )
         self._path, self._model, names = path, model, model.config.names
         matrices = {f"{name}.weight" for name in (names.head, *map(self._module, model.slots))}
-        kept = (name for name in model.tensors if not (name in matrices or names.is_ignored(name)))
-        is_bfloat16 = model.decoder.embedding.format == "bf16"
+        replaced = matrices | model.expert_tensors
+        kept = (name for name in model.tensors if not (name in replaced or names.is_ignored(name)))
+        is_bfloat16 = model.embedding.format == "bf16"
         self._others = {name: _as_array(model.tensors[name], is_bfloat16) for name in kept}
+        if layout := _EXPERTS.get(model.config.architecture.name):
+            for name, values in model.routers_and_biases(names.layers, layout).items():
+                self._others[name] = _narrowed(values, model.embedding.format)
 
     def other_bytes(self) -> int:
         """At least the size of model.safetensors without its matrices."""
@@ -65,11 +77,14 @@ class MlxOutput:
         with tempfile.TemporaryDirectory(prefix=".fastq4-", dir=target.parent) as temporary:
             (folder := Path(temporary, "model")).mkdir()
             _write_safetensors(folder / "model.safetensors", arrays)
-            (folder / "config.json").write_text(json.dumps(self._config(encodings), indent=2))
+            config = json.dumps(self._config(encodings), indent=2)
+            (folder / "config.json").write_text(config, encoding="utf-8")
             for name in (*TOKENIZER_FILES, "generation_config.json"):
                 if (self._model.path / name).is_file():
                     (folder / name).parent.mkdir(exist_ok=True)
                     shutil.copyfile(self._model.path / name, folder / name)
+            if target.exists():  # Windows cannot replace even an empty folder
+                target.rmdir()
             folder.replace(target)
 
     def _config(self, encodings: Mapping[str, tuple[int | None, int]]) -> dict[str, Any]:
@@ -87,6 +102,9 @@ class MlxOutput:
         names = self._model.config.names
         if slot.layer is None:
             return names.embedding if slot is self._model.embedding else names.head
+        if slot.experts:
+            name = _EXPERTS[self._model.config.architecture.name].weights[slot.fields[0]]
+            return f"{names.layers}.{slot.layer}.{name.removesuffix('.weight')}"
         fused = {fields: name for name, fields in names.fused.items()}
         return (
             f"{names.layers}.{slot.layer}.{fused.get(slot.fields, names.modules[slot.fields[0]])}"
@@ -94,12 +112,20 @@ class MlxOutput:
 
 
 def _as_array(tensor: QTensor | Array, is_bfloat16: bool) -> Array:
-    """`load` widens bfloat16 vectors. As float32, they would make MLX run the model in float32."""
     if isinstance(tensor, QTensor):
         return as_float_array(tensor)
-    if is_bfloat16 and tensor.dtype == np.float32 and not (tensor.view(np.uint32) & 0xFFFF).any():
-        return (tensor.view(np.uint32) >> 16).astype(np.uint16)
-    return tensor
+    is_widened = is_bfloat16 and tensor.dtype == np.float32  # as `load` does to vectors
+    return _narrowed(tensor, "bf16") if is_widened else tensor
+
+
+def _narrowed(values: Floats, format: str) -> Array:
+    """In `format`, if that is exact. A float32 array would make MLX run the model in float32."""
+    bits = values.view(np.uint32)
+    if format == "bf16" and not (bits & 0xFFFF).any():
+        return (bits >> 16).astype(np.uint16)
+    if format == "f16" and np.array_equal(halves := values.astype(np.float16), values):
+        return halves
+    return values
 
 
 def _write_safetensors(path: Path, arrays: Mapping[str, Array]) -> None:

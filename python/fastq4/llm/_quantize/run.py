@@ -13,14 +13,14 @@ import numpy as np
 
 from ... import QTensor, options
 from ..._calibration.statistics import Importance, Statistics
+from ..._core.arrays import Array
 from ..._core.checks import integer, number
 from ..._core.fallbacks import FLOAT_FORMATS
 from ..._files.reader import as_path
 from .._decoder import Ids
 from .._load import load
-from .._sources import Source, locate
+from .._sources import TOKENIZER_FILES, Source, locate
 from .._text.tokenizer import Tokenizer
-from .._text.tokenizer_files import find_vocabulary
 from .._tokenizer_source import load_tokenizer
 from .._weights.convert import Encoding
 from . import samples, survey
@@ -29,7 +29,7 @@ from .formats import AFFINE, possible_encodings, read_format, usual_encoding
 from .gguf_output import GgufOutput
 from .imatrix import read_imatrix
 from .inputs import Inputs
-from .matrices import quantize_slot
+from .matrices import quantize_without_text
 from .mlx_output import MlxOutput
 from .progress import Progress
 from .sequential import quantize_in_order
@@ -113,7 +113,7 @@ class _Job:
     model: FloatModel
     tokenizer: Tokenizer | None
     text: Path | None
-    importances: Mapping[Slot, Importance]
+    importances: Mapping[Slot, Array]
     uses_text: bool  # to round the weights; a budget needs some text in any case
     seed: int
     progress: Progress
@@ -153,7 +153,8 @@ class _Job:
             )
             return
         for slot in model.slots:
-            yield slot, quantize_slot(model, slot, encodings[slot], self.importances.get(slot))
+            squares = self.importances.get(slot)
+            yield slot, quantize_without_text(model, slot, encodings[slot], squares)
             rounding(f"Quantizing {slot.name}", slot.rows * slot.cols / model.matrix_weights)
 
     def _read_samples(self, count: int) -> Ids:
@@ -173,7 +174,10 @@ class _Job:
         self, format: str, budget: int, ids: Ids, report: Callable[[float], None]
     ) -> tuple[dict[Slot, Encoding], Inputs]:
         def statistics(slot: Slot, inputs: Inputs) -> Statistics | None:
-            return inputs.hessian if self.uses_text else self.importances.get(slot)
+            if self.uses_text:
+                return inputs.hessian
+            squares = self.importances.get(slot)
+            return None if squares is None else Importance(squares.mean(axis=0))
 
         model, rng = self.model, np.random.default_rng(self.seed)
         choices = {slot: possible_encodings(model, slot, format) for slot in model.slots}
@@ -191,15 +195,14 @@ class _Job:
 
 def _budget(model: FloatModel, format: str, bits: float, other_bytes: int) -> int:
     """The bytes that the matrices may take."""
-    weights = model.matrix_weights + sum(values.size for _, _, values in model.vectors())
     least = other_bytes + sum(
         min(model.nbytes(slot, each) for each in possible_encodings(model, slot, format))
         for slot in model.slots
     )
-    if (total := int(bits * weights / 8)) < least:
+    if (total := int(bits * model.weights / 8)) < least:
         raise ValueError(
             f"quantize: bits is {bits:g}, but the smallest file of this model takes "
-            f"{math.ceil(800 * least / weights) / 100} bits for each weight"
+            f"{math.ceil(800 * least / model.weights) / 100} bits for each weight"
         )
     return total - other_bytes
 
@@ -224,7 +227,8 @@ def _output_path(out: Source, format: str) -> Path:
 def _find_tokenizer(path: Path, writes_text: bool) -> Tokenizer | None:
     """A model can write its own tokens without one, but a folder's must reach the output."""
     if path.is_dir():
-        return load_tokenizer(path) if find_vocabulary(path).is_file() else None
+        has_one = any((path / name).is_file() for name in (*TOKENIZER_FILES, "tekken.json"))
+        return load_tokenizer(path) if has_one else None
     try:
         return load_tokenizer(path) if writes_text else None
     except ValueError:  # the file has none that fastq4 knows; its keys are copied all the same

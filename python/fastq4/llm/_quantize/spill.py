@@ -39,5 +39,5 @@ class Spill:
                 name: np.ndarray(shape, dtype, data, offset)
                 for name, (shape, dtype, offset) in places.items()
             }
-            tensors[slot] = wrap(matrix._replace(**planes), (slot.rows, slot.cols))
+            tensors[slot] = wrap(matrix._replace(**planes), slot.shape)
         return tensors

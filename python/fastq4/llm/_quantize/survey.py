@@ -3,6 +3,7 @@
 An error d in a matrix's outputs adds about (g . d)^2 / 2 to the KL divergence, where g is the
 gradient of the log-likelihood of a token drawn from the model's own prediction. One backward pass
 gives g for every matrix. d comes from quantizing some of the matrix's rows in each format.
+The experts of a stack must share a format, so they are measured together, with one Hessian.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,8 @@ from .source import FloatModel, Slot
 from .stages import (
     POST_NORMS,
     STAGES,
+    State,
+    advance,
     embed,
     enter,
     finish,
@@ -47,8 +50,8 @@ ChooseStatistics = Callable[[Slot, Inputs], Statistics | None]
 def head_inputs(model: FloatModel, samples: Ids, report: Callable[[float], None]) -> Inputs:
     """The head's inputs in the float model. `report` gets each share of the work."""
     xs = embed(model.decoder, samples)
-    for index, layer in enumerate(model.decoder.layers):
-        xs = [run_layer(layer, x) for x in xs]
+    for index in range(len(model.layers)):
+        xs = [run_layer(model.layer(index), x) for x in xs]
         model.release(index)
         report(1 / len(model.layers))
     return _head_inputs(model, xs)
@@ -73,8 +76,8 @@ class Survey(NamedTuple):
         model, decoder = self.model, self.model.decoder
         fitted, tested = np.array_split(samples, 2) if len(samples) > 1 else (samples, samples)
         starts = [[np.concatenate(embed(decoder, each)) for each in (fitted, tested)]]
-        for index, layer in enumerate(decoder.layers):
-            starts.append([run_layer(layer, x) for x in starts[-1]])
+        for index in range(len(model.layers)):
+            starts.append([run_layer(model.layer(index), x) for x in starts[-1]])
             model.release(index)
             report(0.3 / len(model.layers))
 
@@ -114,26 +117,37 @@ class Survey(NamedTuple):
         return through_norm(gradient.reshape(x.shape), x, decoder.norm, decoder.eps), errors
 
     def _layer(self, index: int, xs: Sequence[Floats], gradient: Floats, costs: Costs) -> Floats:
-        layer, slots = self.model.decoder.layers[index], self.model.layers[index]
+        layer, slots = self.model.layer(index), self.model.layers[index]
         fitted, tested = (enter(layer, x) for x in xs)
         stages, errors = [], {}
         for stage in STAGES:
-            stages.append(Recorded(tested, project(layer, stage, tested.h, "float32")))
-            tested = finish(layer, stage, tested.x, stages[-1].outputs)
-            h = flat(fitted.h)
-            fitted = finish(layer, stage, fitted.x, project(layer, stage, fitted.h, "float32"))
+            stages.append(Recorded(tested, project(layer, stage, tested, "float32")))
+            tested = finish(layer, stage, tested, stages[-1].outputs)
+            h, route = flat(fitted.h), fitted.route
+            fitted = advance(layer, stage, fitted, "float32")
+            if stage[0] in POST_NORMS:
+                weights = token_weights(fitted.x)
+                h = h * ((weights * flat(route.weights)).reshape(-1, 1) if route else weights)
             inputs = Inputs(h.shape[1])
-            inputs.add(h * token_weights(fitted.x) if stage[0] in POST_NORMS else h)
+            inputs.add(h)
             for slot in slots:
-                if slot.fields[0] in stage:
-                    errors[slot] = (stages[-1].inputs.h, self._errors(slot, inputs))
+                if slot.fields[0] in stage and not slot.is_kept:
+                    errors[slot] = (stages[-1].inputs, self._errors(slot, inputs))
 
         slopes, gradient = through_layer(layer, stages, gradient)
-        for slot, (h, each) in errors.items():
+        for slot, (state, each) in errors.items():
             slope = np.hstack([flat(slopes[field]) for field in slot.fields])
-            weights = times(slope * slope, self._row_squares(slot)[:, None])[:, 0]
-            _add_costs(costs[slot], each, flat(h), weights)
+            _add_costs(costs[slot], each, flat(state.h), self._weights(slot, state, slope * slope))
         return gradient
+
+    def _weights(self, slot: Slot, state: State, squared_slopes: Floats) -> Floats:
+        """What the errors cost for each input in `state.h`."""
+        squares = self._row_squares(slot)
+        if state.route is None:
+            return times(squared_slopes, squares[:, None])[:, 0]
+        of_chosen = squares.reshape(slot.experts, -1)[state.route.chosen.ravel()]
+        inputs, tokens = len(flat(state.h)), len(flat(state.x))  # down has top_k for each token
+        return (squared_slopes * of_chosen).reshape(inputs, -1).sum(axis=1) * (inputs // tokens)
 
     def _errors(self, slot: Slot, inputs: Inputs | None) -> dict[Encoding, Floats]:
         """The errors of some rows, for weights whose mean squares add up to 1 over those rows."""

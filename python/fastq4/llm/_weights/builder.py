@@ -54,37 +54,48 @@ class DecoderBuilder:
         backend: str | None,
         progress: Progress,
     ) -> Decoder:
-        config, names, count = self._config, self._config.names, len(self._config.layers)
+        count = len(self._config.layers)
         progress(0, count)
         # A matrix is in memory twice while it is packed, so the largest ones are loaded first.
-        embedding, head = self._embedding_and_head()
-        layers = []
+        decoder, layers = self.build_without_layers(context, precision, backend), []
         for index in range(count):
-            first = len(self._source.taken)
-            layers.append(self._layer(index, context))
-            self._source.release_from(first)
+            layers.append(self.build_layer(index, context))
             progress(index + 1, count)
-        norm = self._norm(names.norm, config.hidden)
         self._source.release_from(0)
 
         try:
             caches = [new_cache(layer, context, cache_dtype) for layer in layers]
         except MemoryError:
             raise ValueError(f"load: a context of {context} does not fit in memory") from None
+        long_rope = self._long_rope(layers, context)
+        return replace(decoder, layers=layers, long_rope=long_rope, caches=caches)
+
+    def build_without_layers(self, context: int, precision: str, backend: str | None) -> Decoder:
+        config = self._config
+        embedding, head = self._embedding_and_head()
         return Decoder(
             embedding=embedding,
             embedding_scale=config.hidden**0.5 if config.architecture.scales_embedding else 1.0,
-            layers=layers,
-            long_rope=self._long_rope(layers, context),
-            caches=caches,
+            layers=[],
+            caches=[],
             context=context,
-            norm=norm,
+            norm=self._norm(config.names.norm, config.hidden),
             eps=config.eps,
             head=head,
             logit_cap=config.logit_cap,
             precision=precision,
             backend=backend,
         )
+
+    def build_layer(self, index: int, context: int) -> Layer:
+        first = len(self._source.taken)
+        layer = self._layer(index, context)
+        self._source.release_from(first)
+        return layer
+
+    def expert_tensors(self) -> set[str]:
+        """The names of the tensors of all experts and their routers."""
+        return {name for each in self._experts.values() for name in each.tensor_names()}
 
     def _long_rope(self, layers: list[Layer], context: int) -> LongRope | None:
         """If `layers` have LongRoPE's long factors, short sequences may need the other set."""
@@ -100,11 +111,10 @@ class DecoderBuilder:
         """The names of the tensors that the decoder needs, or uses if they are there."""
         config, names = self._config, self._config.names
         used = {f"{module}.weight" for module in (names.embedding, names.norm, names.head)}
+        used |= self.expert_tensors()
         for index in range(len(config.layers)):
             prefix = self._prefix(index)
             fused = {field: prefix + name for name, each in names.fused.items() for field in each}
-            if index in self._experts:
-                used.update(self._experts[index].tensor_names())
             if config.architecture.has_sinks:
                 used.add(prefix + names.sinks)
             for field, module in self._modules(index).items():
