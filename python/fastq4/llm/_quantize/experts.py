@@ -20,7 +20,7 @@ def quantize_experts(
     encodings: Mapping[Slot, Encoding],
     inputs: Sequence[Floats],
     token_weights: Floats,
-    noise: float,
+    ridge: float,
     report: Callable[[float], None],
 ) -> dict[Slot, QTensor]:
     """`encodings` has the stacks of the gate, up and down, in that order.
@@ -32,7 +32,7 @@ def quantize_experts(
     routed = route(experts, inputs[0])
 
     def quantize(slots: Sequence[Slot], expert: int, xs: Sequence[Floats], weights: Floats) -> None:
-        sums = Inputs(slots[0].cols, noise)
+        sums = Inputs(slots[0].cols, ridge)
         sums.add_with_float_inputs(xs[0] * weights, xs[1] * weights)
         for slot in slots:
             done[slot].append(quantize_slot(model, slot, encodings[slot], sums, expert))

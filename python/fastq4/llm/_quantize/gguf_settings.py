@@ -124,7 +124,7 @@ def _differences(config: Config, stored: Config) -> Iterator[str]:
         yield "attention scale"
     if differ(config.logit_cap, stored.logit_cap, 0):
         yield "cap on the logits"
-    if config.rope_style == "interleaved" != stored.rope_style:
+    if config.rope_style == "interleaved" and stored.rope_style == "half":
         yield "style of RoPE"
     if config.mixture and not config.mixture.normalize:
         yield "unnormalized weights of experts"

@@ -23,12 +23,12 @@ _RIDGE_FOR_TARGETS = 8.0  # these hold the errors of all earlier layers, which a
 
 
 class Inputs:
-    """Give it every batch by one of the `add` methods. `noise` scales the ridge."""
+    """Give it every batch by one of the `add` methods. `ridge` scales the usual ridge."""
 
-    def __init__(self, cols: int, noise: float = 1.0, damping: float = DAMPING) -> None:
+    def __init__(self, cols: int, ridge: float = 1.0, damping: float = DAMPING) -> None:
         self._gram, self._tokens = np.zeros((cols, cols), np.float32), 0
         self._cross: Floats | None = None
-        self._has_targets, self._noise, self._damping = False, noise, damping
+        self._has_targets, self._ridge, self._damping = False, ridge, damping
 
     def add(self, x: Floats) -> None:
         """Without targets, the matrix is only rounded."""
@@ -49,18 +49,15 @@ class Inputs:
 
     @functools.cached_property
     def hessian(self) -> Hessian:
-        return Hessian(mirror(self._gram), self._damping, _SHRINKAGE * self._scarcity())
+        return Hessian(mirror(self._gram), self._damping, _SHRINKAGE * self._columns_per_token())
 
     def corrected(self, w: Floats, first: int) -> Floats:
         """`w` are some rows of the matrix, from row `first`."""
         if self._cross is None:
             return w
-        return w + (self._correction(w, first) if self._has_targets else times(w, self._change))
-
-    def _correction(self, w: Floats, first: int) -> Floats:
-        assert self._cross is not None
-        ridged = self._ridged
-        return ridged.solve(self._cross[first : first + len(w)] - times(w, self._gram))
+        if not self._has_targets:
+            return w + times(w, self._change)
+        return w + self._ridged.solve(self._cross[first : first + len(w)] - times(w, self._gram))
 
     @functools.cached_property
     def _change(self) -> Floats:
@@ -69,10 +66,10 @@ class Inputs:
 
     @functools.cached_property
     def _ridged(self) -> Hessian:
-        ridge = (_RIDGE_FOR_TARGETS if self._has_targets else _RIDGE) * self._noise
-        return Hessian(mirror(self._gram), max(ridge * self._scarcity(), DAMPING))
+        ridge = (_RIDGE_FOR_TARGETS if self._has_targets else _RIDGE) * self._ridge
+        return Hessian(mirror(self._gram), max(ridge * self._columns_per_token(), DAMPING))
 
-    def _scarcity(self) -> float:
+    def _columns_per_token(self) -> float:
         return len(self._gram) / self._tokens
 
     def _add_cross(self, y: Floats, x: Floats) -> None:

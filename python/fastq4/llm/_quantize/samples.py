@@ -49,7 +49,7 @@ def write_samples(
     while len(samples) < count:
         size = min(MAX_RUNNING, count - len(samples))
         prompts = [[*start, token] for token in rng.integers(model.vocab_size, size=size).tolist()]
-        if samples and tokenizer:
+        if samples and tokenizer:  # the first batch has no chats, so the others make up its share
             chats = min(size, -(-count * size // (_CHAT_EVERY * (count - MAX_RUNNING))))
             for index, earlier in enumerate(rng.choice(MAX_RUNNING, chats, replace=False)):
                 prompts[index] = _chat(model, tokenizer, samples[earlier]) or prompts[index]

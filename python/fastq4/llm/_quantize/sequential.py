@@ -33,7 +33,7 @@ from .stages import (
     token_weights,
 )
 
-_NOISE_OF_FIRST_LAYERS = (0.15, 0.6)  # few errors have built up, so a weaker ridge is better
+_RIDGE_OF_FIRST_LAYERS = (0.15, 0.6)  # few errors have built up, so a weaker ridge is better
 
 
 def quantize_in_order(
@@ -92,13 +92,13 @@ class _LayerJob(NamedTuple):
             yield from self._experts(layer, layer.experts)
 
     @property
-    def _noise(self) -> float:
+    def _ridge(self) -> float:
         index = self.layer_index
-        return _NOISE_OF_FIRST_LAYERS[index] if index < len(_NOISE_OF_FIRST_LAYERS) else 1
+        return _RIDGE_OF_FIRST_LAYERS[index] if index < len(_RIDGE_OF_FIRST_LAYERS) else 1
 
     def _stage(self, layer: Layer, stage: tuple[str, ...]) -> Iterator[tuple[Slot, QTensor]]:
         own = [slot for slot in self.model.layers[self.layer_index] if slot.fields[0] in stage]
-        inputs = Inputs(own[0].cols, self._noise)
+        inputs = Inputs(own[0].cols, self._ridge)
         for batch, state in enumerate(self.rounded):
             self.floats[batch] = _observe(layer, stage, state, self.floats[batch], inputs)
             self.report(1 / len(STAGES) / len(self.rounded))
@@ -123,7 +123,7 @@ class _LayerJob(NamedTuple):
         else:
             weights = np.vstack([token_weights(state.x) for state in floats])
             done = quantize_experts(
-                model, experts, own, inputs, weights, self._noise, lambda s: self.report(s * share)
+                model, experts, own, inputs, weights, self._ridge, lambda s: self.report(s * share)
             )
         yield from done.items()
         parts: dict[str, Any] = {

@@ -37,7 +37,7 @@ from .stages import (
 )
 
 SAMPLES = 16  # half give the Hessians, and the others the gradients and errors
-TIED_SAMPLES = 8
+TIED_SAMPLES = 8  # for the inputs of a head that is also the embedding, and so is quantized first
 
 _ROWS, _EMBEDDING_ROWS = 24, 256  # that are quantized on trial
 _TIED_DAMPING = 0.1  # errors that suit the head must stay small, since they also enter the layers
@@ -66,6 +66,8 @@ def _head_inputs(model: FloatModel, xs: Sequence[Floats]) -> Inputs:
 
 
 class Survey(NamedTuple):
+    """`statistics` says what a matrix's trial rows are quantized with, given its inputs."""
+
     model: FloatModel
     choices: Mapping[Slot, Sequence[Encoding]]
     statistics: ChooseStatistics
