@@ -174,7 +174,8 @@ def test_the_file_has_the_tokenizer_the_template_and_the_end_tokens(make, tmp_pa
 
 @pytest.mark.parametrize("file", ["tokenizer.model", "vocab.json"])
 def test_a_folder_without_tokenizer_json(file, tmp_path, out):
-    source = write_folder(tiny("llama").write_folder(tmp_path / "float"), legacy=True)
+    settings = {"tokenizer_class": "GPT2Tokenizer"} if file == "vocab.json" else {}
+    source = write_folder(tiny("llama").write_folder(tmp_path / "float"), **settings)
     (source / "tokenizer.json").unlink()
     if file == "vocab.json":
         trained().model.save(str(source))
@@ -296,6 +297,9 @@ def test_what_cannot_be_quantized_is_refused(source, tmp_path, out):
     for arguments, options, message in [
         ((quantized, out), {}, "already quantized"),
         ((floats, floats), {}, "the float model itself"),
+        ((source, floats), {"imatrix": floats}, "one of the inputs"),
+        ((source, source / "config.json"), {}, "one of the inputs"),
+        ((source, out), {"format": "Q4_K_M"}, "Use q4_k for one format, or give bits"),
         ((floats, out.parent), {"format": "affine4"}, "needs the model's Hugging Face name"),
         ((source, out), {"format": "affine4"}, "written as a folder"),
         ((source, out), {"format": "nf4"}, "cannot write a model in nf4"),

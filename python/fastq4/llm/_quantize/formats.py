@@ -1,7 +1,8 @@
 """Which format each matrix gets, and which it may get under a budget."""
 
 from ..._core.fallbacks import FLOAT_FORMATS
-from ..._core.formats import AFFINE_BITS, find_writable_format
+from ..._core.formats import AFFINE_BITS
+from ..._files.errors import printable
 from .._weights.convert import Encoding, fitting_encoding
 from .gguf_output import FILE_TYPES
 from .source import FloatModel, Slot
@@ -14,13 +15,19 @@ _WITH_SMALL_BLOCKS = ("iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0")
 
 
 def read_format(name: object) -> str:
-    format = find_writable_format("quantize", name).name
-    if format not in FILE_TYPES and format not in AFFINE:
+    if not isinstance(name, str):
+        raise TypeError(f"quantize: format must be a string, not {type(name).__name__}")
+    if (format := name.lower()) in FILE_TYPES or format in AFFINE:
+        return format
+    if format.endswith(("_k_s", "_k_m", "_k_l", "_k_xl")) and format[:4] in FILE_TYPES:
         raise ValueError(
-            f"quantize: cannot write a model in {format}; choose from {', '.join(FILE_TYPES)} for "
-            f"llama.cpp, or {', '.join(AFFINE)} for mlx-lm"
+            f"quantize: {name} names a mix of formats. Use {format[:4]} for one format, "
+            "or give bits for a mix that is chosen by measurement"
         )
-    return format
+    raise ValueError(
+        f"quantize: cannot write a model in {printable(name)}; choose from "
+        f"{', '.join(FILE_TYPES)} for llama.cpp, or {', '.join(AFFINE)} for mlx-lm"
+    )
 
 
 def usual_encoding(model: FloatModel, slot: Slot, format: str) -> Encoding:

@@ -82,8 +82,7 @@ def quantize(
         stack.enter_context(options(backend="cpu"))
         stack.enter_context(np.errstate(all="ignore"))  # values that are not finite are reported
         path = locate(source)
-        if target.exists() and target.samefile(path):
-            raise ValueError(f"quantize: {target} is the float model itself; give another output")
+        _refuse_to_replace(target, path, text or importances)
         model = FloatModel(path, samples.LENGTH)
         uses_text = calibration is not None and not importances and format not in FLOAT_FORMATS
         tokenizer = load_tokenizer(path) if text else _find_tokenizer(path, uses_text or bool(bits))
@@ -120,10 +119,11 @@ class _Job:
 
     def run(self, format: str, budget: int | None, tokens: int) -> Iterator[tuple[Slot, QTensor]]:
         model, progress, layers = self.model, self.progress, len(self.model.layers)
-        count = -(-tokens // model.decoder.context)
+        count = -(-tokens // model.decoder.context)  # of samples; the first ones also serve below
         surveyed = min(count, survey.SAMPLES) if budget is not None else 0
+        if not self.uses_text:
+            count = surveyed
         for_head = min(count, survey.TIED_SAMPLES) if model.is_tied and not surveyed else 0
-        count, for_head = (count, for_head) if self.uses_text else (surveyed, 0)
         ids = self._read_samples(count) if self.text else None
         count = count if ids is None else len(ids)
         writing = progress.step(_WRITING_COST * count * (ids is None))
@@ -222,6 +222,17 @@ def _output_path(out: Source, format: str) -> Path:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"quantize: there is no folder {path.parent} for {path.name}")
     return path
+
+
+def _refuse_to_replace(target: Path, model: Path, calibration: Path | None) -> None:
+    """The output may replace an older one, but nothing that it is made from."""
+    if not target.exists():
+        return
+    if target.samefile(model):
+        raise ValueError(f"quantize: {target} is the float model itself; give another output")
+    inputs = [model / name for name in (*TOKENIZER_FILES, "config.json")] if model.is_dir() else []
+    if any(each and each.exists() and target.samefile(each) for each in (calibration, *inputs)):
+        raise ValueError(f"quantize: {target} is one of the inputs; give another output")
 
 
 def _find_tokenizer(path: Path, writes_text: bool) -> Tokenizer | None:
