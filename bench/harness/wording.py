@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from harness.report import Row
+from harness.report import Row, Summary, format_number
 
 TIMES = (
     "A time is the lower quartile of several rounds. 'spread' is the distance between the "
@@ -34,6 +34,19 @@ def slower_rows(rows: list[Row], column: str, name: Callable[[Row], str]) -> str
     slower = [row for row in rows if row.get(column) is not None and row[column] < 1]
     listed = "; ".join(f"{name(row)} ({ratio(row[column])})" for row in slower)
     return f" It is slower in: {listed}." if slower else ""
+
+
+def speeds_beside_llama_cpp(rows: list[Row], conditions: Callable[[Row], str]) -> Summary:
+    """For each case, a line for each of fastq4's rows. A row of llama.cpp follows its rival's."""
+    lines: dict[str, list[str]] = {}
+    for row in rows:
+        case, speed = lines.setdefault(row["case"].capitalize(), []), row["tokens/s"]
+        if row["run by"] == "fastq4":
+            ours, where = speed, f"{conditions(row)}, {counted(row['threads'], 'thread')}"
+            case.append(f"{format_number(speed)} tokens a second ({where})")
+        else:
+            case[-1] += f": {ratio(ours / speed)} llama.cpp's {format_number(speed)}"
+    return {heading: "\n".join(case) for heading, case in lines.items()}
 
 
 def above_limit(shares: Iterable[float | None]) -> str:

@@ -12,7 +12,7 @@ from fastq4 import llm
 from fastq4.llm._sequence import _BatchStep, forward_batch
 from harness import wording
 from harness.plot import Chart
-from harness.report import Row, Summary, format_number
+from harness.report import Row, Summary
 from harness.request import Request, Suite
 from harness.timing import PEER_PAUSE, Workload, time_interleaved
 from peers.llama_cpp_model import LlamaCppSequences, as_gguf
@@ -128,18 +128,9 @@ def summarize(rows: list[Row]) -> Summary:
             "attention and a float16 cache."
         )
     }
-    for row in rows:  # A row of llama.cpp follows the row of fastq4 that it is compared with.
-        heading = row["case"].capitalize()
-        if row["run by"] == "fastq4":
-            speed = row["tokens/s"]
-            line = (
-                f"{wording.counted(row['sequences'], 'sequence')}, {row['cache']} cache, "
-                f"{wording.counted(row['threads'], 'thread')}: "
-                f"{format_number(speed)} tokens a second"
-            )
-            summary[heading] = f"{summary[heading]}\n{line}" if heading in summary else line
-        else:
-            summary[heading] += f", {wording.ratio(speed / row['tokens/s'])} llama.cpp's"
+    summary |= wording.speeds_beside_llama_cpp(
+        rows, lambda row: f"{wording.counted(row['sequences'], 'sequence')}, {row['cache']} cache"
+    )
     return summary | {"Columns": wording.TIMES}
 
 

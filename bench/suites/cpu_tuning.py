@@ -1,13 +1,12 @@
 """Tunes an instruction set: compiles its int8 kernels with each value of each tuning number."""
 
 import functools
-import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import fastq4
-from harness import kernel_variants, wording
+from harness import kernel_variants, sweeps, wording
 from harness.kernel_variants import Kernel, Product, Table
 from harness.report import Row, Summary
 from harness.request import Request
@@ -65,20 +64,10 @@ class _Sweep:
             time_interleaved({name: check(each[p.format], p) for name, each in kernels.items()})
             for p in products
         ]
-        return {
-            name: Timing(
-                statistics.geometric_mean(times[name].seconds for times in races),
-                max(times[name].spread for times in races),
-            )
-            for name in kernels
-        }
+        return sweeps.mean_times(races)
 
     def add_row(self, name: str, value: int, timing: Timing, other: float) -> None:
-        row = {"backend": "cpu", "setting": name, "value": value, "ms": timing.seconds * 1e3}
-        chosen = "yes" * (value == self.table[name])
-        self.report.add(
-            row | {"spread": timing.spread, "speed-up": other / timing.seconds, "chosen": chosen}
-        )
+        self.report.add(sweeps.row("cpu", name, value, timing, other, value == self.table[name]))
 
     def choose_value(self, name: str, setting: Setting) -> None:
         kernels, current = {}, self.table[name]
@@ -91,9 +80,7 @@ class _Sweep:
                     raise SystemExit(f"the kernel does not compile:\n{failure.stderr}") from None
         products = [Product(f, setting.packed, n) for f in setting.formats for n in setting.batches]
         times = {int(value): timing for value, timing in self.race(kernels, products).items()}
-        best = min(times, key=lambda value: times[value].seconds)
-        if times[current].seconds > _MIN_GAIN * times[best].seconds:
-            self.table[name] = best
+        self.table[name] = sweeps.choose(times, current, _MIN_GAIN)
         for value, timing in times.items():
             self.add_row(name, value, timing, times[current].seconds)
 

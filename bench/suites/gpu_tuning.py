@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import itertools
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from fastq4._backends.gpu.shaders import KernelVariant, Shaders
 from fastq4._backends.gpu.tuning import CANDIDATES, Tuning
 from fastq4._info import gpu_check
 from fastq4._info.gpu_probes import all_variants
-from harness import gpu_jobs, weights, wording
+from harness import gpu_jobs, sweeps, weights, wording
 from harness.gpu_jobs import Job
 from harness.report import Row, Summary
 from harness.request import Request
@@ -81,29 +80,16 @@ def _time_values(request: Request, device: Device, tuning: Tuning, field: str) -
         time_interleaved({str(value): each[i] for value, each in workloads.items()})
         for i in range(len(jobs))
     ]
-    return {
-        value: Timing(
-            statistics.geometric_mean(times[str(value)].seconds for times in by_job),
-            max(times[str(value)].spread for times in by_job),
-        )
-        for value in workloads
-    }
-
-
-def _add_row(request: Request, setting: Row, timing: Timing, other: float, is_chosen: bool) -> None:
-    row = setting | {"ms": timing.seconds * 1e3, "spread": timing.spread}
-    request.report.add(row | {"speed-up": other / timing.seconds, "chosen": "yes" * is_chosen})
+    return {int(value): timing for value, timing in sweeps.mean_times(by_job).items()}
 
 
 def _choose_value(request: Request, device: Device, tuning: Tuning, field: str) -> int:
     times, current = _time_values(request, device, tuning, field), getattr(tuning, field)
-    chosen = min(times, key=lambda value: times[value].seconds)
+    chosen = sweeps.choose(times, current, _MIN_GAIN)
     before = times.get(current, times[chosen]).seconds
-    if current in times and before < _MIN_GAIN * times[chosen].seconds:
-        chosen = current
     for value, timing in times.items():
-        setting = {"backend": device.backend, "setting": field, "value": value}
-        _add_row(request, setting, timing, before, value == chosen)
+        row = sweeps.row(device.backend, field, value, timing, before, value == chosen)
+        request.report.add(row)
     return chosen
 
 
@@ -128,8 +114,8 @@ def _choose_threshold(request: Request, device: Device) -> int:
         count = work // THRESHOLD_SIDE**2
         gain, timing = min(race(count, vectors) for vectors in (1, min(count, 64)))
         is_chosen = gain > 1 or work == candidates[-1]
-        setting = {"backend": device.backend, "setting": THRESHOLD, "value": work}
-        _add_row(request, setting, timing, gain * timing.seconds, is_chosen)
+        on_cpu = gain * timing.seconds
+        request.report.add(sweeps.row(device.backend, THRESHOLD, work, timing, on_cpu, is_chosen))
         if is_chosen:
             break
     return work

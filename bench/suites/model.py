@@ -13,7 +13,7 @@ import fastq4
 from fastq4 import llm
 from harness import wording
 from harness.plot import Chart
-from harness.report import Row, Summary, format_number
+from harness.report import Row, Summary
 from harness.request import Request, Suite
 from harness.timing import PEER_PAUSE, Workload, time_interleaved
 from peers.llama_cpp_model import LlamaCpp, as_gguf
@@ -136,14 +136,7 @@ def summarize(rows: list[Row]) -> Summary:
             f"Nothing. To compare with llama.cpp, give a GGUF file and run:\n"
             f"  {wording.INSTALL_LLAMA_CPP}"
         )
-    for row in rows:  # A row of llama.cpp follows the row of fastq4 that it is compared with.
-        heading, speed = row["case"].capitalize(), format_number(row["tokens/s"])
-        if row["run by"] == "fastq4":
-            where = f"{row['backend']}, {wording.counted(row['threads'], 'thread')}"
-            line = f"{speed} tokens a second ({where})"
-            summary[heading] = f"{summary[heading]}\n{line}" if heading in summary else line
-        else:
-            summary[heading] += f": {wording.ratio(row['speed-up'])} llama.cpp's {speed}"
+    summary |= wording.speeds_beside_llama_cpp(rows, lambda row: row["backend"])
     return summary | {"Columns": wording.TIMES}
 
 
