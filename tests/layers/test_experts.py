@@ -34,6 +34,18 @@ def test_a_vector_gets_the_same_bits_in_any_batch(experts, normal, isa):
     assert fastq4.moe_ffn(experts, x[0, :0]).shape == (0, HIDDEN)
 
 
+def test_a_list_of_matrices_becomes_a_stack(experts, normal):
+    lists = {name: list(getattr(experts, name)) for name in ("gate", "up", "down")}
+    joined, x = dataclasses.replace(experts, **lists), normal(3, HIDDEN)
+    assert (joined.gate.is_packed, joined.down.is_packed) == (True, False)
+    assert fastq4.moe_ffn(joined, x).tobytes() == fastq4.moe_ffn(experts, x).tobytes()
+    first, *others = lists["up"]
+    with pytest.raises(ValueError, match=r"Experts: up: .* the same format"):
+        dataclasses.replace(experts, up=[fastq4.quantize(first, "q8_0"), *others])
+    with pytest.raises(TypeError, match="one matrix for each expert"):
+        dataclasses.replace(experts, up=[fastq4.dequantize(first), *others])
+
+
 def test_a_batch_reads_each_chosen_expert_once(experts, normal):
     def bytes_read(router_bias, batch):
         biased = dataclasses.replace(experts, router_bias=router_bias)

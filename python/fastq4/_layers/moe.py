@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
@@ -18,6 +18,8 @@ from .._ops.products import ROUNDINGS, q4_matvec
 from .._ops.quantize import dequantize
 from .._ops.rows import softmax, top_k, weighted_sum
 from .._ops.weights import Weight, read_experts
+from .._tensor.qtensor import QTensor
+from .._tensor.stacks import stack
 from .composite import as_operand, matrix_shape, run_into
 
 
@@ -34,6 +36,7 @@ class Experts:
         gate_bias, up_bias    (experts, intermediate)
         down_bias             (experts, hidden)
 
+    A list with a QTensor for each expert, as many checkpoints have, is copied into a stack.
     Each vector uses `top_k` experts. `normalize` makes their weights add up to 1. `activation`
     means what it does in `geglu`.
     """
@@ -54,6 +57,8 @@ class Experts:
         call, fields = begin("Experts", None), vars(self)
         choice("Experts", "activation", self.activation, ACTIVATIONS)
         fields["normalize"] = bool(self.normalize)
+        for name in ("gate", "up", "down"):
+            fields[name] = _as_stack(call, name, fields[name])
         fields["router"], fields["gate"] = (
             as_operand(call, name, fields[name]) for name in ("router", "gate")
         )
@@ -104,6 +109,19 @@ def route(experts: Experts, x: Floats) -> Route:
         return Route(chosen, softmax(best), scores)
     weights, chosen = top_k(softmax(scores), experts.top_k)
     return Route(chosen, weights, scores)
+
+
+def _as_stack(call: Call, name: str, w: Any) -> Any:
+    """Joins a list of QTensors. The stack is packed if they all are."""
+    if not (isinstance(w, list | tuple) and any(isinstance(each, QTensor) for each in w)):
+        return w
+    if not all(isinstance(each, QTensor) and each.ndim == 2 for each in w):
+        raise TypeError(f"Experts: {name} has QTensors, so it must have one matrix for each expert")
+    try:
+        joined = stack([each._with_matrix(each._standard(), is_packed=False) for each in w])
+    except ValueError as error:
+        raise call.error(f"{name}: {error}") from None
+    return joined.pack() if all(each.is_packed for each in w) else joined
 
 
 @Compiled

@@ -21,7 +21,9 @@ def stack(matrices: Sequence[QTensor]) -> QTensor:
         matrices = [_with_row_factors(w) for w in matrices]
     first = matrices[0]
     if any(_encoding(w) != _encoding(first) for w in matrices):
-        raise ValueError("the experts of a stack must all have the same format and group size")
+        raise ValueError(
+            "the experts of a stack must all have the same format and group size, and one shape"
+        )
     if not all(
         np.array_equal(w.column_order, first.column_order)  # type: ignore[arg-type]
         and np.array_equal(w.input_scales, first.input_scales)  # type: ignore[arg-type]
