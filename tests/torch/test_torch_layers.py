@@ -37,7 +37,7 @@ def test_an_embedding_looks_up_exactly_the_stored_values(layout):
     assert torch.equal(torch.vmap(table)(ids.int()), table(ids))
     assert torch.equal(table.weight[7, 2:9], values_of(w)[7, 2:9])
     assert table.half()(ids).dtype == torch.float16
-    with pytest.raises(ValueError, match="37"):
+    with pytest.raises(IndexError, match="Embedding: the input holds 37"):
         table(torch.tensor([37]))
     with pytest.raises(TypeError, match="int64 or int32"):
         table(torch.ones(2))

@@ -13,6 +13,7 @@ import transformers
 from torch.testing import assert_close
 
 import fastq4
+import fastq4.llm
 from fastq4.llm._sources import locate
 from fastq4.torch import Fastq4Config, from_pretrained
 from support import ROOT, tiny_models
@@ -124,6 +125,24 @@ def test_the_first_gguf_files_of_mixtral(tmp_path):
             changes |= {key: None} | {key.replace("_exps", f".{e}"): w for e, w in enumerate(stack)}
     path = tiny.write_gguf(tmp_path / "model.gguf", tensors=changes)
     assert_gives_logits(from_pretrained(path, precision="float32"), tiny)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "mixtral", "qwen3-moe", "gpt-oss"])
+def test_a_gguf_file_as_a_model_without_its_head(name, tmp_path):
+    tiny, tokens = tiny_models.tiny(name), torch.tensor([[1, 5, 9]])
+    path = tiny.write_gguf(tmp_path / "model.gguf")
+    model = from_pretrained(path, model_class=transformers.AutoModel, mmap=False)
+    path.write_bytes(b"")
+    assert_close(model(tokens)[0], tiny.model.model(tokens)[0], atol=1e-4, rtol=1e-4)
+
+
+def test_float_experts_are_saved_and_loaded_after_quantize_(tmp_path):
+    model = make_model("mixtral")
+    fastq4.torch.quantize_(model)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits_of(from_pretrained(tmp_path)), logits_of(model))
+    with pytest.raises(ValueError, match=r"load it with fastq4\.torch\.from_pretrained"):
+        fastq4.llm.load(tmp_path)
 
 
 def test_gpt_oss_as_mlx_stores_it_and_with_its_experts_skipped(tmp_path):

@@ -46,13 +46,17 @@ def run(arguments: argparse.Namespace) -> int:
                 "this model has no chat template; `fastq4 generate` can continue a text with it"
             )
         system = _models.first_messages(arguments)
-        template = {"chat_template_kwargs": arguments.chat_template_kwargs}
-        encode = functools.partial(tokenizer.encode_chat, **template)
+        variables = arguments.chat_template_kwargs
+        encode = functools.partial(tokenizer.encode_chat, chat_template_kwargs=variables)
         # Preparing the weights can take minutes, so a bad template is refused first.
         encode([*system, {"role": "user", "content": "Hello"}])
         model = _models.load_model(arguments, tokenizer)
         chat = functools.partial(
-            model.chat, max_tokens=arguments.max_tokens, stop=arguments.stop, **template, **sampling
+            model.chat,
+            max_tokens=arguments.max_tokens,
+            stop=arguments.stop,
+            chat_template_kwargs=variables,
+            **sampling,
         )
         return _converse(_Conversation(model, encode, chat, system))
 

@@ -35,6 +35,7 @@ def mark_state_dict_layout(model: nn.Module) -> None:
     original, config = model.config, copy.copy(model.config)
     config.quantization_config = dict(STATE_DICT_LAYOUT)
     add_guard(config)
+    model._weight_conversions = []  # save under the model's own names, with experts fused
     for module in model.modules():
         if vars(module).get("config") is original:
             module.config = config

@@ -18,8 +18,6 @@ _MEMORY_BOUND_VECTORS = 8  # fewer vectors take about as long as this many would
 _MIN_WORK = 14_000_000
 
 _pause: Any = None
-if sys.platform == "linux":  # dlsym also searches the libraries that PyTorch links to
-    _pause = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 
 def _never_pause() -> None:
@@ -28,7 +26,9 @@ def _never_pause() -> None:
     _pause = None
 
 
-os.register_at_fork(after_in_child=_never_pause)
+if sys.platform == "linux":  # dlsym also searches the libraries that PyTorch links to
+    _pause = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+    os.register_at_fork(after_in_child=_never_pause)
 
 
 def make_room(weights: int, vectors: int) -> None:

@@ -80,7 +80,10 @@ def embedding(
 ) -> Tensor:
     """Dequantizes the rows `ids`, from `(...)` to `(..., cols)`."""
     w = qtensor_from(data, scales, biases, layout)
-    return torch.from_numpy(_quantize.dequantize(w, ids.numpy(force=True)))
+    rows = ids.numpy(force=True)
+    if (outside := rows[(rows < 0) | (rows >= len(w))]).size:  # nn.Embedding's type of error
+        raise IndexError(f"Embedding: the input holds {outside[0]}, but must be in range({len(w)})")
+    return torch.from_numpy(_quantize.dequantize(w, rows))
 
 
 @embedding.register_fake

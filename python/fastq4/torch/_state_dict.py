@@ -36,6 +36,13 @@ def _describe(header: Header) -> str:
     return f"{header['format']}{groups} of shape {tuple(header['shape'])}"
 
 
+def parse_header(name: str, text: bytes) -> Header:
+    try:
+        return dict(json.loads(text))
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError(f"{name}: its header is missing or damaged") from None
+
+
 def read_entries(name: str, entries: Mapping[str, Any], like: LayerWeights) -> LayerWeights:
     """Copies the entries into new weights. Their format and shape must be those of `like`."""
     planes = {}
@@ -48,10 +55,7 @@ def read_entries(name: str, entries: Mapping[str, Any], like: LayerWeights) -> L
             if value.is_meta:
                 raise ValueError(f"{name}: its {part} is on the meta device")
             planes[part] = value.contiguous().numpy(force=True)
-    try:
-        header = dict(json.loads(planes["header"].tobytes()))
-    except (KeyError, TypeError, ValueError, RecursionError):
-        raise ValueError(f"{name}: its header is missing or damaged") from None
+    header = parse_header(name, planes["header"].tobytes() if "header" in planes else b"")
     read_header(name, header)
     if _describe(header) != _describe(like.header):
         raise ValueError(

@@ -29,7 +29,8 @@ _READERS = (
 
 def refuse_write(*_: object) -> NoReturn:
     raise TypeError(
-        "Linear: the quantized weight is frozen; make a new Linear from the changed values"
+        "fastq4: the quantized weight is frozen; make a new layer from the changed values, or "
+        "leave this one in floats with skip"
     )
 
 

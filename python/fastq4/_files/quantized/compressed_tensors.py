@@ -15,6 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..._core.arrays import Array
+from ..._core.formats import AFFINE_BITS
 from ..._tensor.qtensor import QTensor
 from . import integers, small_floats
 from .layer import FLOATS, Found, Names, Parts, Plan, prefixes
@@ -64,7 +65,7 @@ def _plan_integers(settings: Settings, parts: Parts) -> Plan:
         codes = parts.matrix("weight_packed", ["i32"])
         rows, cols = parts.array("weight_shape", _INDICES, (2,)).tolist()
         named = settings.integers("num_bits")
-        bits = integers.choose_bits(named, [2, 3, 4, 5, 6, 8], cols, codes.shape[1])
+        bits = integers.choose_bits(named, AFFINE_BITS, cols, codes.shape[1])
         parts.array("weight_packed", ["i32"], (rows, codes.shape[1]))
     else:
         codes, bits = parts.matrix("weight", ["i8"]), 8

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..._core import _fastq4
 from ..._core.arrays import Array, aligned_empty
+from ..._core.formats import AFFINE_BITS
 from ..._core.settings import current
 from ..._tensor.qtensor import QTensor
 from . import integers
@@ -42,7 +43,7 @@ def _plan(settings: Settings, parts: Parts) -> Plan:
     zeros, (count, rows) = parts.matrix("qzeros", _WORDS), scales.shape
     supported = _BITS[layout]
     if settings.method == "auto-round" and not is_awq:
-        supported = (2, 3, 4, 5, 6, 8)  # GPTQModel's 5 and 6 bits are not a bit stream
+        supported = AFFINE_BITS  # GPTQModel's 5 and 6 bits are not a bit stream
     bits = integers.choose_bits(settings.integers("bits"), supported, rows, zeros.shape[1])
     parts.array("qzeros", _WORDS, (count, zeros.shape[1]))
     parts.array("qweight", _WORDS, (len(codes), rows // 8 if is_awq else rows))

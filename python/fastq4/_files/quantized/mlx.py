@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.formats import GROUP_SIZES
+from ..._core.formats import AFFINE_BITS, GROUP_SIZES
 from ..._tensor.qtensor import QTensor
 from ..errors import file_error, quoted
 from ..json_files import is_count, read_json_file
@@ -22,7 +22,6 @@ from . import small_floats
 from .layer import FLOATS, Found, Names, Parts, Plan, prefixes
 
 _PARTS = ("weight", "scales", "biases", "global_scale")
-_AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 _LARGEST_NVFP4 = 448 * 6  # the largest scale times the largest level
 
 
@@ -63,7 +62,7 @@ def _plan(settings: tuple[str, int, int] | None, parts: Parts) -> Plan:
             scale = (largest / np.float32(_LARGEST_NVFP4)).reshape(codes.shape[:-2])
         scales = parts.array("scales", ["u8"])
         return small_floats.plan(mode, codes.view(np.uint8), scales, scale=scale)
-    if mode != "affine" or bits not in _AFFINE_BITS or group_size not in GROUP_SIZES:
+    if mode != "affine" or bits not in AFFINE_BITS or group_size not in GROUP_SIZES:
         raise ValueError(
             f"it has mode {quoted(mode)} with {bits} bits in groups of {group_size}, "
             "which MLX does not write"

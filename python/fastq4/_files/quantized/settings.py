@@ -108,6 +108,8 @@ class Settings:
         return None
 
     def _check_method(self) -> None:
+        if self.method == "fastq4":
+            raise ValueError("transformers saved it, so load it with fastq4.torch.from_pretrained")
         self._check_choice("quant_method", self.method, METHODS)
         if self.method in ("gptq", "awq", "auto-round"):
             self._choice("pack_dtype", ["int32"])

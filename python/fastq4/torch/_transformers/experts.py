@@ -33,7 +33,7 @@ def join_experts(
         _check_shapes(found[0].string, tensors)
         return torch.stack(tensors) if found[0].groupdict().get("expert") else tensors[0]
 
-    joined = {}
+    joined: dict[str, Tensor] = {}
     for layer, kind in dict.fromkeys(key[:2] for key in parts):
         halves = [stacked(layer, kind, part) for part in ("gate", "up")]
         _check_shapes(parts[layer, kind, "up"][0].string, halves)

@@ -43,10 +43,9 @@ class GgufSource(Source):
         label = "llama" if architecture in LIKE_LLAMA else architecture
         kind: Any = legacy.TENSOR_PROCESSORS.get(label, legacy.TensorProcessor)
         processor, router = kind(settings), Router(model, [])
-        # The tables of names go by GGUF's architectures, and T5's encoder has one of its own.
-        table = None if architecture.startswith("t5") else architecture
-        names = legacy.get_gguf_hf_weights_map(model, processor, table)
-        done = set(ROPE_TENSORS)
+        names, done = _map_names(model, processor, architecture), set(ROPE_TENSORS)
+        if model.get_output_embeddings() is None:  # such as a classifier
+            done.add("output.weight")
         if model.config.model_type in _WITH_UNMAPPED_EXPERTS:
             done |= self.add_experts(experts.IN_GGUF, router, slots)
         tensors: dict[str, torch.Tensor] = {}  # a processor may join experts in here
@@ -73,3 +72,15 @@ class GgufSource(Source):
             tensors[names[key]] = torch.from_numpy(np.ascontiguousarray(values))
         for key, tensor in tensors.items():
             self.offer(key, tensor, slots.get(key), router.is_transposed(key))
+
+
+def _map_names(model: Any, processor: Any, architecture: str) -> dict[str, str]:
+    """The parameter for each tensor's name."""
+    from transformers.modeling_gguf_pytorch_utils import get_gguf_hf_weights_map
+
+    # The tables expect a model with a head, whose names start with the prefix of its body.
+    is_bare, prefix = model.base_model is model, model.base_model_prefix
+    whole: Any = torch.nn.ModuleDict({prefix: model}) if is_bare else model
+    table = "t5" if architecture.startswith("t5") else architecture
+    names = get_gguf_hf_weights_map(whole, processor, table, model.config.num_hidden_layers)
+    return {key: name.removeprefix(f"{prefix}." if is_bare else "") for key, name in names.items()}

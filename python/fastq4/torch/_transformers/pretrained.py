@@ -45,9 +45,9 @@ def from_pretrained(
     given. The result's `left_in_floats` is `{name: reason}` for the layers that are not quantized.
 
     `model_class` is a class such as `transformers.AutoModel`; by default the checkpoint names it.
-    The arguments of `Fastq4Config` are accepted too. The rest go to transformers'
-    `from_pretrained`, where `dtype`, the type of the activations, defaults to float32
-    unless fastq4's layers saved the model.
+    `mmap`, as in `fastq4.load`, and the arguments of `Fastq4Config` are accepted too. The rest go
+    to transformers' `from_pretrained`, where `dtype`, the type of the activations, defaults to
+    float32 unless fastq4's layers saved the model.
     """
     if "quantization_config" in kwargs:
         raise TypeError("from_pretrained: pass format and Fastq4Config's other arguments directly")
@@ -60,7 +60,7 @@ def from_pretrained(
     path = _locate(source, kwargs)
     if path.is_dir():
         refuse_adapter(path)
-    checkpoint = load(path)
+    checkpoint = load(path, mmap=kwargs.pop("mmap", True))
 
     tensors: Source
     if "general.architecture" in checkpoint.metadata or path.suffix == ".gguf":
@@ -133,9 +133,9 @@ def _locate(source: Any, kwargs: dict[str, Any]) -> Path:
 
     inner /= name["file"] or ""
     if inner.suffix == ".gguf":  # with the other shards of a split file
-        patterns = [re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-*", glob.escape(str(inner)))]
+        patterns = [re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-*", glob.escape(inner.as_posix()))]
     else:
-        patterns = [str(inner / files) for files in ("*.json", "model*.safetensors")]
+        patterns = [(inner / files).as_posix() for files in ("*.json", "model*.safetensors")]
     return Path(snapshot_download(name["repo"], allow_patterns=patterns, **options), inner)
 
 

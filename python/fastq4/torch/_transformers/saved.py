@@ -22,6 +22,7 @@ from ..._tensor.qtensor import QTensor, wrap
 from ..._tensor.stored import restore
 from .._experts import Stack
 from .._layer import FrozenLayer
+from .._state_dict import parse_header
 
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
@@ -53,7 +54,7 @@ def state_dict_to_save(model: nn.Module, ties: Mapping[str, str]) -> dict[str, T
 def read_vector(name: str, vector: Array) -> QTensor:
     """Views a saved layer as a matrix."""
     end = _LENGTH_BYTES + int.from_bytes(vector[:_LENGTH_BYTES].tobytes(), "little")
-    header = _parse(name, vector[_LENGTH_BYTES:end])
+    header = parse_header(name, vector[_LENGTH_BYTES:end].tobytes())
     sizes = header.pop("planes", None)
     if not isinstance(sizes, dict) or not all(type(size) is int for size in sizes.values()):
         raise ValueError(f"{name}: its header is missing or damaged")
@@ -66,14 +67,9 @@ def read_vector(name: str, vector: Array) -> QTensor:
 def read_entries(name: str, tensors: Mapping[str, Any]) -> QTensor:
     """Views the entries of the layer `name` in a state dict as a matrix."""
     planes = {part: tensors.get(f"{name}.weight_{part}") for part in PLANES}
-    return _restore(name, _parse(name, tensors[f"{name}.weight_header"]), planes)
-
-
-def _parse(name: str, text: Array) -> dict[str, Any]:
-    try:
-        return dict(json.loads(np.asarray(text).tobytes()))
-    except (TypeError, ValueError, RecursionError):
-        raise ValueError(f"{name}: its header is missing or damaged") from None
+    return _restore(
+        name, parse_header(name, np.asarray(tensors[f"{name}.weight_header"]).tobytes()), planes
+    )
 
 
 def _restore(name: str, header: dict[str, Any], planes: Mapping[str, Any]) -> QTensor:

@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from ..._core.arrays import Array, owner_of
+from ..._core.arrays import Array, Shape, owner_of
 from ..._core.fallbacks import FLOAT_FORMATS
 from ..._core.formats import formats
 from ..._files.checkpoint import Checkpoint, RawTensor
@@ -187,7 +187,7 @@ class Source:
         else:
             return False
         target = router.route(name)[0]
-        shape = router.parameters[target].shape if target in router.parameters else ()
+        shape: Shape = getattr(router.parameters.get(target), "shape", ())
         if len(shape) == 3 and len(w) % shape[0] == 0:  # a stack is saved as one tall matrix
             w = reshape(w, (shape[0], len(w) // shape[0], w.shape[1]))
         stand_in = self.table.add(w.shape, lambda: w)
