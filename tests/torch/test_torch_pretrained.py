@@ -34,6 +34,7 @@ TEXT = (
     "it reaches the sea. In the spring, when the snow melts, it often floods the fields on either "
     "side, and the farmers move their cattle to higher ground."
 )
+T5 = {"d_ff": 256, "d_kv": 32, "num_layers": 2}
 ROUTERS = ("mlp.gate", "mlp.router")
 
 
@@ -116,6 +117,33 @@ def test_the_gguf_keys_that_transformers_ignores_are_applied(name, changes, sett
     tiny = tiny_models.Tiny(name, **changes)
     path = tiny.write_gguf(tmp_path / "model.gguf", settings)
     assert_gives_logits(from_pretrained(path, dtype="auto"), tiny)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "settings"),
+    [
+        ("starcoder2", {"rope_theta": 1e6}, {"rope.freq_base": 1e6}),
+        ("stablelm", {"partial_rotary_factor": 0.5}, {"rope.dimension_count": 16}),
+        ("t5", T5 | {"feed_forward_proj": "gated-gelu"}, {"attention.key_length": 32}),
+        ("t5", T5 | {"feed_forward_proj": "relu"}, {"attention.key_length": 32}),
+    ],
+)
+def test_gguf_files_that_transformers_alone_runs_wrongly(architecture, changes, settings, tmp_path):
+    sizes = tiny_models.SIZES | {"initializer_range": 0.2}
+    config = transformers.AutoConfig.for_model(architecture, **sizes | changes)
+    kind = "AutoModelForSeq2SeqLM" if architecture == "t5" else "AutoModelForCausalLM"
+    original = getattr(transformers, kind).from_config(config).eval()
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
+    tensors = {
+        names.get_name(name, try_suffixes=(".weight", ".bias")): parameter.data.numpy()
+        for name, parameter in original.named_parameters()
+    }
+    settings = settings | {"block_count": 2, "embedding_length": 128, "feed_forward_length": 256}
+    settings |= {"attention.head_count": 4, "attention.head_count_kv": 2}
+    metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
+    metadata |= {f"tokenizer.ggml.{key}_token_id": 1 for key in ("bos", "eos")}
+    fastq4.save(tmp_path / "model.gguf", tensors, metadata | {"general.architecture": architecture})
+    assert_same_logits(from_pretrained(tmp_path / "model.gguf"), original)
 
 
 def test_the_first_gguf_files_of_mixtral(tmp_path):

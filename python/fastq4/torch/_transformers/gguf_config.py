@@ -67,6 +67,9 @@ def read_config(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, d
     for tensor, name in _BIASES.items():
         if hasattr(kind, name) and tensor in checkpoint:
             found[name] = True
+    if found.pop("is_gated_act", None):  # transformers would gate every T5, and with ReLU
+        is_gated = "enc.blk.0.ffn_gate.weight" in checkpoint
+        found["feed_forward_proj"] = "gated-gelu" if is_gated else "relu"
     found |= _attention_settings(kind, architecture, settings)
 
     config, unused = kind.from_dict(found, return_unused_kwargs=True, **options)
