@@ -1,51 +1,8 @@
-# Sourced by the CI scripts. It installs the system packages that the tests need, and makes a fresh
-# virtual environment in the temporary folder $work.
+# Sourced by .ci/run and .ci/full. It installs the packages that the tests need.
 #
 # The Python packages install in the background. Call `wait_for python-packages` before using pip.
 
-work=$(mktemp -d)
-trap 'wait; rm -rf "$work"' EXIT
-
-step() { printf '\n== %s (at %d s)\n' "$1" $SECONDS; }
-
-# in_background NAME COMMAND...: starts a command, and saves its output for `wait_for`.
-declare -A background_pids
-in_background() {
-  "${@:2}" >"$work/$1.log" 2>&1 &
-  background_pids[$1]=$!
-}
-
-# wait_for NAME: prints that command's output when it ends, and fails if it failed.
-wait_for() {
-  local status=0
-  wait "${background_pids[$1]}" || status=$?
-  cat "$work/$1.log"
-  return $status
-}
-
-# need COMMAND_OR_PATH PACKAGE: if the first is missing, lists the package for `install_needed`.
-needed=()
-need() { [ -e "$1" ] || command -v "$1" >/dev/null || needed+=("$2"); }
-
-install_needed() {
-  [ ${#needed[@]} != 0 ] || return 0
-  local sudo=
-  [ "$(id -u)" = 0 ] || sudo=sudo
-  $sudo apt-get update -qq
-  $sudo apt-get install -y -qq --no-install-recommends "${needed[@]}"
-  needed=()
-}
-
-# conda FOLDER PACKAGE...: makes an environment from conda-forge.
-conda() {
-  command -v micromamba >/dev/null || { echo "CI needs micromamba, for ${*:2}" >&2 && false; }
-  micromamba create -qy -p "$1" -c conda-forge "${@:2}" >/dev/null
-}
-
-python3 -m venv "$work/venv"
-source "$work/venv/bin/activate"
-pip install -q cmake ninja pybind11 scikit-build-core
-pybind11_dir=$(python -m pybind11 --cmakedir) # an isolated build's copy has a new path each time
+source .ci/functions.sh
 
 # The packages of `pip install ".[test]"`, without fastq4 itself, which must wait for the compiler.
 python - >"$work/test-requirements.txt" <<'PYTHON'
@@ -57,9 +14,9 @@ extras = project["optional-dependencies"]
 wanted = [*project["dependencies"], *extras["llm"], *extras["test"]]
 print(*(name for name in wanted if not name.startswith("fastq4")), sep="\n")
 PYTHON
-# atheris fuzzes the file readers, and ziglang compiles for macOS.
+# atheris fuzzes the file readers, and ziglang compiles for macOS and Windows.
 in_background python-packages pip install -q \
-  -r "$work/test-requirements.txt" -r .ci/lint-requirements.txt atheris build ziglang==0.17.1
+  -r "$work/test-requirements.txt" -r .ci/lint-requirements.txt atheris "$zig"
 
 need c++ g++
 need ccache ccache
@@ -70,22 +27,3 @@ need aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu
 need /usr/aarch64-linux-gnu/include/stdio.h libc6-dev-arm64-cross
 need /usr/include/simde libsimde-dev
 install_needed
-
-# CI builds many copies of the source, each in its own build/NAME. With paths relative to each
-# copy's root, ccache compiles the kernels only once.
-cat >"$work/cached" <<'SCRIPT'
-#!/bin/sh
-CCACHE_BASEDIR=${PWD%/build/*} CCACHE_NOHASHDIR=1 exec ccache "$@"
-SCRIPT
-chmod +x "$work/cached"
-export CC=${CC:-cc} CXX=${CXX:-c++} # otherwise each Python would choose its own compiler
-export CCACHE_DIR=${CCACHE_DIR:-$work/ccache}
-export CMAKE_C_COMPILER_LAUNCHER=$work/cached CMAKE_CXX_COMPILER_LAUNCHER=$work/cached
-
-# building NAME 'OPTION=VALUE;...' COMMAND...: runs a command that builds the package. The build
-# goes in build/NAME, with these CMake options and with warnings as errors.
-building() {
-  rm -rf "build/$1"
-  SKBUILD_BUILD_DIR=build/$1 \
-    SKBUILD_CMAKE_DEFINE="FASTQ4_WERROR=ON;pybind11_DIR=$pybind11_dir${2:+;$2}" "${@:3}"
-}

@@ -13,7 +13,7 @@ _ROW = re.compile(rf"^\| `(\w+)` \|{_BATCH * 2}$", re.MULTILINE)
 
 
 def main() -> None:
-    table = np.array(_ROW.findall((DOCS / "performance.md").read_text()))
+    table = np.array(_ROW.findall((DOCS / "performance.md").read_text("utf-8")))
     formats, speed_ups = table[:, 0], table[:, 1:].astype(float)
     positions = np.arange(len(formats))
 

@@ -13,6 +13,14 @@ if(CMAKE_OSX_ARCHITECTURES MATCHES ";")
                       "\"-arch x86_64\". delocate-merge can join the two wheels.")
 endif()
 
+# MSVC cannot compile the kernels' vector types, and GCC for Windows does not align the stack for
+# AVX, so its kernels would crash.
+if(WIN32 AND (MSVC OR NOT CMAKE_C_COMPILER_ID STREQUAL Clang))
+  message(FATAL_ERROR "fastq4: on Windows, ${CMAKE_C_COMPILER} cannot build the kernels. Run "
+                      "`pip install ziglang ninja`, and configure a new folder with -G Ninja and "
+                      "without choosing a compiler. Any compiler can use the library that it builds.")
+endif()
+
 # Default to Release, because unoptimized kernels are too slow to use.
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND NOT CMAKE_C_FLAGS MATCHES "-O")
   set(CMAKE_BUILD_TYPE Release)
@@ -37,14 +45,13 @@ if(FASTQ4_SANITIZE)
   add_link_options(-fsanitize=${FASTQ4_SANITIZE})
 endif()
 
-find_package(Threads REQUIRED)
-set(runtime context cpu_count isa machine_limits pool program ops/attention ops/combine
-            ops/calibration ops/elementwise ops/float_rows
-            ops/layouts ops/matvec ops/products ops/rows ops/top_k
+include(${CMAKE_CURRENT_LIST_DIR}/system.cmake)
+set(runtime context isa machine_limits pool program ops/attention ops/calibration ops/combine
+            ops/elementwise ops/float_rows ops/layouts ops/matvec ops/products ops/rows ops/top_k
             ops/vecmat ops/weights)
 list(TRANSFORM runtime REPLACE ".+" "${fastq4_root}/csrc/runtime/\\0.c")
 add_library(fastq4_core STATIC ${runtime})
-target_link_libraries(fastq4_core PUBLIC Threads::Threads m)
+target_link_libraries(fastq4_core PUBLIC fastq4_system)
 
 include(${CMAKE_CURRENT_LIST_DIR}/kernels.cmake)
 set(processor ${CMAKE_SYSTEM_PROCESSOR})

@@ -1,10 +1,14 @@
 # The Python package's extension modules.
 
 enable_language(CXX)
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT CMAKE_CROSSCOMPILING)
+  set(interpreter Interpreter)
+endif()
+find_package(Python REQUIRED COMPONENTS ${interpreter} Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 function(fastq4_install_module target)
+  target_link_libraries(${target} PRIVATE fastq4_system)
   fastq4_export_only(${target} PyInit_${target})
   install(TARGETS ${target} LIBRARY DESTINATION .)
 endfunction()
@@ -26,9 +30,11 @@ if(APPLE)
                                        "-framework CoreGraphics")
   fastq4_install_module(_metal)
 else()
-  set_target_properties(_fastq4 PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
-  # Use RPATH, not RUNPATH: it is searched before LD_LIBRARY_PATH, which may hold another release.
-  target_link_options(_fastq4 PRIVATE "LINKER:--disable-new-dtags")
+  if(NOT WIN32)
+    set_target_properties(_fastq4 PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+    # Use RPATH, not RUNPATH: it is searched before LD_LIBRARY_PATH, which may hold another release.
+    target_link_options(_fastq4 PRIVATE "LINKER:--disable-new-dtags")
+  endif()
   include(cmake/vulkan.cmake)
   fastq4_add_vulkan_module()
   fastq4_install_module(_vulkan)

@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel, windows-2025]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 180
     steps:
@@ -22,7 +22,8 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install "cibuildwheel==4.*" && cibuildwheel --output-dir dist
+      - run: pip install "cibuildwheel==4.*"
+      - run: cibuildwheel --output-dir dist
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.runner }}

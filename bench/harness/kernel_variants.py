@@ -39,15 +39,15 @@ def header_of(isa: str) -> Path:
 
 
 def read_table(isa: str) -> dict[str, int]:
-    entries = re.findall(r"(?m)^  ([A-Z_]+) = (\d+),", header_of(isa).read_text())
+    entries = re.findall(r"(?m)^  ([A-Z_]+) = (\d+),", header_of(isa).read_text("utf-8"))
     return {name: int(value) for name, value in entries}
 
 
 def compile_kernel(isa: str, table: Table, format: str, *, tiled: bool) -> Kernel:
-    header = header_of(isa).read_text()
+    header = header_of(isa).read_text("utf-8")
     for name, value in table.items():
         header = re.sub(rf"(?m)^  {name} = \d+,", f"  {name} = {value},", header)
-    isas = (SOURCES / "runtime" / "isas.def").read_text()
+    isas = (SOURCES / "runtime" / "isas.def").read_text("utf-8")
     (flags,) = re.findall(rf'(?m)^FQ_INSTRUCTION_SET\({isa}, \w+, "(.*)"', isas)
     defines = f"-DFQ_ISA={isa} -DFQ_FORMAT_NAME={format} -DTILED={tiled:d}"
 

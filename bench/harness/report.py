@@ -19,7 +19,8 @@ import fastq4
 Row = dict[str, Any]  # column name to value
 Summary = dict[str, str]  # heading to paragraph
 
-_CLEAR_LINE = "\r\033[K"
+_LINE_WIDTH = 79
+_CLEAR_LINE = f"\r{' ' * _LINE_WIDTH}\r"  # Windows's older console ignores escape sequences
 
 
 def cores() -> int:
@@ -29,7 +30,7 @@ def cores() -> int:
 def describe_machine() -> Row:
     cpu = platform.processor() or platform.machine()
     if Path("/proc/cpuinfo").exists():
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        lines = Path("/proc/cpuinfo").read_text("utf-8").splitlines()
         cpu = next((line.split(":")[1].strip() for line in lines if "model name" in line), cpu)
     return {
         "cpu": cpu,
@@ -98,8 +99,8 @@ class Report:
 
     def progress(self, done: int, total: int, text: str) -> None:
         if sys.stderr.isatty():
-            line = f"{_CLEAR_LINE}[{done + 1}/{total}] {text[:70]} ..."
-            print(line, end="", file=sys.stderr, flush=True)
+            line = f"[{done + 1}/{total}] {text} ..."[:_LINE_WIDTH]
+            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
 
     def add(self, row: Row, details: Row | None = None) -> None:
         """Prints and saves a row. `details` are further columns that are saved but not printed."""

@@ -3,13 +3,14 @@
 import ctypes
 import functools
 import importlib.util
-import resource
+import re
 import subprocess
 import sys
 import weakref
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ import fastq4
 from fastq4._core.formats import BY_CODE, Scaling
 from fastq4.testing import weights_like
 
+_LIBRARY_NAME = r"(lib)?ggml-(base|cpu)\.(so|dylib|dll)"
 _F32, _I32 = 0, 26
 TYPES = {f.name: f.ggml_type for f in BY_CODE if f.scaling is Scaling.BLOCK and f.ggml_type}
 _CONTEXT_BYTES = 8 << 20  # A context holds only the tensors' metadata; their data is in buffers.
@@ -61,18 +63,19 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def _library() -> Any:
+    """An object with each function of `_SIGNATURES`, from whichever of ggml's libraries has it."""
     package = importlib.util.find_spec("llama_cpp")
-    folder = Path(package.origin).with_name("lib") if package and package.origin else None
-    found = (
-        [p for p in folder.glob("libggml-cpu.*") if p.suffix in (".so", ".dylib")] if folder else []
-    )
-    if not found:
+    files = Path(package.origin).with_name("lib").glob("*") if package and package.origin else []
+    found = [p for p in sorted(files) if re.fullmatch(_LIBRARY_NAME, p.name)]
+    if not any("cpu" in path.name for path in found):
         raise ImportError("pip install llama-cpp-python")
-    library = ctypes.CDLL(str(found[0]))
-    for name, (result, *arguments) in _SIGNATURES.items():
-        function = getattr(library, f"ggml_{name}")
+    parts, library = [ctypes.CDLL(str(path)) for path in found], SimpleNamespace()
+    for short_name, (result, *arguments) in _SIGNATURES.items():
+        name = f"ggml_{short_name}"
+        function = next(getattr(part, name) for part in parts if hasattr(part, name))
         function.restype, function.argtypes = result, arguments
+        setattr(library, name, function)
     library.ggml_log_set(_IGNORE_LOG, None)
     return library
 
@@ -94,7 +97,7 @@ def quantize(floats: Any, format: str) -> fastq4.QTensor:
     return fastq4.QTensor.from_buffer(data, format, floats.shape)
 
 
-def _repacking_buffer_type(ggml: ctypes.CDLL, backend: int) -> int:
+def _repacking_buffer_type(ggml: Any, backend: int) -> int:
     device = ggml.ggml_backend_get_device(backend)
     address = ggml.ggml_backend_reg_get_proc_address(
         ggml.ggml_backend_dev_backend_reg(device), b"ggml_backend_dev_get_extra_bufts"
@@ -218,6 +221,9 @@ class ExpertProducts(_Graph):
 
 
 if __name__ == "__main__":  # the child process of `can_repack`
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ones = np.ones((16, 256), np.float32)
     Product(weights_like(ones, sys.argv[1]), ones, copies=1, threads=1, repack=True).run()

@@ -152,7 +152,7 @@ def summarize(rows: list[Row]) -> Summary:
     )
     commands = ["python bench/run.py formats"]
     if importlib.util.find_spec("llama_cpp") is None:
-        commands.insert(0, f"{wording.INSTALL_LLAMA_CPP}   # compiles for several minutes")
+        commands.insert(0, wording.INSTALL_LLAMA_CPP)
     summary["llama.cpp"] = "\n".join([
         "To compare with llama.cpp's kernels, and then on a whole model:",
         *(f"  {command}" for command in (*commands, "python bench/run.py model FILE.gguf")),

@@ -1,20 +1,11 @@
 /* The shared library's version, and its table of internal entry points. */
-#define _GNU_SOURCE
-#include <dlfcn.h>
-
 #include "api/internals.h"
 #include "api/settings.h"
-#include "runtime/cpu_count.h"
 #include "runtime/machine_limits.h"
 #include "runtime/ops/weights.h"
 
-/* dlclose must not unmap the library, because the workers are asleep inside it. Apple's linker has
- * no flag for that. */
-__attribute__((constructor)) static void stay_loaded(void) {
-  Dl_info library;
-  if (dladdr((void *)stay_loaded, &library))
-    dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
-}
+/* dlclose and FreeLibrary must not unmap the library, because the workers are asleep inside it. */
+__attribute__((constructor)) static void on_load(void) { fq_keep_loaded(); }
 
 int fastq4_api_version(void) { return FASTQ4_API_VERSION; }
 

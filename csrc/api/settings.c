@@ -1,12 +1,11 @@
 /* Chooses the thread count and instruction set: as set, or from the environment, or detected. */
 #include "api/settings.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/cpu_count.h"
+#include "system/system.h"
 
 static atomic_int chosen_threads, default_threads; /* 0 while unknown */
 static const fq_isa *_Atomic default_isa;
@@ -17,9 +16,7 @@ void fq_forget_defaults(void) {
 }
 
 /* A forked child often gets its own affinity mask or environment, so it must look again. */
-__attribute__((constructor)) static void on_load(void) {
-  pthread_atfork(NULL, NULL, fq_forget_defaults);
-}
+__attribute__((constructor)) static void on_load(void) { fq_after_fork(fq_forget_defaults); }
 
 static const char *skip_spaces(const char *text) { return text + strspn(text, " \t\r\n"); }
 

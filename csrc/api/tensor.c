@@ -1,17 +1,15 @@
 /* The C API's functions that list formats, and that create, describe and free tensors. */
-#define _GNU_SOURCE
 #include "api/tensor.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "runtime/float_mode.h"
 #include "runtime/ops/weights.h"
 
-enum { TRAILER_BYTES = 32, DEFAULT_GROUP_SIZE = 64, CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+enum { TRAILER_BYTES = 32, DEFAULT_GROUP_SIZE = 64 };
 
 static const char *const scale_formats[] = {[FQ_F32] = "f32", [FQ_F16] = "f16", [FQ_BF16] = "bf16"};
 
@@ -93,19 +91,13 @@ static void set_pointers(fastq4_tensor *w, const uint8_t *data, const void *scal
     w->matrix.scales = data + w->data_bytes - TRAILER_BYTES;
 }
 
-/* Allocates zeroed memory for `w`. A large tensor asks for huge pages, to reduce TLB misses. */
+/* Allocates zeroed memory for `w`. */
 static fq_status allocate(fastq4_tensor *w) {
-  size_t data_bytes = (size_t)fq_round_up((int64_t)w->data_bytes, CACHE_LINE);
+  size_t data_bytes = (size_t)fq_round_up((int64_t)w->data_bytes, FQ_ALIGNMENT);
   size_t bytes = data_bytes + (1 + has_biases(w)) * w->scale_bytes;
-  size_t alignment = bytes >= 2 * HUGE_PAGE ? HUGE_PAGE : CACHE_LINE;
-  if (posix_memalign(&w->owned, alignment, bytes) != 0) {
-    w->owned = NULL;
+  w->owned = fq_allocate_large_pages(bytes);
+  if (!w->owned)
     return FQ_NO_MEMORY;
-  }
-#ifdef MADV_HUGEPAGE
-  if (alignment == HUGE_PAGE)
-    madvise(w->owned, bytes, MADV_HUGEPAGE);
-#endif
   uint8_t *data = memset(w->owned, 0, bytes);
   set_pointers(w, data, data + data_bytes, data + data_bytes + w->scale_bytes);
   return FQ_OK;
@@ -120,7 +112,7 @@ static fastq4_status finish_tensor(const char *function, fq_status status,
   if (status == FQ_OK)
     **tensor = *w;
   else
-    free(w->owned);
+    fq_free(w->owned);
   return fq_to_api_status(function, status, context);
 }
 
@@ -276,6 +268,6 @@ fastq4_status fastq4_describe(const fastq4_tensor *w, fastq4_storage *storage) {
 
 void fastq4_free(fastq4_tensor *w) {
   if (w)
-    free(w->owned);
+    fq_free(w->owned);
   free(w);
 }

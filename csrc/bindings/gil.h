@@ -2,7 +2,9 @@
 #pragma once
 
 #include <Python.h>
-#include <unistd.h>
+
+#include <chrono>
+#include <thread>
 
 // If a daemon thread tries to take the GIL while the interpreter shuts down, CPython ends the
 // thread by unwinding its stack. Destructors would then release Python objects without holding the
@@ -11,7 +13,7 @@ struct ParkIfUnwound {
   bool unwound = true;
   ~ParkIfUnwound() {
     while (unwound)
-      pause();
+      std::this_thread::sleep_for(std::chrono::hours(1));
   }
 };
 

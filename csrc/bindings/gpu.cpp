@@ -14,6 +14,7 @@
 #include "bindings/no_memory.h"
 #include "formats/grids.h"
 #include "runtime/gpu.h"
+#include "system/system.h"
 
 namespace py = pybind11;
 
@@ -23,17 +24,17 @@ namespace {
 // invalid, so a handle inherited from the parent is leaked and not released.
 class Handle {
 public:
-  explicit Handle(void *object) : object_(object), process_(getpid()) {}
+  explicit Handle(void *object) : object_(object), process_(fq_process_id()) {}
   Handle(const Handle &) = delete;
   ~Handle() {
-    if (getpid() == process_)
+    if (fq_process_id() == process_)
       fq_gpu_release(object_);
   }
   void *get() const { return object_; }
 
 private:
   void *object_;
-  pid_t process_;
+  int64_t process_;
 };
 
 using Owned = std::shared_ptr<Handle>;

@@ -1,24 +1,25 @@
 // Raises MemoryError in the places where pybind11 or glibc would crash when out of memory.
 #pragma once
 
-#include <pthread.h>
 #include <pybind11/pybind11.h>
 
 #include <cstdlib>
 #include <exception>
 
+#include "system/system.h"
+
 namespace no_memory {
 
 namespace py = pybind11;
 
-inline pthread_key_t is_prepared;
+inline fq_thread_key is_prepared;
 
 // glibc allocates the thread-local variables of a dlopen'ed library when a thread first uses one,
 // and aborts if that fails. Every pybind11 call uses this module's thread-locals, and every throw
 // uses libstdc++'s. So on a thread's first call, check that memory is available by allocating and
 // freeing some, and then use a thread-local of each. Returns false if there is no memory.
 inline bool prepare_thread() {
-  if (pthread_getspecific(is_prepared))
+  if (fq_thread_value(is_prepared))
     return true;
   void *volatile room = std::malloc(64 << 10);
   if (!room)
@@ -26,7 +27,7 @@ inline bool prepare_thread() {
   std::free(room);
   static thread_local volatile int touched;
   touched = touched + std::uncaught_exceptions();
-  pthread_setspecific(is_prepared, &is_prepared);
+  fq_set_thread_value(is_prepared, &is_prepared);
   return true;
 }
 
@@ -73,7 +74,7 @@ inline py::custom_type_setup checked_allocation() {
 // Protects all the functions and classes of a module, so call it after defining them. The wrappers
 // accept positional arguments only.
 inline void guard(py::module_ &module) {
-  if (pthread_key_create(&is_prepared, nullptr) != 0)
+  if (!fq_create_thread_key(&is_prepared, nullptr))
     throw std::bad_alloc();
   // pybind11 raises RuntimeError if it cannot allocate a tuple or list. Keep Python's MemoryError.
   py::register_local_exception_translator([](std::exception_ptr thrown) {

@@ -1,12 +1,11 @@
 // Runs Python's signal handlers during a long native call, so that Ctrl-C can end it.
 #pragma once
 
-#include <pthread.h>
-
 #include <atomic>
 
 #include "bindings/gil.h"
 #include "bindings/native.h"
+#include "system/system.h"
 
 namespace signals {
 
@@ -25,7 +24,7 @@ inline void set_main_thread() { main_thread = PyThread_get_thread_ident(); }
 // and makes a thread that forks the main thread of the child.
 inline void find_main_thread() {
   Py_AddPendingCall([](void *) { return set_main_thread(), 0; }, nullptr);
-  pthread_atfork(nullptr, nullptr, set_main_thread);
+  fq_after_fork(set_main_thread);
 }
 
 // Returns true if a handler raised an exception, which then stays set in the thread state.

@@ -17,7 +17,13 @@
 extern "C" {
 #endif
 
+#if defined(_WIN32) && defined(FASTQ4_BUILDING_LIBRARY)
+#define FASTQ4_API __declspec(dllexport)
+#elif defined(_WIN32)
+#define FASTQ4_API __declspec(dllimport)
+#else
 #define FASTQ4_API __attribute__((visibility("default")))
+#endif
 
 /* ---- Versions and errors ---- */
 

@@ -1,7 +1,6 @@
 /* Per-thread buffers, interruption of long calls, and small helpers that the operations share. */
 #include "runtime/context.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -14,11 +13,11 @@ typedef struct {
   int64_t bytes[FQ_MEMORY_KINDS];
 } thread_memory;
 
-static pthread_key_t memory_key;
+static fq_thread_key memory_key;
 static bool has_memory_key;
 
 static void release(thread_memory *memory, int kind) {
-  free(memory->start[kind]);
+  fq_free(memory->start[kind]);
   memory->start[kind] = NULL;
   memory->bytes[kind] = 0;
 }
@@ -30,15 +29,15 @@ static void on_thread_exit(void *memory) {
 }
 
 __attribute__((constructor)) static void on_load(void) {
-  has_memory_key = pthread_key_create(&memory_key, on_thread_exit) == 0;
+  has_memory_key = fq_create_thread_key(&memory_key, on_thread_exit);
 }
 
 /* Allocates the record on first use. Returns null if that fails. */
 static thread_memory *this_threads_memory(void) {
   if (!has_memory_key)
     return NULL;
-  thread_memory *memory = pthread_getspecific(memory_key);
-  if (!memory && (memory = calloc(1, sizeof *memory)) && pthread_setspecific(memory_key, memory)) {
+  thread_memory *memory = fq_thread_value(memory_key);
+  if (!memory && (memory = calloc(1, sizeof *memory)) && !fq_set_thread_value(memory_key, memory)) {
     free(memory);
     return NULL;
   }
@@ -52,7 +51,7 @@ void *fq_thread_memory(fq_memory_kind kind, int64_t bytes) {
   if (!memory->start[kind] || bytes > memory->bytes[kind]) {
     release(memory, kind);
     bytes = fq_round_up(fq_max(bytes, 1), 4096);
-    memory->start[kind] = aligned_alloc(64, (size_t)bytes);
+    memory->start[kind] = fq_allocate((size_t)bytes);
     memory->bytes[kind] = bytes;
   }
   return memory->start[kind];
@@ -73,7 +72,7 @@ fq_status fq_begin_call(fq_context *context) {
 
 fq_status fq_end_call(const fq_context *context, fq_status status) {
   fq_leave_float_mode(context->float_mode);
-  thread_memory *memory = pthread_getspecific(memory_key);
+  thread_memory *memory = fq_thread_value(memory_key);
   for (int kind = 0; kind < FQ_MEMORY_KINDS; kind++)
     if (memory->bytes[kind] > MAX_KEPT_BYTES)
       release(memory, kind);
@@ -83,7 +82,7 @@ fq_status fq_end_call(const fq_context *context, fq_status status) {
 /* `should_stop` runs the application's code, which may call the runtime on this same thread. Such
  * a nested call must not reuse this call's buffers, so they are hidden until it returns. */
 static bool ask_to_stop(const fq_context *context) {
-  thread_memory *memory = pthread_getspecific(memory_key), ours = *memory;
+  thread_memory *memory = fq_thread_value(memory_key), ours = *memory;
   for (int kind = 0; kind < FQ_MESSAGE; kind++)
     memory->start[kind] = NULL, memory->bytes[kind] = 0;
 

@@ -4,17 +4,9 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "system/system.h"
+
 static bool has_scalar(void) { return true; }
-
-#if defined(__APPLE__)
-#include <sys/sysctl.h>
-
-static bool sysctl_flag(const char *name) {
-  int value = 0;
-  size_t size = sizeof value;
-  return sysctlbyname(name, &value, &size, NULL, 0) == 0 && value;
-}
-#endif
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -52,51 +44,18 @@ static bool has_avxvnni(void) {
 }
 
 static bool has_avx512(void) {
-#ifdef __APPLE__ /* macOS sets the XCR0 bits only after a thread's first AVX-512 instruction */
-  bool is_saved = sysctl_flag("hw.optional.avx512f");
-#else
-  bool is_saved = has_all(read_xcr0(), SAVES_ZMM);
-#endif
+  const bool is_saved = has_all(read_xcr0(), SAVES_ZMM) || fq_cpu_has(FQ_AVX512_ON_DEMAND);
   const unsigned wanted = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
   return is_saved && has_avx2() && has_all(cpuid(7, 0).ebx, wanted);
 }
 
 static bool has_avx512vnni(void) { return has_avx512() && (cpuid(7, 0).ecx & HAS_AVX512_VNNI); }
 
-#elif defined(__aarch64__) && defined(__APPLE__)
-static bool has_dotprod(void) { return true; } /* all Apple silicon; macOS 11 has no sysctl */
-static bool has_i8mm(void) { return sysctl_flag("hw.optional.arm.FEAT_I8MM"); }
-
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-
-/* HWCAP_ASIMDDP and HWCAP2_I8MM, as numbers because older C libraries do not define them. */
-static bool has_dotprod(void) { return getauxval(AT_HWCAP) & 1 << 20; }
-static bool has_i8mm(void) { return has_dotprod() && (getauxval(AT_HWCAP2) & 1 << 13); }
-
 #elif defined(__aarch64__)
-static bool has_dotprod(void) { return false; }
-static bool has_i8mm(void) { return false; }
-#endif
-
-#if defined(__aarch64__)
 static bool has_neon(void) { return true; }
+static bool has_dotprod(void) { return fq_cpu_has(FQ_ARM_DOTPROD); }
+static bool has_i8mm(void) { return has_dotprod() && fq_cpu_has(FQ_ARM_I8MM); }
 #endif
-
-/* Apple's cores are reported to multiply no faster with smmla than with sdot, so there the i8mm
- * kernels only add their shuffles. */
-static bool is_apple_core(void) {
-#if defined(__aarch64__) && defined(__APPLE__)
-  return true;
-#elif defined(__aarch64__) && defined(__linux__)
-  unsigned long id = 0;
-  if (getauxval(AT_HWCAP) & 1 << 11) /* HWCAP_CPUID: the kernel emulates this instruction */
-    __asm__ volatile("mrs %0, midr_el1" : "=r"(id));
-  return (id >> 24 & 0xff) == 0x61;
-#else
-  return false;
-#endif
-}
 
 /* ON_<architecture>(a, b) is `a` when compiling for that architecture, and `b` otherwise. */
 #define ON_any(native, foreign) native
@@ -130,8 +89,10 @@ const int fq_isa_count = sizeof fq_isas / sizeof *fq_isas;
 const fq_isa *fq_fastest_isa(void) {
   const fq_isa *fastest = NULL;
   for (const fq_isa *isa = fq_isas; isa < fq_isas + fq_isa_count; isa++) {
+    /* Apple's cores are reported to multiply no faster with smmla than with sdot, so there the i8mm
+     * kernels only add their shuffles. */
     const bool is_slower = fastest && !strcmp(fastest->name, "dotprod") &&
-                           !strcmp(isa->name, "i8mm") && is_apple_core();
+                           !strcmp(isa->name, "i8mm") && fq_cpu_has(FQ_APPLE_CORE);
     if (isa->kernels && isa->cpu_has() && !is_slower)
       fastest = isa;
   }

@@ -6,18 +6,12 @@
  * There is no barrier that every worker must reach: the caller waits only for workers that have
  * joined. So a worker that the OS has not scheduled delays nothing, and running more threads than
  * cores costs little. */
-#define _GNU_SOURCE
 #include "runtime/pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "formats/format.h"
-#include "runtime/cpu_count.h"
 #include "runtime/float_mode.h"
 
 enum {
@@ -27,7 +21,7 @@ enum {
   SERIAL_CHUNK_NS = 2000000, /* how often a caller that runs alone looks at its deadline */
   IDLE_SPIN_NS = 100000,
   KEEP_AWAKE_SPIN_NS = 2000000,
-  YIELD_AFTER_NS = 20000, /* a thread that has spun for this long starts to call sched_yield */
+  YIELD_AFTER_NS = 20000, /* a thread that has spun for this long starts to yield its CPU */
   RETRY_START_NS = 20000000,
   STACK_BYTES = 1 << 20,
 };
@@ -41,12 +35,12 @@ enum {
 
 /* What one thread sleeps on. */
 typedef struct {
-  pthread_mutex_t mutex;
-  pthread_cond_t woken;
+  fq_monitor monitor;
   atomic_bool asleep;
 } sleeper;
 
 typedef struct {
+  fq_thread thread; /* first, so that a pointer to it is one to the worker */
   sleeper sleeper;
   int index;
   void *scratch;
@@ -71,16 +65,6 @@ static struct {
   worker *workers[FQ_MAX_THREADS];
 } pool;
 
-int64_t fq_now_ns(void) {
-  struct timespec now;
-#ifdef __APPLE__ /* where CLOCK_MONOTONIC ticks in microseconds */
-  clock_gettime(CLOCK_UPTIME_RAW, &now);
-#else
-  clock_gettime(CLOCK_MONOTONIC, &now);
-#endif
-  return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static bool has_passed(int64_t deadline_ns) {
   return deadline_ns != FQ_NO_DEADLINE && fq_now_ns() >= deadline_ns;
 }
@@ -104,18 +88,13 @@ static bool has_new_loop(uint64_t state, uint64_t seen) {
 static bool all_have_left(uint64_t state, uint64_t seen) { return (state & STATE_JOINED) == 0; }
 
 static void init_sleeper(sleeper *s) {
-  pthread_mutex_init(&s->mutex, NULL);
-  pthread_cond_init(&s->woken, NULL);
+  fq_init_monitor(&s->monitor);
   atomic_init(&s->asleep, false);
 }
 
 static void wake(sleeper *s) {
-  if (!atomic_load(&s->asleep) || !atomic_exchange(&s->asleep, false))
-    return;
-  /* Taking the mutex ensures that the thread is inside pthread_cond_wait, or no longer needs it. */
-  pthread_mutex_lock(&s->mutex);
-  pthread_mutex_unlock(&s->mutex);
-  pthread_cond_signal(&s->woken);
+  if (atomic_load(&s->asleep) && atomic_exchange(&s->asleep, false))
+    fq_notify(&s->monitor);
 }
 
 static bool spin_until(condition *is_met, uint64_t seen) {
@@ -128,21 +107,29 @@ static bool spin_until(condition *is_met, uint64_t seen) {
     if (now - start > (atomic_load(&pool.keep_awake) ? KEEP_AWAKE_SPIN_NS : IDLE_SPIN_NS))
       return false;
     if (now - start > YIELD_AFTER_NS)
-      sched_yield();
+      fq_yield();
   }
 }
 
-/* Cancellation is disabled here. A cancelled caller would leave the pool locked, and the workers
- * would still be reading arguments from its stack. */
+typedef struct {
+  condition *is_met;
+  uint64_t seen;
+  sleeper *sleeper;
+} sleep_reason;
+
+/* `asleep` is set before the state is read, so a thread that then changes the state will wake us.
+ */
+static bool may_wake(void *argument) {
+  const sleep_reason *reason = argument;
+  atomic_store(&reason->sleeper->asleep, true);
+  return reason->is_met(atomic_load(&pool.state), reason->seen);
+}
+
+/* It must not be cancelled. A cancelled caller would leave the pool locked, and the workers would
+ * still be reading arguments from its stack. */
 static void sleep_until(condition *is_met, uint64_t seen, sleeper *s) {
-  int cancel_state;
-  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-  pthread_mutex_lock(&s->mutex);
-  while (atomic_store(&s->asleep, true), !is_met(atomic_load(&pool.state), seen))
-    pthread_cond_wait(&s->woken, &s->mutex);
+  fq_wait_until(&s->monitor, may_wake, &(sleep_reason){is_met, seen, s});
   atomic_store(&s->asleep, false);
-  pthread_mutex_unlock(&s->mutex);
-  pthread_setcancelstate(cancel_state, &cancel_state);
 }
 
 /* ---- Working ---- */
@@ -195,9 +182,9 @@ static bool try_to_join(worker *self, uint64_t state) {
   return true;
 }
 
-static void *worker_main(void *argument) {
-  worker *self = argument;
-  fq_use_process_cpus();
+static void worker_main(fq_thread *thread) {
+  worker *self = (worker *)thread;
+  fq_place_worker(self->index);
   const bool has_own_cpu = self->index < pool.cpus - 1;
   for (;;) {
     uint64_t state = atomic_load(&pool.state);
@@ -205,7 +192,6 @@ static void *worker_main(void *argument) {
     if (!(wanted && has_own_cpu && spin_until(has_new_loop, state)))
       sleep_until(has_new_loop, state, &self->sleeper);
   }
-  return NULL;
 }
 
 /* ---- Starting ---- */
@@ -223,40 +209,28 @@ static void reset_pool(void) {
 
 __attribute__((constructor)) static void on_load(void) {
   reset_pool();
-  pthread_atfork(NULL, NULL, reset_pool);
+  fq_after_fork(reset_pool);
 }
 
 static bool start_worker(void) {
   worker *self = malloc(sizeof *self);
-  void *scratch = aligned_alloc(64, FQ_SCRATCH_BYTES);
+  void *scratch = fq_allocate(FQ_SCRATCH_BYTES);
   bool started = false;
   if (self && scratch) {
-    *self = (worker){.index = pool.worker_count, .scratch = scratch};
+    *self = (worker){.thread = {worker_main}, .index = pool.worker_count, .scratch = scratch};
     init_sleeper(&self->sleeper);
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    sigset_t asynchronous, before; /* workers leave signals to the application's threads */
-    sigfillset(&asynchronous);
-    sigdelset(&asynchronous, SIGSEGV);
-    sigdelset(&asynchronous, SIGBUS);
-    pthread_sigmask(SIG_BLOCK, &asynchronous, &before);
-    pthread_t thread;
-    started = pthread_create(&thread, &attributes, worker_main, self) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
+    started = fq_start_thread(&self->thread, STACK_BYTES);
   }
   if (started) {
     pool.workers[pool.worker_count++] = self;
   } else {
-    free(scratch);
+    fq_free(scratch);
     free(self);
   }
   return started;
 }
 
-/* Returns how many workers there are, up to `wanted`. A failed pthread_create takes longer than a
+/* Returns how many workers there are, up to `wanted`. Failing to start one takes longer than a
  * small product, so after a failure the next attempt waits for RETRY_START_NS. */
 static int start_workers(int wanted) {
   if (pool.worker_count < wanted && fq_now_ns() >= pool.next_start_ns) {

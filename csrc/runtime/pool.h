@@ -4,6 +4,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "system/system.h"
+
 enum { FQ_MAX_THREADS = 1024, FQ_SCRATCH_BYTES = 1 << 20 };
 
 /* The body of a parallel loop: processes items [begin, end). `job` points to its arguments.
@@ -38,6 +40,3 @@ void fq_pool_keep_awake(int change);
 /* How many of `threads` threads can run at the same time. Split work by this number: more and
  * smaller chunks would only shorten the sequential reads. */
 int fq_pool_concurrency(int threads);
-
-/* A monotonic clock. */
-int64_t fq_now_ns(void);

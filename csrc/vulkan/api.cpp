@@ -1,10 +1,11 @@
-// Loads libvulkan, creates the instance, and turns VkResults into error messages.
+// Loads Vulkan, creates the instance, and turns VkResults into error messages.
 #include "vulkan/api.h"
 
-#include <dlfcn.h>
 #include <stdio.h>
 
 #include <new>
+
+#include "system/system.h"
 
 namespace fq {
 namespace {
@@ -26,10 +27,10 @@ std::string describe(VkResult result) {
 
 // The library is never closed, since a driver's threads may still be running its code.
 PFN_vkGetInstanceProcAddr open_loader() {
-  void *library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
-  void *entry = library ? dlsym(library, "vkGetInstanceProcAddr") : nullptr;
+  const fq_function entry = fq_load_function(fq_vulkan_loader, "vkGetInstanceProcAddr");
   if (!entry)
-    throw VulkanError("the Vulkan loader, libvulkan.so.1, is missing or does not load");
+    throw VulkanError(std::string("the Vulkan loader, ") + fq_vulkan_loader +
+                      ", is missing or does not load");
   return reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry);
 }
 

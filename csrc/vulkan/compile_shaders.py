@@ -31,7 +31,7 @@ def main(folder: Path) -> None:
         found = run(tool, "--version").splitlines()[0]
         if version not in found:
             raise SystemExit(f"the shaders are compiled with {tool} {version}, not {found}")
-    listed = (HERE.parent / "formats" / "formats.def").read_text()
+    listed = (HERE.parent / "formats" / "formats.def").read_text("utf-8")
     formats = re.findall(r"(?m)^FQ_FORMAT\((\w+)", listed)
     flags = ["--target-env", "vulkan1.2"]
     flags += [f"-DFORMAT_{name}={code}" for code, name in enumerate(formats)]
@@ -40,7 +40,7 @@ def main(folder: Path) -> None:
         stale.unlink()
     for source in sorted(HERE.glob("shaders/*.comp")):
         variants: dict[str, list[str]] = {source.stem: []}
-        if '"reductions.glsl"' in source.read_text():
+        if '"reductions.glsl"' in source.read_text("utf-8"):
             variants[f"{source.stem}_plain"] = ["-DNO_SUBGROUPS"]
         for name, defines in variants.items():
             path = folder / f"{name}.spv"

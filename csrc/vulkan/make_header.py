@@ -28,5 +28,5 @@ with resources.files("vulkan_object").joinpath("vk.xml").open("rb") as file:
     registry.loadElementTree(ElementTree.parse(file))
 registry.apiGen()
 
-# vulkan_core.h includes this for calling conventions, which only Windows and 32-bit Android need.
+# vulkan_core.h includes this for calling conventions, which only 32-bit systems need.
 Path(sys.argv[1], "vk_platform.h").write_text("#include <stddef.h>\n#include <stdint.h>\n")

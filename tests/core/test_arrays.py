@@ -1,6 +1,5 @@
 """Arrays of every kind as activations, weights and `out`, and the errors for bad ones."""
 
-import ctypes
 import mmap
 import tracemalloc
 
@@ -11,6 +10,7 @@ import pytest
 import fastq4
 from fastq4 import Q8, QTensor
 from fastq4.testing import cases, reference
+from support.systems import ON_WINDOWS, forbid_access
 
 
 def unaligned(x):
@@ -126,8 +126,7 @@ def guarded(array, at_end):
     inner = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
     for offset in (0, page + inner):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+        forbid_access(memory.ctypes.data + offset, page)
     start = page + (inner - array.nbytes) * at_end
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
@@ -168,9 +167,8 @@ def test_every_output_is_written_and_nothing_beyond_a_buffer_is_touched(case, is
 def test_offsets_beyond_32_bits(normal):
     rows, cols = 1 << 17, 1 << 15  # 2^32 weights in 2.4 GB, nearly all of it untouched zeros
     tail = fastq4.quantize(normal(20, cols))
-    data = np.frombuffer(mmap.mmap(-1, rows * 18432, flags=mmap.MAP_PRIVATE), "u1").reshape(
-        rows, -1
-    )
+    private = {} if ON_WINDOWS else {"flags": mmap.MAP_PRIVATE}
+    data = np.frombuffer(mmap.mmap(-1, rows * 18432, **private), "u1").reshape(rows, -1)
     data[-20:] = tail.data
     w, x = QTensor.from_buffer(data, "q4_0", (rows, cols)), normal(cols)
     y = fastq4.q4_matvec(w, x)

@@ -28,6 +28,7 @@ from support.model_files import (
     record,
     safetensors_bytes,
 )
+from support.systems import special_file
 
 HUGE = 2**64 - 1
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 91893088\n"
@@ -82,8 +83,7 @@ def test_other_wrong_paths(tmp_path):
     assert_refused(tmp_path / "big", "big-endian")
     (tmp_path / "picture").write_bytes(b"\x89PNG\r\n\x1a\n" * 9)
     assert_refused(tmp_path / "picture", "neither GGUF nor safetensors: .*PNG")
-    os.mkfifo(tmp_path / "pipe")
-    assert_refused(tmp_path / "pipe", "not a regular file")
+    assert_refused(special_file(tmp_path), "not a regular file")
     with pytest.raises(FileNotFoundError, match="absent"):
         fastq4.load(tmp_path / "absent")
     with pytest.raises(TypeError, match="load: path must be a string or a Path, not int"):

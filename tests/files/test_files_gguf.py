@@ -22,6 +22,7 @@ from fastq4._files.mapping import release_pages
 from fastq4.testing import weights_like
 from support import model_files as files
 from support.model_files import assert_same_tensors, gguf_bytes, is_mapped, record, write_with_gguf
+from support.systems import is_open, symlink
 
 
 @pytest.fixture
@@ -174,7 +175,7 @@ def test_any_shard_opens_the_whole_model(split):
 def test_shards_may_be_links_to_blobs(split, tmp_path):
     shards, tensors = split
     for number, shard in enumerate(shards):
-        shard.symlink_to(shard.rename(tmp_path / f"blob{number}"))
+        symlink(shard, shard.rename(tmp_path / f"blob{number}"))
     assert_same_tensors(fastq4.load(shards[1]), tensors)
 
 
@@ -224,10 +225,10 @@ def test_files_close_without_the_garbage_collector(path, normal):
     write_with_gguf(path, {"w": normal(4)}, files.add_every_type)
     gc.disable()
     try:
-        before = len(os.listdir("/dev/fd"))
-        for _ in range(20):
-            fastq4.load(path)["w"]
-        assert len(os.listdir("/dev/fd")) == before
+        w = fastq4.load(path)["w"]
+        assert is_open(path)
+        del w
+        assert not is_open(path)
     finally:
         gc.enable()
 

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 import fastq4
 from fastq4 import FileFormatError
 from support.model_files import assert_same_tensors, entry, is_mapped, safetensors_bytes
+from support.systems import symlink
 
 INDEX = "model.safetensors.index.json"
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
@@ -104,7 +105,7 @@ def test_shards_with_or_without_an_index(encoding, folder, sharded):
 
 
 def test_shards_may_be_links_to_blobs(folder, sharded, tmp_path):
-    (folder / FIRST).symlink_to((folder / FIRST).rename(tmp_path / "blob"))
+    symlink(folder / FIRST, (folder / FIRST).rename(tmp_path / "blob"))
     assert_same_tensors(fastq4.load(folder), sharded)
 
 

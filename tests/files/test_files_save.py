@@ -1,7 +1,6 @@
 """`save`: other readers can read its files, and a failure leaves the old file unchanged."""
 
 import os
-import stat
 import tracemalloc
 
 import gguf
@@ -15,6 +14,7 @@ from fastq4._tensor import matrix
 from fastq4.testing import weights_like
 from support import model_files as files
 from support.model_files import assert_same_tensors, gguf_bytes, write_with_gguf
+from support.systems import except_on_windows, only_on_windows, special_file, symlink
 
 
 @pytest.fixture
@@ -189,6 +189,7 @@ def test_ctrl_c_leaves_the_old_file(path, monkeypatch):
     assert path.read_bytes() == b"old" and os.listdir(path.parent) == [path.name]
 
 
+@except_on_windows("Windows cannot limit a file's size")
 def test_a_full_disk_leaves_the_old_file(run_python, tmp_path):
     (tmp_path / "m.gguf").write_bytes(b"old")
     printed = run_python("""
@@ -203,6 +204,27 @@ def test_a_full_disk_leaves_the_old_file(run_python, tmp_path):
     assert (tmp_path / "m.gguf").read_bytes() == b"old" and os.listdir(tmp_path) == ["m.gguf"]
 
 
+@only_on_windows
+def test_a_file_that_is_still_mapped_is_refused_and_kept(path, normal):
+    tensors = {"w": normal(100, 100)}
+    fastq4.save(path, tensors)
+    old = fastq4.load(path)
+    with pytest.raises(PermissionError, match=r"open or mapped.*mmap=False.*m\.gguf"):
+        fastq4.save(path, {})
+    assert_same_tensors(old, tensors)
+    assert os.listdir(path.parent) == [path.name]
+    old = fastq4.load(path, mmap=False)
+    fastq4.save(path, {"again": old["w"]})
+    assert_same_tensors(fastq4.load(path), {"again": tensors["w"]})
+
+
+def test_a_name_in_any_script(tmp_path):
+    (folder := tmp_path / "модели 模型 🙂").mkdir()
+    fastq4.save(folder / "é.gguf", {"w": ONES})
+    assert_same_tensors(fastq4.load(str(folder / "é.gguf")), {"w": ONES})
+
+
+@except_on_windows("Windows cannot replace or delete a mapped file")
 def test_tensors_of_the_replaced_file_keep_their_values(path, normal):
     tensors = {"w": normal(100, 100)}
     fastq4.save(path, tensors)
@@ -218,14 +240,15 @@ def test_permissions_and_symbolic_links_are_kept(path, tmp_path):
     assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
     path.chmod(0o640)
     link = tmp_path / "link"
-    link.symlink_to(path)
+    mode = path.stat().st_mode
+    symlink(link, path)
     fastq4.save(link, {"w": ONES})
     assert link.is_symlink() and "w" in fastq4.load(path)
-    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert path.stat().st_mode == mode
 
 
 def test_bad_paths(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"no/m\.gguf'$"):
+    with pytest.raises(FileNotFoundError, match=r"no\W+m\.gguf'$"):
         fastq4.save(tmp_path / "no" / "m.gguf", {})
     with pytest.raises(IsADirectoryError):
         fastq4.save(tmp_path, {})
@@ -233,10 +256,10 @@ def test_bad_paths(tmp_path):
         fastq4.save(tmp_path / "m.safetensors", {})
     with pytest.raises(TypeError, match="save: path must be a string or a Path, not dict"):
         fastq4.save({}, "m.gguf")
-    os.mkfifo(tmp_path / "pipe")
+    special = special_file(tmp_path)
     with pytest.raises(OSError, match="Not a regular file"):
-        fastq4.save(tmp_path / "pipe", {})
-    assert os.listdir(tmp_path) == ["pipe"]
+        fastq4.save(special, {})
+    assert set(tmp_path.iterdir()) <= {special}
 
 
 def test_no_tensor_is_copied_whole(path, monkeypatch):

@@ -14,6 +14,7 @@ from fastq4._files import gguf_header
 from fastq4._files.mapping import release_pages
 from support import model_files as files
 from support.model_files import assert_same_tensors, entry, safetensors_bytes, write_with_gguf
+from support.systems import is_open
 
 
 def single_gguf(folder, normal):
@@ -53,9 +54,9 @@ def test_values_survive_overwriting_the_files(make, tmp_path, tmp_path_factory, 
     expected = {name: files.values(tensor).copy() for name, tensor in mapped.items()}
     fastq4.save(saved / "mapped", {}, mapped.metadata)
 
-    descriptors = len(os.listdir("/dev/fd"))
+    del mapped
     model = fastq4.load(path, mmap=False)
-    assert len(os.listdir("/dev/fd")) <= descriptors
+    assert not any(map(is_open, tmp_path.iterdir()))
     for file in tmp_path.iterdir():
         file.write_bytes(b"\xff" * file.stat().st_size)
     for tensor in model.values():

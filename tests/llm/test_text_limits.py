@@ -12,9 +12,12 @@ from fastq4.llm import load_tokenizer
 from fastq4.llm._text import limits as _limits
 from fastq4.llm._text.chat import ChatTemplate
 from fastq4.llm._text.sandbox import Sandbox
+from support.systems import ON_WINE, except_on_windows, needs_fork
 from support.vocabularies import TEXT, byte_level, chat, trained, write_folder, write_gguf
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits memory")
+limits_memory = pytest.mark.skipif(
+    sys.platform == "darwin" or ON_WINE, reason="macOS and Wine do not limit memory"
+)
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
 
@@ -35,7 +38,7 @@ def test_a_template_that_never_ends(source, monkeypatch):
         ("x" * (_limits.TEMPLATE_BYTES + 1), "limit of 1048576 bytes"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ raise_exception('x' * 10**6) }}", ": x{500}$"),
-        pytest.param("{{ 'a'.center(10**9) | length }}", "limit of 512 MiB", marks=linux_only),
+        pytest.param("{{ 'a'.center(10**9) | length }}", "limit of 512 MiB", marks=limits_memory),
     ],
     ids=["output", "source", "recursion", "message", "memory"],
 )
@@ -59,7 +62,7 @@ def test_a_regular_expression_that_backtracks(tmp_path, monkeypatch):
         tokenizer.encode(("a" * 24 + " ") * 200 + "b")
 
 
-@linux_only
+@limits_memory
 def test_a_normalizer_that_multiplies_the_text(tmp_path, monkeypatch):
     monkeypatch.setattr(_limits, "TOKENIZER_MEMORY", 64 << 20)
     steps = tokenizers.normalizers
@@ -95,6 +98,7 @@ def test_a_long_prompt_is_refused_from_its_start(tmp_path, monkeypatch):
         tokenizer.encode("</s>" * 3, context=3)
 
 
+@except_on_windows("on Windows, Ctrl-C waits for the child's reply or its time limit")
 def test_ctrl_c_stops_the_child(tmp_path):
     template = ChatTemplate(f"{{% if messages[1] %}}{LOOP}{{% endif %}}ok", {}, llama_cpp=False)
     template.render(chat("a"))
@@ -109,12 +113,17 @@ def test_ctrl_c_stops_the_child(tmp_path):
     assert child.returncode == -signal.SIGKILL and template.render(chat("a")) == ["ok"]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_threads_and_a_fork_each_get_their_own_answers(tmp_path):
+def test_threads_each_get_their_own_answers(tmp_path):
     tokenizer = load_tokenizer(write_folder(tmp_path))
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(tokenizer.encode, ["<s>" * count for count in range(40)])
         assert list(map(len, results)) == list(range(40))
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_gets_its_own_child(tmp_path):
+    tokenizer = load_tokenizer(write_folder(tmp_path))
     child = tokenizer._sandbox._child
     if (pid := os.fork()) == 0:
         try:

@@ -18,6 +18,7 @@ import fastq4
 from fastq4.testing import weights_like
 from support import TESTS, c_api
 from support.c_api import BAD_ARGUMENT, OK, UNQUANTIZABLE, Storage, c, floats
+from support.systems import compiler
 
 HEADER = Path(fastq4.get_include()) / "fastq4.h"
 
@@ -240,7 +241,16 @@ def test_only_our_symbols_are_exported():
     assert exported(fastq4._fastq4.__file__) == {"PyInit__fastq4"}
 
 
-@pytest.mark.parametrize(("compiler", "standard"), [("cc", "c99"), ("c++", "c++11")])
-def test_the_header_compiles_alone(compiler, standard):
-    flags = ["-fsyntax-only", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-std={standard}"]
-    subprocess.run([compiler, *flags, "-x", standard[:-2], HEADER], check=True)
+@pytest.mark.parametrize(("driver", "standard"), [("cc", "c99"), ("c++", "c++11")])
+def test_the_header_compiles_alone(driver, standard, tmp_path):
+    flags = [
+        "-c",
+        "-o",
+        tmp_path / "header.o",
+        "-pedantic",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        f"-std={standard}",
+    ]
+    subprocess.run([*compiler(driver), *flags, "-x", standard[:-2], HEADER], check=True)

@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 
 import fastq4
+from support import c_api
+from support.systems import ON_WINDOWS
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -152,9 +154,12 @@ def test_a_cpu_or_system_without_avx2(cpu, tmp_path):
     assert done.stdout.strip() == "scalar", done.stderr
 
 
-def test_dlclose_leaves_the_library_mapped_under_its_workers(tmp_path):
+def test_unloading_leaves_the_library_mapped_under_its_workers(tmp_path):
     """A copy is loaded, because this process has the library open already."""
-    [library] = Path(fastq4._fastq4.__file__).parent.glob("lib/libfastq4*.1*")
-    copy = str(shutil.copy(library, tmp_path / "copy"))
-    _ctypes.dlclose(ctypes.CDLL(copy)._handle)
-    assert ctypes.CDLL(copy, os.RTLD_NOLOAD).fastq4_api_version() >= 1
+    copy = str(shutil.copy(c_api.PATH, tmp_path / "copy.library"))
+    if ON_WINDOWS:
+        _ctypes.FreeLibrary(ctypes.CDLL(copy)._handle)
+        assert ctypes.windll.kernel32.GetModuleHandleW(copy)
+    else:
+        _ctypes.dlclose(ctypes.CDLL(copy)._handle)
+        assert ctypes.CDLL(copy, os.RTLD_NOLOAD).fastq4_api_version() >= 1

@@ -2,34 +2,34 @@
 
 import pytest
 
-# `during(call, handler)` runs the handler once, from inside the native part of the call. A timer
-# repeats until it fires there. The portable kernels make the calls long with little memory.
+# `during(call, handler)` runs the handler once, from inside the native part of the call. Another
+# thread repeats a signal until it arrives there. The portable kernels make the calls long.
 SETUP = """
-        import os, signal, threading
+        import _thread, os, signal, threading
         fastq4.configure(isa="scalar")
         rng = np.random.default_rng(0)
         def normal(*shape): return rng.standard_normal(shape, "f4")
 
         def during(call, handler, is_inside=lambda frame: frame.f_code.co_name == "_run_on_cpu"):
-            handled = []
-            def on_timer(number, frame):
-                if is_inside(frame):
+            handled, stop = [], threading.Event()
+            def on_signal(number, frame):
+                if not handled and is_inside(frame):
                     handled.append(True)
                     handler()
-                else:  # armed again only here, so that this handler never interrupts itself
-                    signal.setitimer(signal.ITIMER_REAL, 0.02)
-            signal.signal(signal.SIGALRM, on_timer)
-            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            def keep_signalling():
+                while not stop.wait(0.02):
+                    _thread.interrupt_main()
+            signal.signal(signal.SIGINT, on_signal)
+            threading.Thread(target=keep_signalling, daemon=True).start()
             try:
                 call()
             finally:
-                signal.signal(signal.SIGALRM, signal.SIG_IGN)
+                stop.set()
             return bool(handled)
 
         def interrupt(call):
-            signal.signal(signal.SIGINT, signal.default_int_handler)
             try:
-                during(call, lambda: signal.raise_signal(signal.SIGINT))
+                during(call, lambda: signal.default_int_handler(signal.SIGINT, None))
             except KeyboardInterrupt:
                 return
             raise AssertionError("the call finished")
@@ -75,7 +75,7 @@ def test_a_handler_may_compute_and_fork_and_the_call_goes_on(run_python):
         def compute_and_fork():
             assert (fastq4.q4_matvec(w, x) == expected).all()
             assert (fastq4.compile(lambda x: x @ w.T * 1)(x) == expected).all()
-            children.append(os.fork())
+            children.append(os.fork() if hasattr(os, "fork") else None)
         def is_partly_done(frame):
             return out.any() and not out.all()
 
@@ -92,6 +92,6 @@ def test_a_handler_may_compute_and_fork_and_the_call_goes_on(run_python):
         is_right = (out == np.tile(expected, (repeats, 1))).all()
         if children == [0]:
             os._exit(0 if is_right else 1)
-        print(is_right, os.wait()[1])
+        print(is_right, os.wait()[1] if children[0] else 0)
     """
     assert run_python(SETUP + script, FASTQ4_THREADS="3") == "True 0"

@@ -1,11 +1,10 @@
 """A large batch is multiplied in passes, so its workspace does not grow with it."""
 
-import sys
-
 import numpy as np
 import pytest
 
 import fastq4
+from support.systems import PEAK_BYTES
 
 VECTORS, COLS = 550, 4096  # several passes on one thread, whatever the activations' type
 
@@ -41,15 +40,13 @@ def test_passes_over_experts_give_the_results_of_small_batches(precision, normal
         np.testing.assert_array_equal(function(x, ids), in_small_batches(function, x, ids))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_workspace_does_not_grow_with_the_batch(run_python):
     script = """
-        def peak_bytes():
-            return 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
         experts = fastq4.quantize(np.ones((4, 1, 1024)))
         x, ids = np.ones((8192, 1024), "f4"), np.tile(np.arange(4), (8192, 1))
         before = peak_bytes()
         fastq4.q4_matvec(experts[0], x), fastq4.q4_matvec(experts, x[:, None], experts=ids)
         print(peak_bytes() - before)
     """
-    assert int(run_python(script, FASTQ4_THREADS="1")) < 6 << 20  # x alone is 32 MiB
+    growth = int(run_python(PEAK_BYTES + script, FASTQ4_THREADS="1"))
+    assert growth < 6 << 20  # x alone is 32 MiB

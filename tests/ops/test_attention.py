@@ -13,6 +13,7 @@ from support.attention import (
     check_reach_of_nan,
     check_scores_of_a_thousand,
 )
+from support.systems import PEAK_BYTES
 
 
 @pytest.mark.parametrize("queries", [1, 40])
@@ -50,17 +51,14 @@ def test_a_window_of_one_returns_the_values(normal):
 
 def test_memory_is_linear_in_the_sequence(run_python):
     script = """
-        import resource, sys
         x = np.ones((8192, 8), "f4")
         fastq4.causal_attention(x[:99], x, x)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak_bytes()
         fastq4.causal_attention(x, x, x)
-        growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-        print(growth // (1024 if sys.platform == "darwin" else 1))
+        print(peak_bytes() - before)
     """
-    assert (
-        int(run_python(script, FASTQ4_THREADS="2")) < 16_000
-    )  # KB; all the scores would take 262,144
+    growth = int(run_python(PEAK_BYTES + script, FASTQ4_THREADS="2"))
+    assert growth < 16 << 20  # all the scores would take 256 MiB
 
 
 @pytest.mark.parametrize(

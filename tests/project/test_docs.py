@@ -11,7 +11,7 @@ from support import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = {"": "fastq4", "llm": "fastq4.llm", "testing": "fastq4.testing", "torch": "fastq4.torch"}
 
-_BLOCKS = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)
+_BLOCKS = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "api.md").read_text("utf-8"), re.DOTALL)
 DOCUMENTED = dict(re.findall(r"(?m)^([\w.]+)(\([\s\S]*?\)$)?", "".join(_BLOCKS)))
 
 
@@ -44,13 +44,13 @@ def test_the_reference_has_each_name_with_its_signature(prefix):
 
 
 def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_are_not_broken(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"

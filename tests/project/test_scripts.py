@@ -54,14 +54,14 @@ def test_each_suite_writes_its_files(suite, words, count, tmp_path):
     flags += ["--json", "--csv", "a.csv", "--plot"]
     printed = run([*BENCH, suite, *flags], tmp_path)
     assert f"{FOREIGN} is left out" in printed
-    report = json.loads((tmp_path / f"{suite}.json").read_text())
+    report = json.loads((tmp_path / f"{suite}.json").read_text("utf-8"))
     assert report["complete"] and report["machine"]["cpu"]
     assert "\nSummary\n  Measured " in printed and "Measured" in report["summary"]
     if suite == "peers":
         assert (len(report["rows"]) == 1) == ("PyTorch SDPA is left out" in printed)
     else:
         assert len(report["rows"]) == count
-    lines = list(csv.reader((tmp_path / "a.csv").read_text().splitlines()))
+    lines = list(csv.reader((tmp_path / "a.csv").read_text("utf-8").splitlines()))
     assert len(lines) == 1 + len(report["rows"])
     if suite == "main":
         assert "python bench/run.py formats" in report["summary"]["llama.cpp"]
@@ -76,7 +76,7 @@ def test_each_suite_writes_its_files(suite, words, count, tmp_path):
 def test_tune_compiles_and_checks_each_value_on_the_cpu(tmp_path):
     flags = ["--backend", "cpu", "--filter", "panel_ahead_bytes", "--json"]
     printed = run([*BENCH, "tune", *flags], tmp_path)
-    rows = json.loads((tmp_path / "tune.json").read_text())["rows"]
+    rows = json.loads((tmp_path / "tune.json").read_text("utf-8"))["rows"]
     assert [row["value"] for row in rows] == [512, 1024, 2048]
     (chosen,) = [row for row in rows if row["chosen"]]
     assert chosen["speed-up"] >= 1
@@ -87,7 +87,7 @@ def test_tune_compiles_and_checks_each_value_on_the_cpu(tmp_path):
 def test_the_formats_suite(tmp_path):
     pytest.importorskip("llama_cpp")
     run([*BENCH, "formats", "--filter", "q5_0 17", "--vectors", "1,17", "--json"], tmp_path)
-    [row] = json.loads((tmp_path / "formats.json").read_text())["rows"]
+    [row] = json.loads((tmp_path / "formats.json").read_text("utf-8"))["rows"]
     assert (row["weights"], row["vectors"]) == ("q5_0", 17)
     assert row["packed speed-up"] == pytest.approx(row["ggml ms"] / row["packed ms"])
 
@@ -96,7 +96,7 @@ def test_the_formats_suite(tmp_path):
 def test_the_experts_suite(tmp_path):
     pytest.importorskip("llama_cpp")
     run([*BENCH, "experts", "--filter", "q4_0 1", "--json"], tmp_path)
-    [row] = json.loads((tmp_path / "experts.json").read_text())["rows"]
+    [row] = json.loads((tmp_path / "experts.json").read_text("utf-8"))["rows"]
     assert (row["weights"], row["tokens"], row["limit"]) == ("q4_0", 1, "memory")
 
 
@@ -104,7 +104,7 @@ def test_the_experts_suite(tmp_path):
 def test_the_encoders_suite(tmp_path):
     pytest.importorskip("llama_cpp")
     run([*BENCH, "encoders", "--filter", "q4_0", "--json"], tmp_path)
-    [row] = json.loads((tmp_path / "encoders.json").read_text())["rows"]
+    [row] = json.loads((tmp_path / "encoders.json").read_text("utf-8"))["rows"]
     assert row["error / ggml's"] == 1 and 0.05 < row["error"] < 0.12  # Both write the same bytes.
 
 
@@ -113,14 +113,14 @@ def test_the_encoders_suite(tmp_path):
 def test_the_suites_that_take_a_model(tmp_path):
     folder = tiny("llama").write_folder(tmp_path / "llama")
     printed = run([*BENCH, "model", folder, "--backend", "cpu", "--json"], tmp_path)
-    rows = json.loads((tmp_path / "model.json").read_text())["rows"]
+    rows = json.loads((tmp_path / "model.json").read_text("utf-8"))["rows"]
     assert len(rows) == (2 if "llama.cpp is left out" in printed else 4)
     assert all(row["tokens/s"] > 0 for row in rows)
     run([*BENCH, "caches", folder, "--filter", "sequences", "--backend", "cpu", "--json"], tmp_path)
-    assert len(json.loads((tmp_path / "caches.json").read_text())["rows"]) == len(rows)
+    assert len(json.loads((tmp_path / "caches.json").read_text("utf-8"))["rows"]) == len(rows)
     flags = ["--model", folder, "--threads", "1,2", "--backend", "cpu", "--csv"]
     run([*BENCH, "strategies", *flags], tmp_path)
-    assert len((tmp_path / "strategies.csv").read_text().splitlines()) == 1 + 2 * 4
+    assert len((tmp_path / "strategies.csv").read_text("utf-8").splitlines()) == 1 + 2 * 4
     assert "cannot load" in run([*BENCH, "model", tmp_path], tmp_path, 1)
 
 
@@ -131,7 +131,7 @@ def test_the_pytorch_rows_of_the_peers_suite(tmp_path):
     for words, count in (("Linear", 3), ("transformers", 6)):
         flags = ["--filter", words, "--model", folder, "--threads", "1", "--json"]
         run([*BENCH, "peers", "--backend", "cpu", *flags], tmp_path)
-        rows = json.loads((tmp_path / "peers.json").read_text())["rows"]
+        rows = json.loads((tmp_path / "peers.json").read_text("utf-8"))["rows"]
         assert len(rows) == count and all(row["packed speed-up"] > 0 for row in rows[2::3])
 
 
@@ -149,7 +149,7 @@ def test_an_interrupted_benchmark_leaves_its_rows(tmp_path):
         next(line for line in process.stdout if line.startswith("q4_matvec"))
         process.send_signal(signal.SIGINT)
         assert "Interrupted" in process.stdout.read()
-    report = json.loads((tmp_path / "ops.json").read_text())
+    report = json.loads((tmp_path / "ops.json").read_text("utf-8"))
     assert process.returncode == 130 and report["rows"] and not report["complete"]
 
 
@@ -246,12 +246,12 @@ def test_the_example_of_several_conversations(tmp_path):
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text()
+    if "```python" in page.read_text("utf-8")
 ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
 def test_the_code_in_the_docs_runs(page, run_python):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     assert run_python("\n".join([*blocks, "print('end')"])).endswith("end")

@@ -2,15 +2,16 @@
 
 import contextlib
 import ctypes
-import fcntl
 import hashlib
 import os
 import subprocess
+import sys
 
 from . import ROOT
 
 CACHE = ROOT / "build" / "emulation"
-SANITIZED = hasattr(ctypes.CDLL(None), "__asan_init")  # whether this process runs under ASan
+# Whether this process runs under ASan.
+SANITIZED = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "__asan_init")
 
 
 class ToolError(Exception):
@@ -39,6 +40,8 @@ def digest(*parts):
 @contextlib.contextmanager
 def locked(path):
     """Stops other threads and processes from building `path` at the same time."""
+    import fcntl  # not on Windows, where no rig is built
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{path}.lock", "w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import fastq4
 
-(PATH,) = (Path(fastq4.get_include()).parent / "lib").glob("libfastq4*")
+(PATH,) = Path(fastq4.get_include()).parent.glob("**/libfastq4*")
 OK, BAD_ARGUMENT, NO_MEMORY, UNQUANTIZABLE = range(4)
 
 

@@ -12,6 +12,7 @@ from fastq4._backends.gpu import Unusable, device, tuning
 from fastq4._backends.gpu.plan import Launch
 from support.metal import rig
 from support.sampling import EVERYTHING
+from support.systems import ON_WINDOWS
 from support.vulkan import bounds
 from support.vulkan import rig as vulkan_rig
 
@@ -119,7 +120,9 @@ def bounds_checked(validated, monkeypatch):
 
 def _make_default(name, request, monkeypatch):
     backend, _, kind = name.partition("-")
-    if backend == "vulkan":
+    if name == "vulkan" and ON_WINDOWS:
+        pass  # the machine's own driver, without the validation layer
+    elif backend == "vulkan":
         request.getfixturevalue("stand_in" if kind else "validated")
     elif not ON_MAC:
         request.getfixturevalue("double").configure(reversed_order=kind == "reversed")

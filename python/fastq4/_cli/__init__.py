@@ -5,6 +5,7 @@ Each module in this folder whose name has no leading underscore is one command. 
 """
 
 import argparse
+import errno
 import importlib
 import io
 import os
@@ -36,14 +37,34 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if sys.stdout is None:
             raise ValueError("standard output is closed")
+        _prepare_streams()
         status = arguments.run(arguments) or 0
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader has stopped, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        note(str(error) or type(error).__name__)
-        return 1
+        if not _is_broken_pipe(error):
+            note(str(error) or type(error).__name__)
+            return 1
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
     return status
+
+
+def _prepare_streams() -> None:
+    """Input is UTF-8 in any locale, and output never fails on a character."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
+    # To a file or a pipe, Windows would write a code page that lacks most characters.
+    encoding = "utf-8" if sys.platform == "win32" else None
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors=errors)
+
+
+def _is_broken_pipe(error: Exception) -> bool:
+    """Whether the reader has stopped, as `head` does. Windows calls that an invalid argument."""
+    if sys.platform == "win32" and isinstance(error, OSError):
+        is_piped = not sys.stdout.isatty() and error.filename is None
+        return is_piped and error.errno in (errno.EINVAL, errno.EPIPE)
+    return isinstance(error, BrokenPipeError)

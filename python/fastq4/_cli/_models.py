@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import io
 import json
 import sys
 from collections.abc import Iterable
@@ -113,14 +112,6 @@ def load_model(arguments: argparse.Namespace, tokenizer: llm.Tokenizer) -> llm.M
         tokenizer=tokenizer,
         progress=_show_progress,
     )
-
-
-def prepare_streams() -> None:
-    """Input is UTF-8 in any locale, and output never fails on a character."""
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
 
 
 def clean_text(text: str) -> str:

@@ -24,9 +24,10 @@ HELP = "talk with a language model"
 Messages = list[dict[str, str]]
 
 _QUOTES = '"""'
+_END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
 _INSTRUCTIONS = (
     f"Ctrl-C stops a reply. Put {_QUOTES} around a message of several lines.\n"
-    "/clear starts a new conversation. /exit or Ctrl-D quits."
+    f"/clear starts a new conversation. /exit or {_END_OF_INPUT} quits."
 )
 
 
@@ -39,7 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
     sampling = _models.read_sampling(arguments)
     if sys.stdin is None:
         raise ValueError("the messages are to come from standard input, which is closed")
-    _models.prepare_streams()
     with contextlib.closing(_models.load_tokenizer(arguments)) as tokenizer:
         if not tokenizer.has_template:
             raise ValueError(

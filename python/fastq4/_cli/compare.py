@@ -47,7 +47,6 @@ def run(arguments: argparse.Namespace) -> None:
     with ProgressBar() as progress:
         given = {name: getattr(arguments, name) for name in options}
         results = llm.compare(arguments.reference, arguments.models, progress=progress, **given)
-    _models.prepare_streams()
     if arguments.json:
         print(json.dumps([result._asdict() for result in results], indent=2))
     else:

@@ -29,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     sampling = _models.read_sampling(arguments)
-    _models.prepare_streams()
     with contextlib.closing(_models.load_tokenizer(arguments)) as tokenizer:
         is_raw = arguments.raw or not tokenizer.has_template
         if is_raw and arguments.chat_template_kwargs is not None:

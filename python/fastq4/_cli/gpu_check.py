@@ -67,7 +67,7 @@ def _lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
 def _show_progress(done: int, total: int, name: str) -> None:
     if sys.stderr.isatty():
         line = f"[{done + 1}/{total}] {name[:60]}" if done + 1 < total else ""
-        print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
+        print(line.ljust(79), end="\r", file=sys.stderr, flush=True)
 
 
 def run(arguments: argparse.Namespace) -> int:

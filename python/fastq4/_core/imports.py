@@ -3,9 +3,10 @@
 The child would inherit the module's import lock without the thread that holds it, and hang.
 """
 
-import os
 import threading
 from contextlib import AbstractContextManager
+
+from .system import register_at_fork
 
 _lock = threading.RLock()
 
@@ -20,7 +21,7 @@ def _replace_lock() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(
+register_at_fork(
     before=lambda: _lock.acquire(),
     after_in_parent=lambda: _lock.release(),
     after_in_child=_replace_lock,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from . import _fastq4
 from .checks import choice, integer
+from .system import register_at_fork
 from .tracing import refuse_while_tracing
 
 
@@ -85,7 +86,7 @@ def _forget_defaults() -> None:
     _configured, _configuring = dict(_configured), threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget_defaults)
+register_at_fork(after_in_child=_forget_defaults)
 
 
 def current() -> Settings:

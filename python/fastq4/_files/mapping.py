@@ -1,6 +1,5 @@
 """Maps files into memory read-only, and drops their pages from memory after use."""
 
-import contextlib
 import errno
 import mmap
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from .._core.arrays import Array, owner_of
+from .._core.system import drop_pages
 from .._tensor.qtensor import QTensor
 from .errors import printable
 
@@ -53,16 +53,15 @@ def release_pages(tensor: object) -> None:
         for plane in mapped_arrays(tensor):
             release_pages(plane)
         return
-    if not (isinstance(tensor, np.ndarray) and tensor.size and hasattr(mmap, "MADV_DONTNEED")):
+    if not (isinstance(tensor, np.ndarray) and tensor.size):
         return
     owner = owner_of(tensor)
     if not isinstance(owner, _FileMap):
         return
 
-    first = tensor.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+    address = np.frombuffer(owner, np.uint8).ctypes.data
+    first = tensor.ctypes.data - address
     spans = [(length - 1) * step for length, step in zip(tensor.shape, tensor.strides, strict=True)]
     start = first + sum(span for span in spans if span < 0)
     end = first + sum(span for span in spans if span > 0) + tensor.itemsize
-    start -= start % mmap.PAGESIZE
-    with contextlib.suppress(OSError):  # fails if the pages are locked with mlock
-        owner.madvise(mmap.MADV_DONTNEED, start, end - start)
+    drop_pages(owner, address, start, end)

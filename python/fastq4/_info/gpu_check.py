@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from .._backends.gpu.tuning import DEFAULTS
 from .._core.arrays import Floats
 from .._core.formats import BY_CODE
 from .._core.settings import options
+from .._core.system import total_memory_bytes
 from .._ops.attention import causal_attention
 from .._ops.dense import matmul
 from .._ops.elementwise import rms_norm, rope
@@ -195,7 +195,7 @@ def check(
         "backend": backend or ("metal" if sys.platform == "darwin" else "vulkan"),
         "devices": [],
         "device": None,
-        "total_memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "total_memory_bytes": total_memory_bytes(),
         "shaders": {"state": "not compiled", "libraries": 0, "compile_ms": 0.0},
         "probe_size": size or HARDWARE_SIZE,
         "probes": {},

@@ -20,6 +20,7 @@ from fastq4._info import gpu_check as probes
 from fastq4.testing import Reference, cases
 from support.gpus import ON_MAC, break_kernels, set_auto_threshold
 from support.sampling import EVERYTHING
+from support.systems import needs_fork
 from support.tiny_models import tiny
 
 exact = Reference(rounds=False)
@@ -205,6 +206,7 @@ def test_several_threads_can_share_a_gpu(gpu, w):
         assert all(pool.map(lambda batch: check_product(w, batch, gpu), [1, 3, 12] * 8))
 
 
+@needs_fork
 def test_a_forked_child_gets_a_clear_error_and_keeps_the_cpu(gpu, w):
     check_product(w, backend=gpu)
     with warnings.catch_warnings():

@@ -14,6 +14,7 @@ import pytest
 
 from support import TESTS, builds
 from support.metal import rig
+from support.systems import needs_fork
 
 pytestmark = pytest.mark.skipif(bool(rig.missing()), reason=str(rig.missing()))
 
@@ -333,6 +334,7 @@ def test_counters_and_no_leaks(gpu):
     assert all(rig.double.counters()[name] == before[name] + 1 for name in rig.LIVE_COUNTERS)
 
 
+@needs_fork
 def test_threads_and_fork(gpu):
     def works(_=None):
         return (Gpu().run("with_barrier", threads=128) == 7).all()

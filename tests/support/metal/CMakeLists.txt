@@ -1,6 +1,6 @@
 # Builds the extension module _metal for Linux, linked to the double. rig.py runs this with Clang.
 cmake_minimum_required(VERSION 3.18...4.1)
-project(fastq4_metal_rig LANGUAGES CXX OBJCXX)
+project(fastq4_metal_rig LANGUAGES C CXX OBJCXX)
 
 set(SANITIZER_FLAGS "" CACHE STRING "Options that instrument the code")
 set(SANITIZER_LIBRARIES "" CACHE STRING "The runtimes that the process has not preloaded")
@@ -35,6 +35,7 @@ target_link_libraries(misuse PRIVATE metal_double)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+include(../../../cmake/system.cmake)
 include(../../../cmake/metal.cmake)
 fastq4_add_metal_module()
-target_link_libraries(_metal PRIVATE metal_double)
+target_link_libraries(_metal PRIVATE fastq4_system metal_double)

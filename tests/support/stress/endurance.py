@@ -11,6 +11,7 @@ import resource
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import fastq4
@@ -59,6 +60,10 @@ def main(total, path):
         thread = threading.Thread(target=wide.calls["program"])
         thread.start()
         thread.join()
+        # `join` returns before the thread has freed its memory. The next thread would then get a
+        # new arena from malloc, and a count of bytes could include the last thread's cache.
+        while Path(f"/proc/self/task/{thread.native_id}").exists():
+            time.sleep(0)
 
     def profiled():
         with fastq4.options(threads=1), fastq4.profile():

@@ -56,7 +56,8 @@ def _build_file(name, formats):
     units = {part: (f"csrc/cpu/{part}_kernels.c", kernel_flags) for part in ("common", "tiled")}
     for format in formats:
         units[format] = ("csrc/cpu/format_kernels.c", f"{kernel_flags} -DFQ_FORMAT_NAME={format}")
-    for path in sorted([*SOURCES.glob("runtime/**/*.c"), *SOURCES.glob("api/*.c")]):
+    patterns = ("api/*.c", "runtime/**/*.c", "system/posix*.c")
+    for path in sorted(path for pattern in patterns for path in SOURCES.glob(pattern)):
         source = path.relative_to(ROOT)
         units[source.with_suffix("")] = (source, flags)
     units[name] = (f"stress/{name}.c", flags)

@@ -1,10 +1,10 @@
 """Captures the validation layer's messages, and builds and configures the stand-in driver."""
 
 import ctypes
-import fcntl
 import functools
 import json
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -38,7 +38,7 @@ def _find(pattern):
 
 
 def system_driver(name):
-    return next(iter(_find(f"icd.d/{name}_icd*{os.uname().machine}.json")), None)
+    return next(iter(_find(f"icd.d/{name}_icd*{platform.machine()}.json")), None)
 
 
 @functools.cache
@@ -51,7 +51,7 @@ def lavapipe():
 def missing(stand_in=False):
     """Why the tests cannot run here, or None."""
     if sys.platform != "linux":
-        return "the Vulkan back end is built on Linux"
+        return "the Vulkan validation rig needs Linux"
     needs = {"the validation layer": _find("explicit_layer.d/VkLayer_khronos_validation.json")}
     if stand_in:
         needs |= {"lavapipe": lavapipe(), "Vulkan's headers": Path("/usr/include/vulkan").exists()}
@@ -74,6 +74,8 @@ class Validation:
 
     @functools.cached_property
     def environment(self):
+        import fcntl  # not on Windows
+
         self._reader, writer = os.pipe()
         os.set_blocking(self._reader, False)
         fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 1 << 20)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from ..._core.system import register_at_fork
 from . import tuning_file
 from .forks import is_forked_on_macos
 from .memory import Memory
@@ -80,7 +81,7 @@ def _load(backend: str) -> Any:
         return importlib.import_module(f"fastq4._{backend}")
     except ModuleNotFoundError:
         belongs_here = (backend == "metal") == (sys.platform == "darwin")
-        remedy = "Metal needs a Mac, and Vulkan needs Linux"
+        remedy = "Metal needs a Mac, and Vulkan needs Linux or Windows"
         raise Unusable(
             f"this build of fastq4 has no {backend.title()} back end",
             "reinstall fastq4" if belongs_here else remedy,
@@ -183,4 +184,4 @@ def _disable_after_fork() -> None:
     _opening = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_disable_after_fork)
+register_at_fork(after_in_child=_disable_after_fork)

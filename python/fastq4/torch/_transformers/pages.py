@@ -7,6 +7,7 @@ by the size of the float model.
 import contextlib
 import ctypes
 import os
+import sys
 from collections.abc import Iterable
 
 _MADV_PAGEOUT = 21  # Linux 5.4. Unlike MADV_DONTNEED, it never discards a page that was written.
@@ -20,7 +21,7 @@ class MappedFiles:
 
     def consumed(self, size: int) -> None:
         self._consumed += size
-        if self._consumed < _STEP_BYTES or not self._paths:
+        if self._consumed < _STEP_BYTES or not self._paths or sys.platform != "linux":
             return
         self._consumed = 0
         with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:

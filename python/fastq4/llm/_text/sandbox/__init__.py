@@ -24,6 +24,14 @@ from typing import Any
 
 _FOLDER = Path(__file__).parent
 
+# The child is kept from the terminal, whose Ctrl-C is for the parent.
+if sys.platform == "win32":
+    _DETACHED: dict[str, Any] = {"creationflags": subprocess.CREATE_NO_WINDOW}
+    _OUT_OF_TIME = 1  # the child's exit status
+else:
+    _DETACHED: dict[str, Any] = {"start_new_session": True}
+    _OUT_OF_TIME = -signal.SIGPROF
+
 # Each child that has not been waited for, and its owner.
 _CHILDREN: "dict[subprocess.Popen[bytes], weakref.ref[Sandbox]]" = {}
 
@@ -87,8 +95,8 @@ class Sandbox:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # the terminal's Ctrl-C is for the parent
             env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},
+            **_DETACHED,
         )
         # Freeing this object closes the child's input, which ends it. The callback runs no Python
         # code, because an exception there is discarded, and that would swallow a Ctrl-C.
@@ -100,7 +108,7 @@ class Sandbox:
     def _ask(self, request: dict[str, Any]) -> Any:
         child = self._child
         assert child and child.stdin and child.stdout
-        with contextlib.suppress(BrokenPipeError):  # the missing reply reports it
+        with contextlib.suppress(OSError):  # if the child has gone, the missing reply reports it
             child.stdin.write(json.dumps(request).encode() + b"\n")
             child.stdin.flush()
         line = child.stdout.readline()
@@ -109,7 +117,7 @@ class Sandbox:
             if "error" in reply:
                 raise SandboxError(reply["error"])
             return reply["result"]
-        if child.wait() == -signal.SIGPROF:
+        if child.wait() == _OUT_OF_TIME:
             raise SandboxError(f"it ran past its limit of {request['seconds']:.3g} s of CPU time")
         raise SandboxError(
             f"it crashed, or ran past its limit of {self._memory >> 20} MiB of memory"
@@ -118,7 +126,7 @@ class Sandbox:
 
 def _stop(child: "subprocess.Popen[bytes]") -> None:
     # A forked process is not the child's parent, and there `kill` sends no signal.
-    with contextlib.suppress(BrokenPipeError), child:
+    with contextlib.suppress(OSError), child:
         child.kill()
     _CHILDREN.pop(child, None)
 

@@ -1,13 +1,12 @@
-/* Finds how many CPUs the operating system lets this process use. */
+/* system.h's questions about the CPUs, for Linux and macOS. */
 #define _GNU_SOURCE
-#include "runtime/cpu_count.h"
-
 #include <limits.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "system/system.h"
 
 static int online_cpus(void) {
   long count = sysconf(_SC_NPROCESSORS_ONLN);
@@ -15,8 +14,8 @@ static int online_cpus(void) {
 }
 
 #if defined(__linux__)
-#include <pthread.h>
 #include <sched.h>
+#include <sys/auxv.h>
 
 enum { MAX_CPUS = 8192, MAX_LINE = 4096 };
 
@@ -70,7 +69,7 @@ static bool process_mask(cpu_set_t mask[MASK_SETS]) {
   return true;
 }
 
-void fq_use_process_cpus(void) {
+void fq_place_worker(int index) {
   cpu_set_t mask[MASK_SETS];
   if (process_mask(mask))
     sched_setaffinity(0, MASK_BYTES, mask);
@@ -156,20 +155,60 @@ int fq_usable_cpus(const char *root) {
   return quota < cpus ? (int)quota : cpus;
 }
 
+#if defined(__aarch64__)
+/* Bits of AT_HWCAP and AT_HWCAP2, as numbers because older C libraries do not define them. */
+enum { HAS_CPUID = 1 << 11, HAS_ASIMDDP = 1 << 20, HAS2_I8MM = 1 << 13, APPLE_IMPLEMENTER = 0x61 };
+
+static bool is_apple_core(void) {
+  uint64_t id = 0;
+  if (getauxval(AT_HWCAP) & HAS_CPUID) /* the kernel emulates this instruction */
+    __asm__ volatile("mrs %0, midr_el1" : "=r"(id));
+  return (id >> 24 & 0xff) == APPLE_IMPLEMENTER;
+}
+#endif
+
+bool fq_cpu_has(fq_cpu_feature feature) {
+  switch (feature) {
+#if defined(__aarch64__)
+  case FQ_ARM_DOTPROD: return getauxval(AT_HWCAP) & HAS_ASIMDDP;
+  case FQ_ARM_I8MM: return getauxval(AT_HWCAP2) & HAS2_I8MM;
+  case FQ_APPLE_CORE: return is_apple_core();
+#endif
+  default: return false;
+  }
+}
+
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 
+/* Returns 0 for a name that this system lacks. */
+static int read_sysctl(const char *name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, NULL, 0) == 0 ? value : 0;
+}
+
 int fq_usable_cpus(const char *root) {
-  int performance_cores = 0;
-  size_t size = sizeof performance_cores;
-  sysctlbyname("hw.perflevel0.logicalcpu", &performance_cores, &size, NULL, 0);
+  const int performance_cores = read_sysctl("hw.perflevel0.logicalcpu");
   return performance_cores > 0 ? performance_cores : online_cpus();
+}
+
+bool fq_cpu_has(fq_cpu_feature feature) {
+  switch (feature) {
+  case FQ_AVX512_ON_DEMAND: return read_sysctl("hw.optional.avx512f");
+  case FQ_ARM_I8MM: return read_sysctl("hw.optional.arm.FEAT_I8MM");
+  case FQ_ARM_DOTPROD: /* all Apple silicon has it, and macOS 11 has no name for it */
+  case FQ_APPLE_CORE: return read_sysctl("hw.optional.arm64");
+  }
+  return false;
 }
 
 #else
 int fq_usable_cpus(const char *root) { return online_cpus(); }
+
+bool fq_cpu_has(fq_cpu_feature feature) { return false; }
 #endif
 
 #ifndef __linux__
-void fq_use_process_cpus(void) {}
+void fq_place_worker(int index) {}
 #endif

@@ -1,0 +1,34 @@
+"""What the package needs from the operating system, where Python has no portable way to ask."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+from collections.abc import Callable
+
+
+def register_at_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, which Windows lacks because it has no `fork`."""
+    if sys.platform != "win32":
+        os.register_at_fork(**hooks)
+
+
+def total_memory_bytes() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its own size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[1]
+    else:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def drop_pages(pages: mmap.mmap, address: int, start: int, end: int) -> None:
+    """Takes a part of a read-only file map, which is at `address`, out of the process's memory."""
+    start -= start % mmap.PAGESIZE
+    if sys.platform == "win32":  # this is what unlocking does to pages that are not locked
+        first, size = ctypes.c_void_p(address + start), ctypes.c_size_t(end - start)
+        ctypes.windll.kernel32.VirtualUnlock(first, size)
+    else:
+        with contextlib.suppress(OSError):  # fails if the pages are locked with mlock
+            pages.madvise(mmap.MADV_DONTNEED, start, end - start)
