@@ -14,7 +14,7 @@ extras = project["optional-dependencies"]
 wanted = [*project["dependencies"], *extras["llm"], *extras["test"]]
 print(*(name for name in wanted if not name.startswith("fastq4")), sep="\n")
 PYTHON
-# atheris fuzzes the file readers, and ziglang compiles for macOS and Windows.
+# atheris fuzzes the file readers, and ziglang compiles for macOS.
 in_background python-packages pip install -q \
   -r "$work/test-requirements.txt" -r .ci/lint-requirements.txt atheris "$zig"
 

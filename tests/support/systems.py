@@ -26,7 +26,7 @@ def except_on_windows(reason):
 
 def compiler(name):
     """The command for `cc` or `c++`."""
-    if ON_WINDOWS and find_spec("ziglang"):
+    if ON_WINDOWS and not ON_WINE and find_spec("ziglang"):  # Zig does not run under Wine 8
         return [sys.executable, "-m", "ziglang", name, "-target", "x86_64-windows-gnu"]
     return [shutil.which(name) or pytest.skip(f"needs {name}")]
 

@@ -1,7 +1,5 @@
 """Writes the quantized model as a GGUF file that llama.cpp runs."""
 
-import errno
-import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +9,7 @@ import numpy as np
 
 from ... import QTensor, save
 from ..._core.arrays import Array
+from ..._files.atomic import check_replaceable
 from ..._files.gguf_header import ALIGNMENT_KEY
 from ..._files.gguf_values import encode_value
 from .._config.architectures import BY_GGUF_NAME, MATRICES
@@ -33,10 +32,7 @@ class GgufOutput:
     """Everything but the matrices is ready once this is made, so that errors come early."""
 
     def __init__(self, path: Path, model: FloatModel, tokenizer: Tokenizer | None) -> None:
-        if path.is_dir():
-            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-        if path.exists() and not os.access(path, os.W_OK):
-            raise OSError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+        check_replaceable(path)
         self._path, self._model, self._permutes = path, model, False
         self._others: dict[str, Any]
         if model.path.is_dir():
