@@ -300,5 +300,6 @@ def test_random_mutations_load_or_raise_file_format_error(sample, tmp_path, norm
                 refusals += 1
             else:
                 use_everything(opened, sum(map(len, originals.values())))
+                del opened  # Windows cannot delete a mapped file
             rewrite(path, originals[path])
     assert 0.05 * rounds < refusals < 0.95 * rounds

@@ -22,7 +22,7 @@ from fastq4._files.mapping import release_pages
 from fastq4.testing import weights_like
 from support import model_files as files
 from support.model_files import assert_same_tensors, gguf_bytes, is_mapped, record, write_with_gguf
-from support.systems import is_open, symlink
+from support.systems import CAN_REPLACE_MAPPED_FILES, except_on_windows, is_open, symlink
 
 
 @pytest.fixture
@@ -98,7 +98,8 @@ def test_metadata(path):
 
 
 def test_copied_metadata_keeps_its_types(path):
-    metadata = dict(fastq4.load(write_with_gguf(path, {}, files.add_every_type)).metadata)
+    write_with_gguf(path, {}, files.add_every_type)
+    metadata = dict(fastq4.load(path, mmap=CAN_REPLACE_MAPPED_FILES).metadata)
     original = path.read_bytes()
     for copied in (copy.deepcopy(metadata), pickle.loads(pickle.dumps(metadata))):
         fastq4.save(path, {}, copied)
@@ -214,6 +215,7 @@ def test_a_renamed_shard(split, path):
         fastq4.load(split[0][1].rename(path))
 
 
+@except_on_windows("Windows cannot replace or delete a mapped file")
 def test_a_tensor_outlives_its_file(path, normal):
     w = fastq4.quantize(normal(4, 64))
     loaded = fastq4.load(write_with_gguf(path, {"w": w}))["w"]

@@ -13,6 +13,7 @@ from fastq4 import FileFormatError
 from support import TESTS
 from support import model_files as files
 from support.model_files import assert_same_tensors, gguf_bytes, record, write_with_gguf
+from support.systems import CAN_REPLACE_MAPPED_FILES
 
 COPIES = {"copy": copy.copy, "deepcopy": copy.deepcopy} | {
     f"protocol {n}": lambda value, n=n: pickle.loads(pickle.dumps(value, n)) for n in (0, 2, 4, 5)
@@ -30,7 +31,9 @@ def path(tmp_path, normal):
 @pytest.mark.parametrize("mmap", [True, False])
 def test_copies_save_the_same_file(mmap, duplicate, path):
     original, model = path.read_bytes(), fastq4.load(path, mmap=mmap)
-    path.unlink()
+    if CAN_REPLACE_MAPPED_FILES:
+        path.unlink()
+    path = path.with_name("copy.gguf")
     each_value = {key: duplicate(value) for key, value in model.metadata.items()}
     for metadata in (duplicate(model).metadata, duplicate(model.metadata), each_value):
         fastq4.save(path, duplicate(model), metadata)

@@ -14,7 +14,13 @@ from fastq4._tensor import matrix
 from fastq4.testing import weights_like
 from support import model_files as files
 from support.model_files import assert_same_tensors, gguf_bytes, write_with_gguf
-from support.systems import except_on_windows, only_on_windows, special_file, symlink
+from support.systems import (
+    CAN_REPLACE_MAPPED_FILES,
+    except_on_windows,
+    only_on_windows,
+    special_file,
+    symlink,
+)
 
 
 @pytest.fixture
@@ -52,7 +58,7 @@ def test_a_round_trip_gives_the_bytes_that_gguf_wrote(alignment, path, normal):
 
     tensors = {format: weights_like(normal(3, 256), format) for format in files.GGML_FORMATS}
     original = write_with_gguf(path, tensors | {"norm": normal(5)}, prepare).read_bytes()
-    model = fastq4.load(path)
+    model = fastq4.load(path, mmap=CAN_REPLACE_MAPPED_FILES)
     for metadata in (model.metadata, dict(model.metadata) | {"u32": 7}):
         fastq4.save(path, model, metadata)  # over the file that they are mapped from
         assert path.read_bytes() == original
@@ -122,7 +128,7 @@ def test_empty_arrays_and_invalid_utf8_round_trip(path):
         files.key("name", files.STRING, files.text(b"\xff")),
     ]
     path.write_bytes(gguf_bytes(keys))
-    metadata = fastq4.load(path).metadata
+    metadata = fastq4.load(path, mmap=CAN_REPLACE_MAPPED_FILES).metadata
     fastq4.save(path, {}, metadata | {"tokens": list(metadata["tokens"]), "no strings": []})
     assert path.read_bytes() == gguf_bytes(keys)
 
@@ -209,7 +215,7 @@ def test_a_file_that_is_still_mapped_is_refused_and_kept(path, normal):
     tensors = {"w": normal(100, 100)}
     fastq4.save(path, tensors)
     old = fastq4.load(path)
-    with pytest.raises(PermissionError, match=r"open or mapped.*mmap=False.*m\.gguf"):
+    with pytest.raises(PermissionError, match=r"open or mapped.*mmap=False.*\.gguf"):
         fastq4.save(path, {})
     assert_same_tensors(old, tensors)
     assert os.listdir(path.parent) == [path.name]

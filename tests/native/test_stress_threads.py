@@ -9,6 +9,7 @@ import fastq4
 from support.sampling import EVERYTHING
 from support.stress import native, run
 from support.stress.workload import Workload
+from support.systems import needs_fork
 
 
 def test_sixteen_threads_mix_calls_settings_and_forks():
@@ -30,6 +31,7 @@ def test_more_workers_than_cores(threads):
                 work.check(name)
 
 
+@needs_fork
 def test_a_fork_while_another_thread_decodes_a_vocabulary(run_python):
     script = """
         import os, signal, threading
@@ -50,6 +52,7 @@ def test_a_fork_while_another_thread_decodes_a_vocabulary(run_python):
     assert run_python(script) == "0"
 
 
+@needs_fork
 @pytest.mark.parametrize(
     "use",
     [

@@ -12,6 +12,8 @@ import pytest
 ON_WINDOWS = sys.platform == "win32"
 ON_WINE = ON_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
+CAN_REPLACE_MAPPED_FILES = not ON_WINDOWS
+
 needs_fork = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no fork")
 
 

@@ -98,7 +98,8 @@ def main(rounds):
     sys.setswitchinterval(1e-5)  # with a GIL, threads then interleave inside the Python layer too
     with tempfile.TemporaryDirectory() as folder:
         crowd = Crowd(Path(folder))
-        if "libasan" in os.environ.get("LD_PRELOAD", ""):  # ASan's allocator can hang after fork
+        # ASan's allocator can hang after fork.
+        if not hasattr(os, "fork") or "libasan" in os.environ.get("LD_PRELOAD", ""):
             crowd.actions.remove(crowd.fork)
         with ThreadPoolExecutor(THREADS) as threads:
             tallies = threads.map(crowd.run_thread, range(THREADS), [rounds] * THREADS)

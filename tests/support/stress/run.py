@@ -13,7 +13,8 @@ _SANITIZERS = {f"{name}_OPTIONS": _REPORTS for name in ("ASAN", "TSAN", "UBSAN")
 def _run(command, variables, check):
     # libFuzzer limits the peak memory, which a process inherits from the one that starts it. So a
     # small shell starts it, and not pytest.
-    command = ["sh", "-c", '"$@"; exit $?', "sh", *command]
+    if sys.platform != "win32":
+        command = ["sh", "-c", '"$@"; exit $?', "sh", *command]
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("FASTQ4_") or "TEST" in k}
     done = subprocess.run(
         [str(word) for word in command],
