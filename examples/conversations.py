@@ -4,6 +4,7 @@ pip install ".[llm]"
 python examples/conversations.py [MODEL]
 """
 
+import io
 import sys
 import time
 
@@ -19,6 +20,8 @@ QUESTIONS = [  # one conversation in each row
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a file in its code page
+        sys.stdout.reconfigure(encoding="utf-8")
     model = llm.load(sys.argv[1] if len(sys.argv) > 1 else MODEL, format="q4_0")
     conversations: list[list[dict[str, str]]] = [[] for _ in QUESTIONS]
 

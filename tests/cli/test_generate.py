@@ -171,9 +171,9 @@ def test_a_terminal_gets_no_control_characters(folder, generate, reply_with, mon
 
 
 def test_error_messages_hold_no_control_characters(generate, tmp_path):
-    (folder := tmp_path / "\x1b[2J").mkdir()
+    (folder := tmp_path / "\x9b2J").mkdir()  # Windows allows no ESC in a name, but this means ESC [
     error = generate(folder, "Hi", status=1).err
-    assert "\\x1b[2J" in error and "\x1b" not in error
+    assert "\\x9b2J" in error and "\x9b" not in error
 
 
 def test_stop_strings(folder, generate, reply_with):

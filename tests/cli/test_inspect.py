@@ -1,6 +1,8 @@
 """`fastq4 inspect`."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from fastq4._cli import main
 from support import model_files as files
 from support.counting import lines_run
 from support.model_files import entry, gguf_bytes, record, safetensors_bytes
+from support.systems import only_on_windows
 
 
 @pytest.fixture
@@ -107,3 +110,10 @@ def test_a_terminal_without_unicode(path, run_python):
     fastq4.save(path, {}, {"name": "日本"})
     script = "from fastq4._cli import main; assert main(['inspect', 'm.gguf']) == 0"
     assert r"'\u65e5\u672c'" in run_python(script, PYTHONIOENCODING="ascii")
+
+
+@only_on_windows
+def test_piped_output_is_utf8(tmp_path):
+    fastq4.save(tmp_path / "日本.gguf", {}, {"name": "日本"})
+    command = [sys.executable, "-m", "fastq4", "inspect", tmp_path / "日本.gguf"]
+    assert "'日本'" in subprocess.check_output(command, encoding="utf-8")

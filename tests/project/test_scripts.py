@@ -18,6 +18,7 @@ from fastq4._core import settings as _settings
 from fastq4.testing._case import BoundCall
 from support import ROOT
 from support.sampling import EVERYTHING
+from support.systems import except_on_windows
 from support.tiny_models import tiny
 from support.vocabularies import write_folder
 
@@ -135,6 +136,7 @@ def test_the_pytorch_rows_of_the_peers_suite(tmp_path):
         assert len(rows) == count and all(row["packed speed-up"] > 0 for row in rows[2::3])
 
 
+@except_on_windows("Windows sends Ctrl-C only to a whole console")
 def test_an_interrupted_benchmark_leaves_its_rows(tmp_path):
     def allow_ctrl_c():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
