@@ -193,7 +193,7 @@ def test_a_folder_without_tokenizer_json(file, tmp_path, out):
 
 def test_a_tokenizer_that_gguf_would_change_is_refused(tmp_path, out):
     source = write_folder(tiny("llama").write_folder(tmp_path / "float"))
-    content = json.loads((source / "tokenizer.json").read_text())
+    content = json.loads((source / "tokenizer.json").read_bytes())
     (source / "tokenizer.json").write_text(
         json.dumps(content | {"normalizer": {"type": "Lowercase"}})
     )

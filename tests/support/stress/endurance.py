@@ -7,6 +7,7 @@ a leak long before the resident size does.
 import ctypes
 import gc
 import json
+import os
 import resource
 import sys
 import tempfile
@@ -62,7 +63,7 @@ def main(total, path):
         thread.join()
         # `join` returns before the thread has freed its memory. The next thread would then get a
         # new arena from malloc, and a count of bytes could include the last thread's cache.
-        while Path(f"/proc/self/task/{thread.native_id}").exists():
+        while os.path.exists(f"/proc/self/task/{thread.native_id}"):  # Path would intern each name
             time.sleep(0)
 
     def profiled():
