@@ -41,4 +41,9 @@ for version in 3.10 3.15; do
   mkdir -p dist && cp "$work/repaired-$version"/* dist/
 done
 
+step "The llm extra alone, whose versions transformers does not hold back"
+"$work/3.10/bin/python" -m pip install -q "$(echo "$work"/repaired-3.10/*)[llm]"
+"$work/3.10/bin/fastq4" generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" \
+  --max-tokens 16 | grep Paris
+
 step "Passed"

@@ -170,6 +170,11 @@ def test_a_terminal_gets_no_control_characters(folder, generate, reply_with, mon
     assert generate(folder, "Hi", "--raw").out == shown
 
 
+def test_a_later_tokenizers_is_named(folder, generate, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    assert 'pip install "tokenizers<1"' in generate(folder, "Hi", status=1).err
+
+
 def test_error_messages_hold_no_control_characters(generate, tmp_path):
     (folder := tmp_path / "\x9b2J").mkdir()  # Windows allows no ESC in a name, but this means ESC [
     error = generate(folder, "Hi", status=1).err

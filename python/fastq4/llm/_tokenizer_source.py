@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from ._extras import require
+from ._extras import require_tokenizers
 from ._sources import Source, locate
 from ._text.tokenizer import Tokenizer
 from ._text.tokenizer_files import find_vocabulary
@@ -16,7 +16,7 @@ def load_tokenizer(source: Source) -> Tokenizer:
 
     `source` is a tokenizer.json, its folder, a GGUF file or a Hugging Face name.
     """
-    require("tokenizers", "turning text into tokens")
+    require_tokenizers()
     return _started(Tokenizer(locate(source, weights=False)))
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from ..._core.checks import integer
 from ..._files.errors import file_error
-from .._extras import require
+from .._extras import require, require_tokenizers
 from . import gguf_tokenizer, limits, tokenizer_files
 from .chat import TemplateError
 from .conversation import Message, Tool, check_prompt, read_conversation
@@ -185,7 +185,7 @@ class Tokenizer:
             size *= 2
 
     def _call(self, method: str, *arguments: Any, size: int = 0) -> Any:
-        require("tokenizers", "turning text into tokens")
+        require_tokenizers()
         seconds = limits.TOKENIZER_SECONDS + size * limits.TOKENIZER_SECONDS_PER_CHARACTER
         try:
             return self._sandbox.call(method, *arguments, seconds=seconds)
