@@ -90,6 +90,7 @@ def build():
 
     ubsan = builds.run("cc", "-print-file-name=libubsan.so").strip() if builds.SANITIZED else ""
     options = [
+        f"-DCMAKE_C_COMPILER={shutil.which(CLANG.replace('++', ''))}",
         f"-DCMAKE_CXX_COMPILER={shutil.which(CLANG)}",
         f"-DCMAKE_OBJCXX_COMPILER={shutil.which(CLANG)}",
         f"-DPython_EXECUTABLE={sys.executable}",
