@@ -104,6 +104,7 @@ def main(rounds):
         with ThreadPoolExecutor(THREADS) as threads:
             tallies = threads.map(crowd.run_thread, range(THREADS), [rounds] * THREADS)
             print(json.dumps(sum(tallies, Counter())))
+        del crowd.model  # Windows cannot delete a mapped file
 
 
 if __name__ == "__main__":
