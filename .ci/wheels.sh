@@ -10,11 +10,12 @@ pip install -q auditwheel patchelf
 source_folder=$PWD
 
 # The tag names the oldest glibc that the wheel runs on, so the compiler needs that glibc's files.
-# This compiler's libstdc++ is newer than the tag allows, so it is linked in.
+# This compiler's libstdc++ is newer than the tag allows, so it is linked in. libgcc must not be:
+# with a second unwinder, a daemon thread that Python ends at exit aborts the process.
 tag=manylinux_2_28_x86_64
 conda "$work/compiler" gxx_linux-64=14 sysroot_linux-64=2.28
 export CC=$work/compiler/bin/x86_64-conda-linux-gnu-gcc CXX=$work/compiler/bin/x86_64-conda-linux-gnu-g++
-export LDFLAGS="-static-libstdc++ -static-libgcc"
+export LDFLAGS="-static-libstdc++"
 
 # install_and_test PYTHON FILE
 install_and_test() {
