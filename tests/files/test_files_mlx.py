@@ -15,17 +15,6 @@ FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safete
 mx = pytest.importorskip("mlx.core")
 
 
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "mon modèle [4]").mkdir()
-    return tmp_path / "mon modèle [4]"
-
-
-@pytest.fixture
-def path(folder):
-    return folder / "model.safetensors"
-
-
 def mlx_layer(name, w, dtype=mx.float16, **settings):
     parts = mx.quantize(mx.array(w).astype(dtype), **settings)
     names = (f"{name}.weight", f"{name}.scales", f"{name}.biases")

@@ -16,17 +16,6 @@ INDEX = "model.safetensors.index.json"
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 
 
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "mon modèle [4]").mkdir()
-    return tmp_path / "mon modèle [4]"
-
-
-@pytest.fixture
-def path(folder):
-    return folder / "model.safetensors"
-
-
 def test_plain_types_are_array_views(path):
     dtypes = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "bool"]
     tensors = {dtype: np.arange(6).reshape(2, 3).astype(dtype) for dtype in dtypes}
