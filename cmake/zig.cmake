@@ -28,6 +28,6 @@ set(CMAKE_USER_MAKE_RULES_OVERRIDE ${CMAKE_CURRENT_LIST_DIR}/zig_rules.cmake)
 set(CMAKE_C_COMPILER_ID_FLAGS_ALWAYS -c)
 set(CMAKE_CXX_COMPILER_ID_FLAGS_ALWAYS -c)
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
-# Zig writes debugging information unless it is told not to.
-set(CMAKE_C_FLAGS_RELEASE_INIT -g0)
+# Unless told not to, Zig writes debugging information, and reserves a register for the frame pointer.
+set(CMAKE_C_FLAGS_RELEASE_INIT "-g0 -fomit-frame-pointer")
 set(CMAKE_CXX_FLAGS_RELEASE_INIT -g0)

@@ -66,12 +66,13 @@ INLINE void add_staged(const staged_group *from, const float *factors, float *su
   EACH(i, GROUP_REGISTERS) {
     accumulators[i] = load(sums + i * LANES);
   }
-  EACH(row, LANES)
+  EACH(row, LANES) {
+    const vf factor = splat(factors[row]);
     EACH(i, GROUP_REGISTERS) {
-      accumulators[i] =
-          multiply_add(splat(factors[row]), staged_weights(from, row, i), accumulators[i]);
+      accumulators[i] = multiply_add(factor, staged_weights(from, row, i), accumulators[i]);
       accumulators[i] = force_evaluation(accumulators[i]);
     }
+  }
   EACH(i, GROUP_REGISTERS) {
     store(sums + i * LANES, accumulators[i]);
   }

@@ -16,6 +16,8 @@ enum {
   MAX_STRIPS = 2 * STREAM_STRIPS,
   MAX_VECTORS = 8,
   IS_LARGE_BLOCK = BLOCK_GROUPS == 8, /* the K-quants and IQ4_XS */
+  /* Large blocks spill much more than their totals, and are no faster with those in memory. */
+  TOTALS_IN_REGISTERS = IS_LARGE_BLOCK ? 8 : 4,
   GROUP_BYTES = (STREAM_ROWS * BLOCK_BYTES + BLOCK_GROUPS - 1) / BLOCK_GROUPS, /* of one stream */
   ROW_AHEAD = ROW_AHEAD_BYTES + (IS_LARGE_BLOCK ? 128 : 0),
   SCALES_AHEAD = 128,

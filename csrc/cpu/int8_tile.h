@@ -10,7 +10,8 @@
  * groups are added in column order. That is why every tile size and layout gives the same bits.
  *
  * The file that includes this one first says where the weights come from. It defines the type
- * `tile_weights`, and the functions `strip_codes` and `strip_scales` that read it. */
+ * `tile_weights`, the functions `strip_codes` and `strip_scales` that read it, and how many totals
+ * they leave room for, TOTALS_IN_REGISTERS. */
 #pragma once
 
 /* The tile's kind, and how many strips, vectors, groups and planes it accumulates at once. All
@@ -69,9 +70,12 @@ INLINE void add_groups(tile size, tile_weights w, const fq_int8_group *x, int64_
         const bool is_first = starts_sum(kind, part) && plane + p == 0;
         int_sums[g][v][s] = is_first ? sum : int_sums[g][v][s] + sum;
       }
-      if (ends_sum(kind, part) && plane == plane_rounds - 1)
+      if (ends_sum(kind, part) && plane == plane_rounds - 1) {
         totals[v][s] = add_scaled(kind, totals[v][s], sum_as_floats(kind, int_sums[g][v][s]),
                                   scales, &x[v * x_stride + g], part);
+        if (size.vectors * size.strips > TOTALS_IN_REGISTERS)
+          keep_in_memory(&totals[v][s]);
+      }
     }
     if (round < rounds - 1 && reloads_between_parts(w))
       compiler_barrier();

@@ -19,6 +19,7 @@ enum {
   TILE_ROWS = TILE_STRIPS * LANES,
   MAX_STRIPS = TILE_STRIPS,
   MAX_VECTORS = TILE_VECTORS,
+  TOTALS_IN_REGISTERS = 6,
   /* Activations up to this size stay in L2 however often they are read. */
   CACHED_ACTIVATION_BYTES = 128 << 10,
   MAX_STEP_BYTES = 512, /* of prefetching; rows that lie far apart would ask for more */

@@ -152,6 +152,14 @@ INLINE void add_four(float *to, four_floats values) {
  * loads alive, which spills them to the stack. */
 INLINE void compiler_barrier(void) { __asm__ volatile("" ::: "memory"); }
 
+/* For a loop's running total when the 16 registers of AVX2 are too few. Left to spill it, Clang
+ * stores and loads it twice in each round. GCC does well without this. */
+INLINE void keep_in_memory(vf *total) {
+#if defined(__clang__) && LANES == 8
+  __asm__("" : "+m"(*total));
+#endif
+}
+
 /* ---- Across lanes ---- */
 
 /* Builds a lookup table for `shuffle_bytes` from 16 constants, adding `offset` to each. */
