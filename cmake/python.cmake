@@ -14,7 +14,7 @@ function(fastq4_install_module target)
 endfunction()
 
 pybind11_add_module(_fastq4 NO_EXTRAS csrc/bindings/dlpack.cpp csrc/bindings/module.cpp
-                    csrc/bindings/steps.cpp)
+                    csrc/bindings/recycling.cpp csrc/bindings/steps.cpp)
 target_compile_definitions(_fastq4 PRIVATE FQ_VERSION="${fastq4_release}")
 target_link_libraries(_fastq4 PRIVATE fastq4)
 fastq4_install_module(_fastq4)

@@ -273,6 +273,7 @@ PYBIND11_MODULE(_fastq4, module, py::mod_gil_not_used()) {
   module.def("threads", process_threads);
   module.def("set_threads", [](int threads) { raise_unless_ok(fastq4_set_threads(threads)); });
   module.def("relabel_bfloat16", relabel_bfloat16);
+  module.def("use_recycling_allocator", use_recycling_allocator);
   module.def("encode", encode);
   module.def("calibrate", calibrate);
   module.def("repack", repack);

@@ -43,3 +43,6 @@ void export_step_fields(py::module_ &module);
 // If a DLPack capsule holds bfloat16, changes its type to uint16 so that NumPy can import it, and
 // returns true.
 bool relabel_bfloat16(const py::capsule &capsule);
+
+// Makes NumPy reuse the memory of freed arrays, for those made in the current Python context.
+void use_recycling_allocator();

@@ -12,6 +12,7 @@ import numpy as np
 from .._backends.dispatch import Definition, Program
 from .._core.arrays import FLOAT32, Array, clean
 from .._core.primitives import Operand, Step
+from .._core.results import new_result
 from .._core.tracing import tracing
 from .._ops.call import Call
 from .._ops.elementwise import copy_into
@@ -78,7 +79,7 @@ class TracedProgram:
 
         arrays = self._slots.arrays.copy()
         for index, (shape, dtype) in enumerate(self._result_layouts):
-            arrays[index] = np.empty(shape, dtype)
+            arrays[index] = new_result(shape, dtype)
         for index, slot in self._slots.fetched:
             arrays[index] = inputs[slot]
         self._program.run(call.function, settings, arrays)

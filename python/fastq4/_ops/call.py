@@ -22,6 +22,7 @@ from .._core.arrays import (
     clean,
 )
 from .._core.primitives import Operand, Step
+from .._core.results import new_result
 from .._core.settings import for_call
 from .._core.tracing import tracing
 
@@ -87,7 +88,7 @@ class Call:
 
     def new(self, shape: Shape, dtype: np.dtype[Any] = FLOAT32) -> Operand:
         """Allocates an array for a step to write."""
-        return np.empty(shape, dtype)
+        return new_result(shape, dtype)
 
     def result(self, shape: Shape, out: Any, may_be: tuple[str, ...] = ()) -> Operand:
         """Returns `out` after checking it, or a new array if it is None.
