@@ -14,6 +14,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
+from .._core.system import has_lost_reader
 from ._terminal import note
 
 
@@ -64,7 +65,9 @@ def _prepare_streams() -> None:
 
 def _is_broken_pipe(error: Exception) -> bool:
     """Whether the reader has stopped, as `head` does. Windows calls that an invalid argument."""
-    if sys.platform == "win32" and isinstance(error, OSError):
-        is_piped = not sys.stdout.isatty() and error.filename is None
-        return is_piped and error.errno in (errno.EINVAL, errno.EPIPE)
-    return isinstance(error, BrokenPipeError)
+    if not isinstance(error, OSError) or error.errno not in (errno.EPIPE, errno.EINVAL):
+        return False
+    try:
+        return has_lost_reader(sys.stdout.fileno())  # a file or a socket gives these errors too
+    except io.UnsupportedOperation:  # a caller of `main` collects the output in memory
+        return False

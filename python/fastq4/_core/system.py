@@ -4,14 +4,32 @@ import contextlib
 import ctypes
 import mmap
 import os
+import select
 import sys
 from collections.abc import Callable
+
+_CLOSED_PIPE_ERRORS = (109, 232, 233)  # Windows's BROKEN_PIPE, NO_DATA and PIPE_NOT_CONNECTED
 
 
 def register_at_fork(**hooks: Callable[[], object]) -> None:
     """`os.register_at_fork`, which Windows lacks because it has no `fork`."""
     if sys.platform != "win32":
         os.register_at_fork(**hooks)
+
+
+def has_lost_reader(descriptor: int) -> bool:
+    """Whether this is a pipe whose other end has been closed."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+        kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+        is_written = kernel32.WriteFile(handle, b"", 0, ctypes.byref(ctypes.c_uint32()), None)
+        return not is_written and ctypes.get_last_error() in _CLOSED_PIPE_ERRORS
+    else:
+        poll = select.poll()
+        poll.register(descriptor, select.POLLOUT)
+        return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
 
 
 def total_memory_bytes() -> int:
