@@ -83,7 +83,7 @@ def _torch_int4(call: BoundCall, copies: int, threads: int) -> tuple[Workload, A
     """Uses bfloat16 activations and scales, because the kernel is vectorized for no other type."""
     torch, (w, x) = _torch(threads), call.args
     if not hasattr(torch.ops.aten, "_weight_int4pack_mm_for_cpu"):
-        raise ImportError("pip install 'torch>=2.6'")
+        raise ImportError('pip install "torch>=2.6"')
     codes, scales = _codes_and_scales(w)
     int32_codes = torch.from_numpy(codes.reshape(w.shape).astype(np.int32))
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(int32_codes, 2)

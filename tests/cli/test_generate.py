@@ -112,7 +112,7 @@ def test_what_generate_tells_the_user(folder, generate, monkeypatch):
     (folder / "tokenizer.json").write_text("{}")
     assert "the tokenizer failed" in generate(folder, "Hi", status=1).err
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    assert "pip install 'fastq4[llm]'" in generate(folder, "Hi", status=1).err
+    assert 'pip install "fastq4[llm]"' in generate(folder, "Hi", status=1).err
 
 
 def test_a_fault_of_the_model_is_not_blamed_on_its_tokenizer(folder, generate):

@@ -182,7 +182,7 @@ def test_a_local_model_needs_only_numpy(folder, run_python):
         except ImportError as error:
             print(error)
     """)
-    assert printed.startswith("(320,)") and "huggingface_hub: pip install 'fastq4[llm]'" in printed
+    assert printed.startswith("(320,)") and 'huggingface_hub: pip install "fastq4[llm]"' in printed
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

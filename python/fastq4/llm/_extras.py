@@ -9,7 +9,7 @@ def require(package: str, purpose: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        message = f"{purpose} needs {package.partition('.')[0]}: pip install 'fastq4[llm]'"
+        message = f'{purpose} needs {package.partition(".")[0]}: pip install "fastq4[llm]"'
         raise ImportError(message) from error
 
 

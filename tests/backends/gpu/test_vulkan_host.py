@@ -377,7 +377,7 @@ class TestFaults:
         with pytest.raises(RuntimeError, match="no timestamps"), fastq4.profile():
             fastq4.scale([1], 2)
 
-    @pytest.mark.skipif(sys.platform != "linux", reason="the back end is built on Linux")
+    @pytest.mark.skipif(sys.platform != "linux", reason="only Linux searches LD_LIBRARY_PATH")
     @pytest.mark.parametrize("cause", ["loader", "driver"])
     def test_the_package_works_with_no_loader_or_driver(self, cause, run_python, tmp_path):
         (tmp_path / "libvulkan.so.1").touch()
