@@ -15,7 +15,7 @@ from harness.weights import COLS, random_matrix
 from peers import ggml
 
 _MAX_ROWS = 256  # ggml's slowest quantizers take about 0.1 s for this many
-_MAX_ERROR = 0.5  # relative to the weights; far above any format's rounding error
+_MAX_ERROR_RATIO = 1.5  # between the two encoders; beyond it, one of them is broken
 
 
 def _model_matrix(source: str) -> tuple[str, Any]:
@@ -50,8 +50,9 @@ def run(request: Request) -> None:
         for library, encode in encoders.items():
             decoded = fastq4.dequantize(encode(), backend="cpu")
             errors[library] = float(np.linalg.norm(decoded - floats) / np.linalg.norm(floats))
-            if not errors[library] < _MAX_ERROR:
-                raise AssertionError(f"{library}'s {format} has an error of {errors[library]:.2g}")
+        # No fixed limit suits all formats: a ternary one loses most of a float matrix.
+        if not all(error <= _MAX_ERROR_RATIO * min(errors.values()) for error in errors.values()):
+            raise AssertionError(f"the encoders of {format} disagree: their errors are {errors}")
         times = time_interleaved({library: Workload(f) for library, f in encoders.items()})
         request.report.add({
             "weights": format,

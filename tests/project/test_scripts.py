@@ -104,8 +104,10 @@ def test_the_experts_suite(tmp_path):
 @pytest.mark.llama_cpp
 def test_the_encoders_suite(tmp_path):
     pytest.importorskip("llama_cpp")
-    run([*BENCH, "encoders", "--filter", "q4_0", "--json"], tmp_path)
-    [row] = json.loads((tmp_path / "encoders.json").read_text("utf-8"))["rows"]
+    run([*BENCH, "encoders", "--json"], tmp_path)
+    rows = json.loads((tmp_path / "encoders.json").read_text("utf-8"))["rows"]
+    assert {"q4_k", "tq1_0", "tq2_0"} < {row["weights"] for row in rows}
+    [row] = (row for row in rows if row["weights"] == "q4_0")
     assert row["error / ggml's"] == 1 and 0.05 < row["error"] < 0.12  # Both write the same bytes.
 
 
