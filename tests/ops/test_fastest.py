@@ -37,6 +37,13 @@ def test_it_adds_only_its_own_rounding_with_the_same_bits_in_any_batch(name, lay
             np.testing.assert_array_equal(fastest(w, x[:3]), whole[:3])
 
 
+def test_its_error_is_as_large_as_the_docs_say(normal, isa):
+    w, x = weights_like(normal(64, 1024), "q8_0"), normal(32, 1024)
+    exact = fastq4.q4_matvec(w, x, precision="float32")
+    ratio = np.linalg.norm(fastest(w, x) - exact) / np.linalg.norm(fastq4.q4_matvec(w, x) - exact)
+    assert ratio == pytest.approx(1.3 if isa in COARSE_ISAS else 1, abs=0.1)
+
+
 @pytest.mark.parametrize("level", [-128, 127])
 def test_the_largest_products_do_not_saturate(level, layout, isa):
     block = np.float16(1).tobytes() + np.full(32, level, "i1").tobytes()
