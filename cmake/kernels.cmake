@@ -21,7 +21,8 @@ function(fastq4_add_isa isa)
     set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
     try_compile(
       can_build_${isa} ${PROJECT_BINARY_DIR}/probe ${fastq4_root}/cmake/probe_isa.c
-      COMPILE_DEFINITIONS ${flags} -I${fastq4_root}/csrc -DFQ_ISA=${isa})
+      CMAKE_FLAGS -DINCLUDE_DIRECTORIES=${fastq4_root}/csrc # -I would break at a space
+      COMPILE_DEFINITIONS ${flags} -DFQ_ISA=${isa})
     if(NOT can_build_${isa})
       set(is_built FALSE)
       list(JOIN flags " " shown)

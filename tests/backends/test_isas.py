@@ -18,6 +18,7 @@ from fastq4.testing import cases
 from support import ROOT, builds
 from support.cross import runner
 from support.sampling import EVERYTHING
+from support.systems import except_on_windows
 
 # The flags in /proc/cpuinfo that each set needs.
 CPU_FLAGS = {
@@ -107,14 +108,15 @@ if EVERYTHING:
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
-def test_the_build_leaves_out_a_set_that_the_compiler_lacks(tmp_path):
+def test_the_build_leaves_out_only_a_set_that_the_compiler_lacks(tmp_path):
     if not shutil.which("cmake"):
         pytest.skip("needs cmake")
+    (source := tmp_path / "Mes modèles (2)").symlink_to(ROOT)
     compiler = tmp_path / "old-cc"
     compiler.write_text('#!/bin/sh\ncase "$*" in *-mavxvnni*) exit 1;; esac\nexec cc "$@"\n')
     compiler.chmod(0o755)
     (tmp_path / "CMakeLists.txt").write_text(
-        f'cmake_minimum_required(VERSION 3.18)\nproject(a C)\ninclude("{ROOT}/cmake/core.cmake")\n'
+        f'cmake_minimum_required(VERSION 3.18)\nproject(a C)\ninclude("{source}/cmake/core.cmake")\n'
     )
     options = [
         f"-DCMAKE_C_COMPILER={compiler}",
@@ -130,6 +132,7 @@ def test_the_build_leaves_out_a_set_that_the_compiler_lacks(tmp_path):
     assert "FQ_KERNELS_OF_avxvnni=NULL" in commands
 
 
+@except_on_windows("configuring there needs Zig, which pip removes after the build")
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
 def test_a_universal_build_for_macos_is_refused(tmp_path):
     options = ["-S", ROOT, "-B", tmp_path, "-DCMAKE_OSX_ARCHITECTURES=arm64;x86_64"]
