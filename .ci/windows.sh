@@ -71,6 +71,7 @@ in_wine "$windows/Scripts/fastq4.exe" info
 
 step "A C program that links to the wheel's DLL, and imagined layouts of CPUs"
 package=$windows/Lib/site-packages/fastq4
+ls "$package"-*.dist-info/licenses/{zig,mingw-w64}.txt >/dev/null
 cmake -G Ninja -S examples/c -B "$work/c" "$toolchain" -DCMAKE_BUILD_TYPE=Release \
   "-Dfastq4_DIR=$package/lib/cmake/fastq4" --log-level=WARNING
 cmake --build "$work/c"

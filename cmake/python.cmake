@@ -9,6 +9,9 @@ find_package(pybind11 CONFIG REQUIRED)
 
 function(fastq4_install_module target)
   target_link_libraries(${target} PRIVATE fastq4_system)
+  if(WIN32) # without it, some versions of Python's headers assume 32 bits unless the compiler is MSVC
+    target_compile_definitions(${target} PRIVATE MS_WIN64=)
+  endif()
   fastq4_export_only(${target} PyInit_${target})
   install(TARGETS ${target} LIBRARY DESTINATION .)
 endfunction()
@@ -18,6 +21,13 @@ pybind11_add_module(_fastq4 NO_EXTRAS csrc/bindings/dlpack.cpp csrc/bindings/mod
 target_compile_definitions(_fastq4 PRIVATE FQ_VERSION="${fastq4_release}")
 target_link_libraries(_fastq4 PRIVATE fastq4)
 fastq4_install_module(_fastq4)
+
+if(FASTQ4_ZIG) # it links in parts of its own runtime and of MinGW's, whose licences ask for a notice
+  get_filename_component(zig_folder ${FASTQ4_ZIG} DIRECTORY)
+  set(licenses DESTINATION ${SKBUILD_METADATA_DIR}/licenses OPTIONAL)
+  install(FILES ${zig_folder}/LICENSE RENAME zig.txt ${licenses})
+  install(FILES ${zig_folder}/lib/libc/mingw/COPYING RENAME mingw-w64.txt ${licenses})
+endif()
 
 include(cmake/gpu_formats.cmake)
 if(APPLE)

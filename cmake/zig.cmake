@@ -4,8 +4,10 @@
 
 if(NOT FASTQ4_ZIG)
   find_program(Python_EXECUTABLE NAMES python python3)
-  execute_process(COMMAND ${Python_EXECUTABLE} -c "import ziglang; print(ziglang.__path__[0])"
-                  OUTPUT_VARIABLE ziglang OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  # print() would use Windows's code page, which may lack the letters of the user's name.
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import os, ziglang; os.write(1, os.fsencode(ziglang.__path__[0]))"
+    OUTPUT_VARIABLE ziglang ENCODING UTF8 ERROR_QUIET)
   find_program(FASTQ4_ZIG zig HINTS ${ziglang})
 endif()
 if(NOT FASTQ4_ZIG)

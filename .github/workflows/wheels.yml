@@ -1,4 +1,4 @@
-# Builds and tests the wheels and the sdist, and keeps them as artifacts. It publishes nothing.
+# Builds and tests the wheels, and keeps them and the sdist as artifacts. It publishes nothing.
 name: Wheels
 
 on:
@@ -33,7 +33,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v5
-      - run: pipx run build --sdist
+      - run: pipx run build # it also builds a wheel from the sdist, which checks that it is whole
       - uses: actions/upload-artifact@v4
         with:
           name: sdist

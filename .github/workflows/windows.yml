@@ -19,7 +19,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install ".[test]"
+      - run: pip install ".[test]" -C cmake.define.FASTQ4_WERROR=ON
       - run: fastq4 info
       - run: pytest
       - run: python bench/run.py
