@@ -1,6 +1,7 @@
 """`save`: other readers can read its files, and a failure leaves the old file unchanged."""
 
 import os
+import threading
 import tracemalloc
 
 import gguf
@@ -9,7 +10,8 @@ import numpy as np
 import pytest
 
 import fastq4
-from fastq4._files import writer
+from fastq4._core import system
+from fastq4._files import atomic, writer
 from fastq4._tensor import matrix
 from fastq4.testing import weights_like
 from support import model_files as files
@@ -222,6 +224,29 @@ def test_a_file_that_is_still_mapped_is_refused_and_kept(path, normal):
     old = fastq4.load(path, mmap=False)
     fastq4.save(path, {"again": old["w"]})
     assert_same_tensors(fastq4.load(path), {"again": tensors["w"]})
+
+
+@only_on_windows
+def test_saving_waits_for_a_virus_scanner_to_close_the_new_file(path, monkeypatch):
+    replace = system.replace
+
+    def scan_and_replace(source, target):
+        threading.Timer(0.3, source.open("rb").close).start()
+        replace(source, target)
+
+    monkeypatch.setattr(system, "replace", scan_and_replace)
+    fastq4.save(path, {"w": ONES})
+    assert_same_tensors(fastq4.load(path), {"w": ONES})
+
+
+@only_on_windows
+def test_a_file_that_a_program_opens_while_it_is_saved_is_kept(path, monkeypatch):
+    fastq4.save(path, {"w": ONES})
+    monkeypatch.setattr(system, "_SCAN_SECONDS", 0.1)
+    with pytest.raises(PermissionError, match="open or mapped"), atomic.atomic_write(path):
+        old = fastq4.load(path)
+    assert_same_tensors(old, {"w": ONES})
+    assert os.listdir(path.parent) == [path.name]
 
 
 def test_a_name_in_any_script(tmp_path):

@@ -6,9 +6,12 @@ import mmap
 import os
 import select
 import sys
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 _CLOSED_PIPE_ERRORS = (109, 232, 233)  # Windows's BROKEN_PIPE, NO_DATA and PIPE_NOT_CONNECTED
+_SCAN_SECONDS = 10.0
 
 
 def register_at_fork(**hooks: Callable[[], object]) -> None:
@@ -30,6 +33,17 @@ def has_lost_reader(descriptor: int) -> bool:
         poll = select.poll()
         poll.register(descriptor, select.POLLOUT)
         return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
+
+
+def replace(source: Path, target: Path) -> None:
+    """`os.replace`. On Windows it waits for virus scanners, which briefly hold each new file."""
+    if sys.platform == "win32":
+        deadline = time.monotonic() + _SCAN_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(PermissionError):
+                return os.replace(source, target)
+            time.sleep(0.05)
+    os.replace(source, target)
 
 
 def total_memory_bytes() -> int:

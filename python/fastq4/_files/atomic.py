@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from .._core import system
 from . import temporary
 
 _IN_USE = (
@@ -45,8 +46,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
                 _sync(stream)
             if sys.platform == "win32":  # where an open file cannot be renamed
                 stream.close()
-                check_replaceable(path)  # a program may have opened it meanwhile
-            hidden.replace(target)
+            try:
+                system.replace(hidden, target)
+            except PermissionError:
+                check_replaceable(path)  # it names the cause if a program has opened the file since
+                raise
     except BaseException as error:
         with contextlib.suppress(OSError):
             hidden.unlink()

@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from ..._core import system
 from .tuning import CANDIDATES, DEFAULTS, Tuning
 
 Tunings = dict[tuple[str, str], Tuning]  # by back end and device name
@@ -47,7 +48,7 @@ def write(backend: str, device_name: str, tuning: Tuning) -> None:
         raise OSError(f"{target} is not a regular file")
     partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
     partial.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-    partial.replace(target)
+    system.replace(partial, target)
 
 
 def _parse(document: object) -> Tunings:

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from ... import QTensor
+from ..._core import system
 from ..._core.arrays import Array, Floats
 from ..._core.formats import BFLOAT16_BITS
+from ..._files import temporary
 from ..._files.atomic import atomic_write
 from ..._files.mapping import release_pages
 from .._config.architectures import GPT_OSS, MIXTRAL, QWEN3_MOE
@@ -74,8 +75,9 @@ class MlxOutput:
             encodings[module] = (w.group_size, int(w.format[-1]))
 
         target = Path(os.path.realpath(self._path))
-        with tempfile.TemporaryDirectory(prefix=".fastq4-", dir=target.parent) as temporary:
-            (folder := Path(temporary, "model")).mkdir()
+        # On Windows, what is made inside a folder from `tempfile` stays unreadable to other users.
+        (folder := temporary.name_for(target)).mkdir()
+        try:
             _write_safetensors(folder / "model.safetensors", arrays)
             config = json.dumps(self._config(encodings), indent=2)
             (folder / "config.json").write_text(config, encoding="utf-8")
@@ -85,7 +87,9 @@ class MlxOutput:
                     shutil.copyfile(self._model.path / name, folder / name)
             if target.exists():  # Windows cannot replace even an empty folder
                 target.rmdir()
-            folder.replace(target)
+            system.replace(folder, target)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _config(self, encodings: Mapping[str, tuple[int | None, int]]) -> dict[str, Any]:
         def settings(encoding: tuple[int | None, int]) -> dict[str, Any]:
