@@ -5,7 +5,9 @@ import ctypes
 import functools
 import os
 import re
+import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +36,18 @@ class Product(NamedTuple):
     vectors: int
 
 
+def _compiler() -> str:
+    return os.environ.get("CC") or "cc"
+
+
+def why_unavailable() -> str | None:
+    if sys.platform == "win32":
+        return "its kernels can be tuned only on Linux or macOS"
+    if not shutil.which(_compiler().split()[0]):
+        return f"tuning it needs a C compiler, but `{_compiler()}` was not found"
+    return None
+
+
 def header_of(isa: str) -> Path:
     return SOURCES / "cpu" / "isa" / f"{isa}.h"
 
@@ -55,7 +69,7 @@ def compile_kernel(isa: str, table: Table, format: str, *, tiled: bool) -> Kerne
         edited, library = Path(folder, "cpu", "isa", f"{isa}.h"), Path(folder, "kernel.so")
         edited.parent.mkdir(parents=True)
         edited.write_text(header)
-        command = f"{os.environ.get('CC', 'cc')} {_COMPILE} {flags} {defines}".split()
+        command = f"{_compiler()} {_COMPILE} {flags} {defines}".split()
         command += ["-I", folder, "-I", str(SOURCES), str(_DRIVER), "-o", str(library)]
         subprocess.run(command, check=True, capture_output=True, text=True)
         prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 8)

@@ -112,7 +112,7 @@ def run(request: Request) -> None:
     request.report.note(f"{request.model or DEFAULT_MODEL}. Reading 8000 tokens takes minutes.")
     request.report.reserve("case", list(_GROUPS))
     request.report.reserve("run by", ["llama.cpp"])
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name in filter(request.wants, _GROUPS):
             for options in request.options():
                 _measure(request, name, options, Path(folder))

@@ -133,7 +133,7 @@ def _kernels(request: Request) -> None:
 
 
 def _model(request: Request) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         source = request.model or random_gguf(Path(folder), LAYERS, COLS, ROWS)
         model.run(dataclasses.replace(request, model=str(source)))
 

@@ -133,7 +133,7 @@ def run(request: Request) -> None:
     q4_0 = fastq4.quantize(random_matrix()).pack()
     for name in filter(request.wants, _LAYERS):
         settings, parts, first_row = _LAYERS[name]()
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             size = _write(Path(folder), settings, parts)
             for threads in request.threads:
                 row = _measure(folder, size, first_row, threads)

@@ -93,7 +93,8 @@ def run(request: Request) -> None:
     }
     request.report.reserve("case", list(tests))
     request.report.reserve("run by", ["llama.cpp"])
-    with tempfile.TemporaryDirectory() as folder:
+    # Windows cannot delete a file that is still mapped.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for options in request.options():
             peer = None
             try:

@@ -1,5 +1,6 @@
 """The tune suite: sweeps the shapes of one back end's kernels on this machine."""
 
+from harness import kernel_variants
 from harness.plot import Chart
 from harness.report import Row, Summary
 from harness.request import Request, Suite
@@ -14,6 +15,11 @@ def run(request: Request) -> None:
     backends = [backend for backend in request.backends if backend in _SWEEPS]
     if not backends:
         raise SystemExit(f"nothing to tune; --backend must be one of {', '.join(_SWEEPS)}")
+    if "cpu" in backends and (reason := kernel_variants.why_unavailable()):
+        backends.remove("cpu")
+        if not backends:
+            raise SystemExit(f"cannot tune the CPU: {reason}")
+        request.report.note(f"The CPU is left out: {reason}.")
     for backend in backends:
         _SWEEPS[backend].sweep(request, backend)
 

@@ -84,6 +84,12 @@ def test_tune_compiles_and_checks_each_value_on_the_cpu(tmp_path):
     assert (chosen["value"] == 1024) == ("No other value is faster" in printed)
 
 
+def test_tune_says_why_it_cannot_tune_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "absent-cc")
+    printed = run([*BENCH, "tune", "--backend", "cpu"], tmp_path, status=1)
+    assert re.search("cannot tune the CPU: .*(`absent-cc` was not found|only on Linux)", printed)
+
+
 @pytest.mark.llama_cpp
 def test_the_formats_suite(tmp_path):
     pytest.importorskip("llama_cpp")
