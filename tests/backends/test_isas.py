@@ -111,12 +111,12 @@ if EVERYTHING:
 def test_the_build_leaves_out_only_a_set_that_the_compiler_lacks(tmp_path):
     if not shutil.which("cmake"):
         pytest.skip("needs cmake")
-    (source := tmp_path / "Mes modèles (2)").symlink_to(ROOT)
+    (root := tmp_path / "Mes modèles (2)").symlink_to(ROOT)
     compiler = tmp_path / "old-cc"
     compiler.write_text('#!/bin/sh\ncase "$*" in *-mavxvnni*) exit 1;; esac\nexec cc "$@"\n')
     compiler.chmod(0o755)
     (tmp_path / "CMakeLists.txt").write_text(
-        f'cmake_minimum_required(VERSION 3.18)\nproject(a C)\ninclude("{source}/cmake/core.cmake")\n'
+        f'cmake_minimum_required(VERSION 3.18)\nproject(a C)\ninclude("{root}/cmake/core.cmake")\n'
     )
     options = [
         f"-DCMAKE_C_COMPILER={compiler}",
