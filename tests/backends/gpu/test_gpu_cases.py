@@ -153,13 +153,14 @@ def test_float64_weights_round_as_numpy_does(rng, gpu):
 @pytest.mark.parametrize("batch", [1, 3, 20])
 def test_huge_activations_are_accurate_and_nan_spoils_only_its_vector(name, batch, normal, gpu):
     w, x = weights_like(normal(33, 256) + 1, name), (normal(batch, 256) + 3) * np.float32(1e5)
-    good = fastq4.q4_matvec(w, x)
-    np.testing.assert_allclose(good, exact.q4_matvec(w, x), rtol=1e-4)
-    for value in (np.nan, np.inf):
-        x[-1, 45] = value
-        for y in (fastq4.q4_matvec(w, x), fastq4.q4_matvec(w, fastq4.quantize_q8(x))):
+    for prepare in (np.asarray, fastq4.quantize_q8):
+        good, expected = fastq4.q4_matvec(w, prepare(x)), exact.q4_matvec(w, prepare(x))
+        np.testing.assert_allclose(good, expected, atol=1e-5 * np.abs(expected).max())
+        for value in (np.nan, np.inf):
+            (spoiled := x.copy())[-1, 45] = value
+            y = fastq4.q4_matvec(w, prepare(spoiled))
             assert not np.isfinite(y[-1]).any()
-            np.testing.assert_allclose(y[:-1], good[:-1], rtol=0.01)
+            np.testing.assert_array_equal(y[:-1], good[:-1])
 
 
 def test_q8_with_minus_128_at_an_odd_address(normal, gpu):
