@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _fastq4
+from . import _fastq4
 from .arrays import Array, Shape
 
 # NumPy keeps its allocator in a context variable, so this leaves other arrays alone.
