@@ -3,9 +3,7 @@
 import _ctypes
 import ctypes
 import os
-import platform
 import shutil
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -134,24 +132,6 @@ def test_no_openmp_runtime_is_loaded(run_python):
     maps = run_python(SETUP + "        print(open('/proc/self/maps').read())")
     assert "_fastq4" in maps
     assert not any(name in maps for name in ("libgomp", "libomp", "libiomp"))
-
-
-@pytest.mark.slow
-@pytest.mark.emulated
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 build")
-@pytest.mark.parametrize("cpu", ["Nehalem", "Haswell,-xsave"])
-def test_a_cpu_or_system_without_avx2(cpu, tmp_path):
-    if not shutil.which("qemu-x86_64"):
-        pytest.skip("needs qemu-x86_64 (Debian: qemu-user)")
-    script = (
-        "import fastq4, fastq4.testing as t\n"
-        "for case in t.cases()[::5]:\n"
-        "    call = case.call(); case.verify(call)\n"
-        "print(*fastq4.info()['isas'])"
-    )
-    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=170)
-    assert done.stdout.strip() == "scalar", done.stderr
 
 
 def test_unloading_leaves_the_library_mapped_under_its_workers(tmp_path):

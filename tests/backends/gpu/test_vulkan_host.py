@@ -76,12 +76,13 @@ def test_the_committed_spirv_is_what_the_shaders_compile_to(tmp_path):
 
 @slow
 @pytest.mark.parametrize("family", ["navi21", "vega10"])
+@pytest.mark.parametrize("quarter", range(4))  # all the formats would take minutes in one process
 @pytest.mark.thorough
-def test_amds_compiler_keeps_every_kernel_in_registers(family, run_python):
+def test_amds_compiler_keeps_every_kernel_in_registers(family, quarter, run_python):
     """Mesa's driver for AMD can compile shaders without the GPU being present."""
     if not (radv := rig.system_driver("radeon")):
         pytest.skip("Mesa's driver for AMD is missing: see .ci/vulkan-tools.sh")
-    formats = fastq4.formats(readable=True) if EVERYTHING else ["q4_0", "q6_k", "f16"]
+    formats = fastq4.formats(readable=True)[quarter::4]
     script = f"""
         import os
         from fastq4._core.formats import find_format
