@@ -10,6 +10,7 @@ import os
 import random
 import signal
 import sys
+import sysconfig
 import tempfile
 import threading
 import traceback
@@ -72,14 +73,17 @@ class Crowd:
         child = os.fork()
         if child == 0:
             try:
-                signal.alarm(60)
                 for action in (self.configure, self.call, self.retrace, self.read_file):
                     action(rng)
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)
-        assert os.waitpid(child, 0)[1] == 0
+        watchdog = threading.Timer(60, os.kill, (child, signal.SIGKILL))  # it may hang in `fork`
+        watchdog.start()
+        status = os.waitpid(child, 0)[1]
+        watchdog.cancel()
+        assert status == 0
 
     def run_thread(self, seed, rounds):
         rng, done = random.Random(seed), Counter()
@@ -98,8 +102,9 @@ def main(rounds):
     sys.setswitchinterval(1e-5)  # with a GIL, threads then interleave inside the Python layer too
     with tempfile.TemporaryDirectory() as folder:
         crowd = Crowd(Path(folder))
-        # ASan's allocator can hang after fork.
-        if not hasattr(os, "fork") or "libasan" in os.environ.get("LD_PRELOAD", ""):
+        # ASan's allocator can hang after a fork among busy threads. So can Python without a GIL.
+        has_gil = not sysconfig.get_config_var("Py_GIL_DISABLED")
+        if not (hasattr(os, "fork") and has_gil) or "libasan" in os.environ.get("LD_PRELOAD", ""):
             crowd.actions.remove(crowd.fork)
         with ThreadPoolExecutor(THREADS) as threads:
             tallies = threads.map(crowd.run_thread, range(THREADS), [rounds] * THREADS)
