@@ -134,5 +134,6 @@ def test_llama_cpp_runs_the_calibrated_file(name, tmp_path, out):
     llm.quantize(source, out, format="q8_0", tokens=512)
     model = llama_cpp.Llama(str(out), n_ctx=512, logits_all=True, n_threads_batch=1, verbose=False)
     model.eval(TOKENS[:64])
-    assert np.median(np.square(model.scores[:64] - tiny(name).logits[:64]).mean(axis=1)) < 2e-3
+    for expected, bound in ((logits(out), 2e-3), (tiny(name).logits[:64], 1e-2)):
+        assert np.median(np.square(model.scores[:64] - expected).mean(axis=1)) < bound
     model.close()

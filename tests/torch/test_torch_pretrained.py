@@ -408,7 +408,8 @@ def test_loading_takes_little_more_memory_than_the_quantized_weights(tmp_path):
     command = [sys.executable, "-c", PEAK_MEMORY, path, folder]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     from_file, from_floats = map(int, printed.split())
-    assert from_file < 1.25 * path.stat().st_size and from_floats < 0.75 * float_bytes
+    overhead = 35e6  # it includes the pages of PyTorch's code, which differ from build to build
+    assert from_file < path.stat().st_size + overhead and from_floats < 0.75 * float_bytes
 
 
 @torch.no_grad()
